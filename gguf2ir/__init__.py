@@ -1,0 +1,1 @@
+"""Export GGUF models to OpenVINO IR."""

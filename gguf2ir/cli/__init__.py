@@ -1,0 +1,2 @@
+def main() -> None:
+    raise SystemExit("The command has not been wired yet.")
