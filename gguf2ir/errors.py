@@ -1,0 +1,33 @@
+"""The exceptions that gguf2ir raises. Each message names the cause and, where there is one, the next step."""
+
+
+class Gguf2irError(Exception):
+    """Base of every failure that gguf2ir can explain."""
+
+
+class SourceError(Gguf2irError):
+    """The model cannot be found or read, or is damaged."""
+
+
+class UnsupportedModelError(Gguf2irError):
+    """The model is sound, but gguf2ir cannot translate it faithfully."""
+
+
+class OptionError(Gguf2irError):
+    """An argument, or a file that one names, is not valid."""
+
+
+class ProfileError(OptionError):
+    """A profile is missing or holds a mistake."""
+
+
+class OutputError(Gguf2irError):
+    """The output folder cannot be written, or is not an export."""
+
+
+class VerificationError(Gguf2irError):
+    """The exported model disagrees with llama.cpp."""
+
+
+class InstallationError(Gguf2irError):
+    """The installed packages are missing, or do not fit together."""

@@ -1,0 +1,1 @@
+"""Everything that calls llama.cpp and ggml."""

@@ -1,0 +1,57 @@
+"""The child's side of `LlamaProcess`: load the model, then run the functions that arrive."""
+
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import traceback
+from typing import Any
+
+from gguf2ir.errors import Gguf2irError, InstallationError
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever C code prints must not reach the replies.
+    paths, vocab_only = pickle.load(sys.stdin.buffer)
+    session, failure = _open_session(paths, vocab_only)
+
+    # Windows stalls the loading of some libraries while a thread reads standard input, so this starts after the load.
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_receive_until_parent_leaves, args=(requests,), daemon=True).start()
+    while True:
+        request = requests.get()
+        pickle.dump((None, failure) if failure else _run(request, session), replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+
+def _open_session(paths: list[str], vocab_only: bool) -> tuple[Any, Gguf2irError | None]:
+    try:
+        from gguf2ir.llama.session import Session
+
+        return Session(paths, vocab_only), None
+    except Gguf2irError as error:
+        return None, error
+    except (ImportError, OSError, RuntimeError) as error:
+        return None, InstallationError(f"Cannot start llama.cpp ({error}); reinstall llama-cpp-python.")
+
+
+def _receive_until_parent_leaves(requests: "queue.SimpleQueue[bytes]") -> None:
+    try:
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    finally:
+        os._exit(0)
+
+
+def _run(request: bytes, session: Any) -> tuple[Any, Exception | None]:
+    try:
+        function, args, kwargs = pickle.loads(request)
+        return function(session, *args, **kwargs), None
+    except Exception as error:
+        if not isinstance(error, Gguf2irError):
+            error.add_note(f"In the llama.cpp process:\n{traceback.format_exc()}")
+        return None, error
