@@ -1,0 +1,138 @@
+"""Make a small, real GGUF from HuggingFaceTB/SmolLM2-135M-Instruct (Apache-2.0), without PyTorch.
+
+    python -m examples.sample_model Q4_K_M
+
+prints the file's path. Files are kept in $GGUF2IR_SAMPLES, or in ~/.cache/gguf2ir/samples.
+"""
+
+import ctypes
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+import safetensors
+from filelock import FileLock
+from huggingface_hub import snapshot_download
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def sample_gguf(file_type: str = "Q8_0") -> Path:
+    """The sample in any of llama.cpp's file types (F16, Q8_0, Q4_K_M, …), made on first use."""
+    file_type = file_type.upper()
+    _file_type_number(file_type)
+    folder = Path(os.environ.get("GGUF2IR_SAMPLES") or Path.home() / ".cache" / "gguf2ir" / "samples")
+    path = folder / f"SmolLM2-135M-Instruct-{file_type}.gguf"
+    if path.exists():
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            unfinished = path.with_suffix(".unfinished")
+            if file_type == "F16":
+                _convert_checkpoint(_download_checkpoint(), unfinished)
+            else:
+                quantize(sample_gguf("F16"), unfinished, file_type)
+            unfinished.replace(path)
+    return path
+
+
+def quantize(source: Path, target: Path, file_type: str) -> None:
+    """Quantize a GGUF with llama.cpp's own quantizer."""
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = _file_type_number(file_type)
+    llama_cpp.llama_log_set(_discard_log, ctypes.c_void_p())
+    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not quantize {source} to {file_type}; some types need an imatrix.")
+
+
+_discard_log = llama_cpp.llama_log_callback(lambda level, text, user_data: None)
+
+
+def _file_type_number(file_type: str) -> int:
+    name = "LLAMA_FTYPE_ALL_F32" if file_type == "F32" else f"LLAMA_FTYPE_MOSTLY_{file_type}"
+    if not hasattr(llama_cpp, name):
+        raise ValueError(f"llama.cpp has no file type {file_type}; try F16, Q8_0 or Q4_K_M.")
+    return getattr(llama_cpp, name)
+
+
+def _download_checkpoint() -> Path:
+    files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    return Path(snapshot_download(REPOSITORY, allow_patterns=files))
+
+
+def _convert_checkpoint(checkpoint: Path, target: Path) -> None:
+    config = _read_json(checkpoint / "config.json")
+    writer = gguf.GGUFWriter(target, "llama")
+    _add_hyperparameters(writer, config)
+    _add_vocabulary(writer, checkpoint, config)
+    for name, values in _tensors(checkpoint, config):
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_hyperparameters(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_name("SmolLM2 135M Instruct")
+    writer.add_license("apache-2.0")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    for key, setting in {
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "attention.head_count": "num_attention_heads",
+        "attention.head_count_kv": "num_key_value_heads",
+    }.items():
+        writer.add_uint32(f"llama.{key}", config[setting])
+    writer.add_float32("llama.attention.layer_norm_rms_epsilon", config["rms_norm_eps"])
+    writer.add_float32("llama.rope.freq_base", config["rope_theta"])
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Path, config: dict[str, Any]) -> None:
+    tokenizer = _read_json(checkpoint / "tokenizer.json")
+    by_id = {number: text for text, number in tokenizer["model"]["vocab"].items()}
+    types = [gguf.TokenType.NORMAL] * len(by_id)
+    for added in tokenizer["added_tokens"]:
+        types[added["id"]] = gguf.TokenType.CONTROL
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list([by_id[number] for number in range(len(by_id))])
+    writer.add_token_types(types)
+    writer.add_token_merges(
+        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+    )
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_pad_token_id(config["pad_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(_read_json(checkpoint / "tokenizer_config.json")["chat_template"])
+
+
+def _tensors(checkpoint: Path, config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    # transformers rotates row i of a head with row i + head_size / 2; llama.cpp wants each such pair adjacent.
+    paired = np.arange(head_size).reshape(2, -1).T.ravel()
+    for name, tensor in sorted(safetensors.deserialize((checkpoint / "model.safetensors").read_bytes())):
+        stored = np.frombuffer(tensor["data"], np.uint8)
+        values = gguf.dequantize(stored, gguf.GGMLQuantizationType[tensor["dtype"]]).reshape(tensor["shape"])
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            values = values.reshape(-1, head_size, values.shape[1])[:, paired].reshape(values.shape)
+        yield f"{names[name.removesuffix('.weight')]}.weight", values.astype("f2" if values.ndim == 2 else "f4")
+
+
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+if __name__ == "__main__":
+    print(sample_gguf(*sys.argv[1:]))
