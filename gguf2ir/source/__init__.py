@@ -2,5 +2,6 @@
 
 from gguf2ir.source.header import TensorInfo
 from gguf2ir.source.model import GgufModel, open_gguf
+from gguf2ir.source.resolution import resolve
 
-__all__ = ["GgufModel", "TensorInfo", "open_gguf"]
+__all__ = ["GgufModel", "TensorInfo", "open_gguf", "resolve"]

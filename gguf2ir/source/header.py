@@ -96,17 +96,21 @@ class Header:
     alignment: int
     metadata: Metadata
     tensors: dict[str, TensorInfo]
-    metadata_spans: dict[str, slice]  # where in the file each key lies, with its value
+    metadata_span: range  # where in the file the keys and their values lie
 
 
-def parse_header(data: bytes | mmap.mmap, path: Path) -> Header:
-    """Read the header of the whole file `data`; `path` names it in errors."""
-    return _Parser(data, path).header()
+class UnfinishedHeaderError(SourceError):
+    """The bytes end before the header does."""
+
+
+def parse_header(data: bytes | mmap.mmap, path: Path, file_size: int | None = None) -> Header:
+    """Read the header of the file at `path`. `data` is all of it, or its start if `file_size` is given."""
+    return _Parser(data, path, len(data) if file_size is None else file_size).header()
 
 
 class _Parser:
-    def __init__(self, data: bytes | mmap.mmap, path: Path) -> None:
-        self._data, self._path = data, path
+    def __init__(self, data: bytes | mmap.mmap, path: Path, file_size: int) -> None:
+        self._data, self._path, self._file_size = data, path, file_size
         self._position = 0
         self._end = min(len(data), MAX_HEADER_BYTES)
         self._strings_left = MAX_ARRAY_STRINGS
@@ -116,18 +120,17 @@ class _Parser:
         tensor_count = self._count("tensors", MAX_TENSORS)
         key_count = self._count("metadata keys", MAX_KEYS)
         values: dict[str, Any] = {}
-        spans = {}
+        start = self._position
         for _ in range(key_count):
-            start = self._position
             key = self._string("bytes in a metadata key", MAX_KEY_BYTES)
             if key in values:
                 self._damaged(f"it has the key {key[:80]!r} twice")
             values[key] = self._value(key)
-            spans[key] = slice(start, self._position)
+        span = range(start, self._position)
         alignment = values.get("general.alignment", DEFAULT_ALIGNMENT)
-        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-            self._damaged("general.alignment is not a power of two")
-        return Header(version, alignment, Metadata(values), self._tensors(tensor_count, alignment), spans)
+        if type(alignment) is not int or not 0 < alignment <= MAX_HEADER_BYTES or alignment.bit_count() != 1:
+            self._damaged("general.alignment is not a sensible power of two")
+        return Header(version, alignment, Metadata(values), self._tensors(tensor_count, alignment), span)
 
     def _version(self) -> int:
         if self._data[:4] != MAGIC:
@@ -185,9 +188,9 @@ class _Parser:
                 self._damaged(f"it has the tensor {name!r} twice")
             tensors[name] = self._tensor_info(name, shape, type_id, start + offset)
         needed = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
-        if needed > len(self._data):
+        if needed > self._file_size:
             raise SourceError(
-                f"{self._path} is cut short: it has {len(self._data):,} of the {needed:,} bytes that its tensors need; "
+                f"{self._path} is cut short: it has {self._file_size:,} of the {needed:,} bytes that its tensors need; "
                 "download it again."
             )
         return tensors
@@ -233,7 +236,7 @@ class _Parser:
     def _overrun(self, position: int) -> NoReturn:
         if position > MAX_HEADER_BYTES:
             self._damaged(f"its header claims to be longer than the limit of {MAX_HEADER_BYTES // 2**20} MiB")
-        raise SourceError(f"{self._path} is cut short: it ends inside its header; download it again.")
+        raise UnfinishedHeaderError(f"{self._path} is cut short: it ends inside its header; download it again.")
 
     def _damaged(self, cause: str) -> NoReturn:
         raise SourceError(f"{self._path} is damaged: {cause}; get the file again.")

@@ -114,7 +114,7 @@ def _find_parts(given: _Part) -> list[Path]:
     missing = [[path.name for path in paths if not path.exists()] for paths in candidates]
     if [] in missing:
         return candidates[missing.index([])]
-    names = ", ".join(missing[0][:3]) + (f" and {len(missing[0]) - 3} more" if len(missing[0]) > 3 else "")
+    listed = ", ".join(missing[0][:3]) + (f" and {len(missing[0]) - 3} more" if len(missing[0]) > 3 else "")
     raise SourceError(
-        f"The model has {given.count} parts, and {candidates[0][0].parent} lacks {names}; download all parts into it."
+        f"The model has {given.count} parts, and {candidates[0][0].parent} lacks {listed}; download all parts into it."
     )

@@ -1,0 +1,55 @@
+"""gguf2ir.json: where an export came from, how it was made, and which files are its own.
+
+Later releases read every earlier format, so keys may be added but never change their meaning.
+"""
+
+import json
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from gguf2ir.errors import OutputError
+
+MANIFEST_NAME = "gguf2ir.json"
+FORMAT_VERSION = 1
+MODEL_NAME = "openvino_model.xml"
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    # ASCII, since some readers of these files take the system's code page.
+    path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
+
+
+def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    """Write the manifest last: it lists the files that are in `folder` now."""
+    files = sorted({*list_files(folder), MANIFEST_NAME})
+    write_json(folder / MANIFEST_NAME, {"format_version": FORMAT_VERSION, "files": files, **content})
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST_NAME
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise OutputError(
+            f"{folder} is not a gguf2ir export, as it has no {MANIFEST_NAME}; export to it first."
+        ) from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise OutputError(f"Cannot read {path} ({error}); export again, to a new folder.") from error
+    match manifest:
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise OutputError(f"{folder} was written by a newer gguf2ir (format {version}); upgrade gguf2ir.")
+        case {"format_version": int(), "files": list(files)} if all(map(is_inner_name, files)):
+            return manifest
+    raise OutputError(f"{path} is not a manifest that gguf2ir wrote; export again, to a new folder.")
+
+
+def list_files(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+
+
+def is_inner_name(name: object) -> bool:
+    """Whether `name` is a relative path that stays inside its folder, on every system."""
+    if not isinstance(name, str) or "\0" in name:
+        return False
+    path = PureWindowsPath(name)  # splits at both kinds of slash, and knows drives
+    return bool(path.parts) and not path.anchor and ".." not in path.parts

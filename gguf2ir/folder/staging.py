@@ -1,0 +1,172 @@
+"""Build an export beside its destination, and let it appear only when it is whole."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from gguf2ir.errors import Gguf2irError, OutputError
+from gguf2ir.folder.exchange import Exchange
+from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, list_files, read_manifest
+from gguf2ir.units import format_bytes
+
+_WORK_SUFFIX, _LOCK_SUFFIX = ".gguf2ir-work", ".gguf2ir-lock"
+_NEARLY_FULL = 2**20
+
+
+class Staging:
+    """`folder` becomes the output on `publish`. `scratch` is for files that do not."""
+
+    def __init__(self, output: Path, work: Path, overwrite: bool) -> None:
+        self.output, self.scratch = output, work / "scratch"
+        self._work, self._overwrite = work, overwrite
+        self._exchange = Exchange(output, work)
+        self.folder = self._exchange.incoming
+        self._kept: list[Path] = []
+
+    def prepare(self) -> None:
+        self.clear()
+        if not self._overwrite:
+            self._require_empty()
+        self._earlier_files()
+        self.folder.mkdir(parents=True)
+        self.scratch.mkdir()
+
+    def keep(self, paths: Iterable[Path]) -> None:
+        """Never remove these, whatever a manifest says."""
+        self._kept += [form for path in paths for form in (path.resolve(), path.parent.resolve() / path.name)]
+
+    def holds_model(self) -> bool:
+        return MODEL_NAME in self._earlier_files()
+
+    def require_room(self, size: int) -> None:
+        free = shutil.disk_usage(self._work).free
+        if size > free:
+            raise OutputError(
+                f"The export needs {format_bytes(size)}, and the disk of {self.output} has {format_bytes(free)} free; "
+                "make room, or choose another disk."
+            )
+
+    def require_names(self, names: Iterable[str]) -> None:
+        """Refuse if one of the user's own files has one of these names."""
+        earlier = set(self._earlier_files())
+        for name in names:
+            if name not in earlier and (os.path.lexists(self.output / name) or not self._is_inside(name)):
+                raise OutputError(
+                    f"{self.output / name} was not written by an earlier export, so it will not be replaced; "
+                    "move it away, or choose another folder."
+                )
+
+    def publish(self) -> None:
+        if not self.output.exists():
+            self.folder.rename(self.output)
+            return
+        if not self._overwrite:
+            self._require_empty()
+        self.require_names(list_files(self.folder))
+        self._exchange.run(self._earlier_files())
+
+    def clear(self) -> None:
+        """Remove what this run, or a killed one, has left. An old export that was being replaced goes back first."""
+        self._exchange.undo()
+        shutil.rmtree(self._work, ignore_errors=True)
+
+    def _require_empty(self) -> None:
+        own = (_WORK_SUFFIX, _LOCK_SUFFIX)
+        if self.output.exists() and any(path.name not in own for path in self.output.iterdir()):
+            raise OutputError(
+                f"{self.output} is not empty; choose a new folder, or add --overwrite, which replaces an earlier "
+                "export and leaves other files alone."
+            )
+
+    def _earlier_files(self) -> list[str]:
+        if not os.path.lexists(self.output / MANIFEST_NAME):
+            return []
+        return [
+            name
+            for name in dict.fromkeys(read_manifest(self.output)["files"])
+            if self._is_inside(name) and (self.output / name).is_file() and self.output / name not in self._kept
+        ]
+
+    def _is_inside(self, name: str) -> bool:
+        """False where a linked subfolder leads elsewhere."""
+        return (self.output / name).parent.resolve().is_relative_to(self.output)
+
+
+@contextmanager
+def staging_for(output: str | os.PathLike[str], overwrite: bool) -> Iterator[Staging]:
+    """Take the output for this export alone. On leaving, nothing remains but what was published."""
+    if not os.fspath(output).strip():
+        raise OutputError("The output's name is empty; give a folder.")
+    target = Path(os.path.realpath(os.path.expanduser(output)))  # noqa: PTH111 (Path's form raises on "~name")
+    with ExitStack() as stack:
+        stack.enter_context(_write_failures_explained(target))
+        if target.exists() and not target.is_dir():
+            raise OutputError(f"{target} is a file; give a folder for the output.")
+        stack.enter_context(_parents_made(target))
+        # A rename works only within one file system, so a mount point must hold its own work.
+        beside = not target.exists() or (not os.path.ismount(target) and os.access(target.parent, os.W_OK))
+        stem = str(target.with_name(f".{target.name}")) if beside else f"{target}{os.sep}"
+        stack.enter_context(_locked(Path(stem + _LOCK_SUFFIX), target))
+        staging = Staging(target, Path(stem + _WORK_SUFFIX), overwrite)
+        stack.callback(staging.clear)
+        staging.prepare()
+        stack.enter_context(_full_disk_noticed(staging.folder))
+        yield staging
+
+
+@contextmanager
+def _write_failures_explained(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = "make room, or choose another disk"
+        elif isinstance(error, PermissionError):
+            advice = "close any program that has the model loaded, or choose a folder that you may write to"
+        else:
+            advice = "choose another place"
+        raise OutputError(f"Cannot write {output}: {error.strerror or error}; {advice}.") from error
+
+
+@contextmanager
+def _full_disk_noticed(folder: Path) -> Iterator[None]:
+    """OpenVINO and the tokenizers library report a full disk in their own ways, with no error number."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Gguf2irError | OSError) or shutil.disk_usage(folder.parent).free > _NEARLY_FULL:
+            raise
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+
+
+@contextmanager
+def _parents_made(path: Path) -> Iterator[None]:
+    missing = [parent for parent in path.parents if not parent.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for parent in missing:
+            with suppress(OSError):  # It holds the export.
+                parent.rmdir()
+
+
+@contextmanager
+def _locked(path: Path, output: Path) -> Iterator[None]:
+    """The system drops the lock of a process that is killed."""
+    lock = filelock.FileLock(path, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise OutputError(f"Another export is writing to {output}; wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Where Windows objects, filelock removes the file on release.
+            path.unlink()
+        lock.release()
