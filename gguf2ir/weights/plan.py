@@ -1,0 +1,71 @@
+"""What becomes of each matrix, for the manifest, the summary and `inspect`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gguf2ir.weights.profile import Profile
+from gguf2ir.weights.stored import Stored
+
+# Intel advises one scale a row on the NPU above 4 to 5 billion parameters.
+_NPU_GROUPS_UP_TO = 4.5e9
+
+
+@dataclass(frozen=True)
+class TensorPlan:
+    name: str
+    source_type: str
+    shape: tuple[int, ...]
+    roles: tuple[str, ...]
+    layout: str
+    bytes: int
+    exact: bool
+    fallback: str  # why the layout is not the profile's first choice; empty if it is
+
+
+@dataclass(frozen=True)
+class Plan:
+    tensors: tuple[TensorPlan, ...]
+    weights: int
+    total_bytes: int
+    bits_per_weight: float
+    exact: bool
+    notices: tuple[str, ...]
+
+
+def make_plan(matrices: Sequence[Stored], profile: Profile) -> Plan:
+    tensors = tuple(
+        TensorPlan(
+            stored.name,
+            stored.rows.info.type_name,
+            stored.shape,
+            tuple(sorted(role.value for role in stored.roles)),
+            stored.choice.layout.describe(stored.rows.columns),
+            stored.nbytes,
+            stored.choice.exact,
+            stored.choice.fallback,
+        )
+        for stored in matrices
+    )
+    weights = sum(stored.rows.count * stored.rows.columns for stored in matrices)
+    total = sum(tensor.bytes for tensor in tensors)
+    notices = _fallback_notices(tensors)
+    grouped = any(s.choice.layout.bits == 4 and s.choice.layout.group < s.rows.columns for s in matrices)
+    if profile.device == "NPU" and grouped and weights > _NPU_GROUPS_UP_TO:
+        notices.append(
+            f"This model has {weights / 1e9:.1f} billion parameters. Above 4 to 5 billion, Intel advises one scale "
+            "a row on the NPU: try --profile npu-cw."
+        )
+    exact = all(tensor.exact for tensor in tensors)
+    return Plan(tensors, weights, total, 8 * total / max(weights, 1), exact, tuple(notices))
+
+
+def _fallback_notices(tensors: Sequence[TensorPlan]) -> list[str]:
+    names = defaultdict(list)
+    for tensor in tensors:
+        if tensor.fallback:
+            names[tensor.layout, tensor.fallback].append(tensor.name)
+    return [
+        f"{first}{f' and {len(others)} more are' if others else ' is'} stored as {layout}: {reason}."
+        for (layout, reason), (first, *others) in names.items()
+    ]

@@ -1,0 +1,80 @@
+"""Decide a matrix's layout from the profile's rule, its source type, its shape and its use. No weights are read."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from gguf2ir.weights.blocks import FORMATS, BlockFormat
+from gguf2ir.weights.layout import Layout, Shift
+from gguf2ir.weights.matrix import Role
+from gguf2ir.weights.profile import Profile, Rule
+from gguf2ir.weights.rows import Rows
+
+FLOAT_ELEMENTS = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
+# Smaller matrices stay in floating point: they weigh nothing, and are often gates, which rounding hurts most.
+MIN_ROWS, MIN_WEIGHTS = 32, 4096
+# The NPU pipeline unpacks 4-bit weights 64 at a time.
+NPU_INT4_RUN = 64
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    exact: bool  # the source's numbers are carried over, not rounded anew
+    fallback: str = ""  # why the layout is not the one that the rule asks for
+
+
+def choose(profile: Profile, rows: Rows, roles: Collection[Role], *, plain_matmul: bool) -> Choice:
+    """`plain_matmul`: the matrix is used only by a MatMul that no plugin or pipeline needs to find in a fixed shape."""
+    if Role.router in roles or rows.height < MIN_ROWS or rows.count * rows.columns < MIN_WEIGHTS:
+        element = "f32" if rows.deltas else FLOAT_ELEMENTS.get(rows.info.type_name, "f32")
+        return Choice(Layout(element), exact=True)
+    rule = profile.rule_for(rows.info.name, rows.info.type_name, roles)
+    if rule.format == "exact":
+        return Choice(_exact_layout(rows, plain_matmul), exact=True)
+    if rule.format in ("f32", "f16"):
+        return Choice(Layout(rule.format), rule.format == "f32" or (rows.info.type_name == "F16" and not rows.deltas))
+    layout, fallback = _integer_layout(rule, rows.columns, profile.device)
+    source = source_format(rows)
+    return Choice(layout, source is not None and _holds(layout, source), fallback)
+
+
+def source_format(rows: Rows) -> BlockFormat | None:
+    """The block format whose codes are the matrix's values, if there is one."""
+    return None if rows.deltas else FORMATS.get(rows.info.type_name)
+
+
+def _exact_layout(rows: Rows, plain_matmul: bool) -> Layout:
+    name, source = rows.info.type_name, source_format(rows)
+    if source is None:
+        if name == "F8_E4M3" or (rows.deltas and name != "F32"):
+            return Layout("f16")
+        return Layout(FLOAT_ELEMENTS.get(name, "f32"))
+    if source.fp4 and plain_matmul:  # the CPU plugin expands this type in a Gather and in experts
+        return Layout("f4e2m1", source.group)
+    bits = 4 if source.low >= -8 and source.high <= 7 else 8
+    if not source.has_offsets:
+        return Layout(f"i{bits}", source.group)
+    if plain_matmul:
+        return Layout(f"i{bits}", source.group, Shift.offsets)
+    return Layout(f"u{bits}", source.group, Shift.float_zero_point)
+
+
+def _integer_layout(rule: Rule, columns: int, device: str) -> tuple[Layout, str]:
+    bits = 4 if rule.format == "int4" else 8
+    run = 1 if bits == 8 else NPU_INT4_RUN if device == "NPU" else 2
+    wanted = group = rule.group_size or columns
+    while columns % group and group > max(run, 16):
+        group //= 2
+    fallback = "" if group == wanted else f"{wanted} does not divide rows of {columns}"
+    if columns % group or columns % run:
+        bits, group = 8, columns
+        fallback = fallback or f"int4 needs rows that are a multiple of {run}, not {columns}"
+    if rule.symmetric:
+        return Layout(f"i{bits}", group), fallback
+    return Layout(f"u{bits}", group, Shift.zero_point), fallback
+
+
+def _holds(layout: Layout, source: BlockFormat) -> bool:
+    low, high = layout.code_range
+    fits = low <= source.low and source.high <= high and source.group % layout.group == 0
+    return fits and layout.symmetric and not source.has_offsets

@@ -1,0 +1,123 @@
+"""The weights of one export: nodes while the graph is built, bytes when it is saved."""
+
+import io
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from gguf2ir.progress import Reporter
+from gguf2ir.source import GgufModel
+from gguf2ir.weights.calibration import Calibration
+from gguf2ir.weights.matrix import Matrix, Role
+from gguf2ir.weights.plan import Plan, make_plan
+from gguf2ir.weights.policy import choose
+from gguf2ir.weights.profile import Profile
+from gguf2ir.weights.rows import PLAIN_TYPES, Delta, Rows
+from gguf2ir.weights.stored import Stored
+from gguf2ir.weights.writer import Writer
+
+
+class WeightStore:
+    """Matrices enter the graph as placeholders (Parameters), so that building it reads no weights."""
+
+    def __init__(self, model: GgufModel, profile: Profile, deltas: Mapping[str, Sequence[Delta]] | None = None) -> None:
+        self.model = model
+        self.profile = profile
+        self._deltas = deltas or {}
+        self._stored: dict[tuple, Stored] = {}
+        self._pieces: Counter[str] = Counter()
+        self._group_sums: dict[tuple[ov.Output, int], ov.Node] = {}
+
+    def linear(self, x: ov.Output, matrix: Matrix, name: str) -> ov.Output:
+        """f32 [..., in] to [..., out]. `name` is the MatMul's; for the head, that MatMul is the result."""
+        stored = self._store(matrix, stacked=False, plain_matmul=matrix.role is not Role.head)
+        product = ops.matmul(x, stored.weights, False, True)
+        product.set_friendly_name(name)
+        if stored.offsets is None:
+            return product.output(0)
+        # x · (scale·code + offset)ᵀ = x · (scale·code)ᵀ + groupsum(x) · offsetᵀ
+        sums = self._group_sum(x, stored.rows.columns, stored.choice.layout.group)
+        return ops.add(product, ops.matmul(sums, stored.offsets, False, True)).output(0)
+
+    def lookup(self, ids: ov.Output, matrix: Matrix) -> ov.Output:
+        """The f32 rows that `ids` name."""
+        stored = self._store(matrix, stacked=False, plain_matmul=False)
+        return ops.gather(stored.weights, ids, np.int32(0)).output(0)
+
+    def stack(self, matrix: Matrix) -> ov.Output:
+        """f32 [E, out, in], for a MatMul with `transpose_b`."""
+        return self._store(matrix, stacked=True, plain_matmul=False).weights
+
+    def values(self, tensor: str) -> np.ndarray:
+        """A whole tensor in memory, as f32 unless it holds integers."""
+        rows = Rows(self.model, tensor, deltas=self._deltas.get(tensor, ()))
+        stored_as = np.dtype(PLAIN_TYPES.get(rows.info.type_name, "f4"))
+        values = rows.blocks(0, rows.count).view(stored_as) if stored_as.kind == "i" else rows.values(0, rows.count)
+        return values.reshape(rows.info.shape).copy()
+
+    @property
+    def placeholders(self) -> list[ov.op.Parameter]:
+        """To be listed among the model's Parameters, after its real inputs."""
+        return [placeholder for stored in self._stored.values() for placeholder in stored.placeholders]
+
+    def finish(self, model: ov.Model) -> None:
+        """Drop the matrices that the model does not use, and record the settings that the plugins read."""
+        used = {node.get_name() for node in model.get_ordered_ops() if node.get_type_name() != "Parameter"}
+        for key, stored in list(self._stored.items()):
+            if not any(user.get_node().get_name() in used for user in stored.weights.get_target_inputs()):
+                for placeholder in self._stored.pop(key).placeholders:
+                    model.remove_parameter(placeholder)
+        for option, value in self.profile.runtime_options.items():
+            model.set_rt_info(value, ["runtime_options", option])
+        narrow = [stored for stored in self._stored.values() if stored.choice.layout.bits == 4]
+        if narrow and all(stored.choice.layout.group == stored.rows.columns for stored in narrow):
+            # The NPU pipeline's rewrite for one scale a row is switched on by the note that NNCF would leave.
+            model.set_rt_info("-1", ["nncf", "weight_compression", "group_size"])
+
+    def plan(self) -> Plan:
+        return make_plan(list(self._stored.values()), self.profile)
+
+    def save(self, model: ov.Model, xml_path: Path, reporter: Reporter, calibration: Calibration | None = None) -> None:
+        """Write the IR: `xml_path` and the .bin file beside it."""
+        with xml_path.with_suffix(".bin").open("wb") as file:
+            xml = Writer(list(self._stored.values()), file, reporter).write(model, calibration)
+        xml_path.write_bytes(xml)
+
+    def materialize(
+        self, model: ov.Model, reporter: Reporter | None = None, calibration: Calibration | None = None
+    ) -> ov.Model:
+        """The model that `save` would write, with its weights in memory."""
+        file = io.BytesIO()
+        xml = Writer(list(self._stored.values()), file, reporter or Reporter()).write(model, calibration)
+        return ov.Core().read_model(xml, file.getvalue())
+
+    def _store(self, matrix: Matrix, *, stacked: bool, plain_matmul: bool) -> Stored:
+        key = (matrix.tensor, matrix.rows, stacked, plain_matmul)
+        stored = self._stored.get(key)
+        if stored is None:
+            rows = Rows(
+                self.model, matrix.tensor, matrix.rows, stacked=stacked, deltas=self._deltas.get(matrix.tensor, ())
+            )
+            self._pieces[matrix.tensor] += 1
+            piece = self._pieces[matrix.tensor]
+            name = matrix.tensor if piece == 1 else f"{matrix.tensor}#{piece}"
+            choice = choose(self.profile, rows, [matrix.role], plain_matmul=plain_matmul)
+            stored = self._stored[key] = Stored(name, matrix, rows, stacked, choice)
+        elif matrix.role not in stored.roles:  # a tied embedding follows the first rule for either of its roles
+            stored.roles |= {matrix.role}
+            choice = choose(self.profile, stored.rows, stored.roles, plain_matmul=plain_matmul)
+            if choice != stored.choice and not plain_matmul:
+                stored.change(choice)
+        return stored
+
+    def _group_sum(self, x: ov.Output, columns: int, group: int) -> ov.Node:
+        """Shared by all projections of one input."""
+        if (x, group) not in self._group_sums:
+            kept = [0] * (len(x.get_partial_shape()) - 1)
+            groups = ops.reshape(x, np.array([*kept, columns // group, group], np.int64), special_zero=True)
+            self._group_sums[x, group] = ops.reduce_sum(groups, np.array([-1], np.int64), keep_dims=False)
+        return self._group_sums[x, group]

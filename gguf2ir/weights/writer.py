@@ -1,0 +1,170 @@
+"""Stream packed weights to their places in the .bin file, on all cores, a few megabytes at a time."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import BinaryIO
+
+import numpy as np
+import openvino as ov
+
+from gguf2ir.progress import Reporter
+from gguf2ir.weights.bits import HALF_MIN_NORMAL
+from gguf2ir.weights.calibration import Calibration, Job
+from gguf2ir.weights.encode import BeyondHalfError, Encoded, encode, encode_quantized, step_rows
+from gguf2ir.weights.serialize import serialize
+from gguf2ir.weights.stored import Stored
+
+STAGE = "weights"
+_ALIGNMENT = 64
+# Below this, f16 has so few values that a group's codes no longer use their range.
+_FAINT_SCALE = 2.0**-20
+
+
+class _Slot:
+    """Where a matrix goes, and how far it has come."""
+
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
+        self.spans: list[tuple[int, int]] = []
+        self.start()
+
+    def start(self) -> None:
+        self.parts = self.stored.parts
+        self.missing = np.ones(self.stored.rows.count, bool)
+        self.peak = 0.0
+        self.beyond_half = False
+
+    def steps(self) -> Iterator[tuple["_Slot", int, int]]:
+        step = step_rows(self.stored.rows, self.stored.choice)
+        edges = np.flatnonzero(np.diff(self.missing, prepend=False, append=False))
+        for first, end in edges.reshape(-1, 2).tolist():
+            for start in range(first, end, step):
+                yield self, start, min(start + step, end)
+
+    @property
+    def needs_widening(self) -> bool:
+        return self.beyond_half or 0 < self.peak < (
+            _FAINT_SCALE if self.stored.choice.layout.group else HALF_MIN_NORMAL
+        )
+
+
+class Writer:
+    def __init__(self, matrices: Sequence[Stored], file: BinaryIO, reporter: Reporter) -> None:
+        self._file = file
+        self._reporter = reporter
+        self._lock = threading.Lock()
+        self._end = self._done = self._total = 0
+        self._slots = [_Slot(stored) for stored in matrices]
+        for slot in self._slots:
+            self._allocate(slot)
+
+    def write(self, model: ov.Model, calibration: Calibration | None = None) -> bytes:
+        """Fill the file, and return the XML that goes with it."""
+        if calibration is not None:
+            self._calibrate(calibration)
+        self._convert(self._slots)
+        # Only the weights themselves show whether f16 can hold their scales. It nearly always can.
+        widened = [slot for slot in self._slots if slot.needs_widening]
+        for slot in widened:
+            choice = slot.stored.choice
+            reason = "f16 cannot hold its numbers"
+            slot.stored.change(replace(choice, layout=choice.layout.widened(), fallback=reason), model)
+            slot.start()
+            self._allocate(slot)
+        self._convert(widened)
+        spans = {
+            placeholder.get_name(): span
+            for slot in self._slots
+            for placeholder, span in zip(slot.stored.placeholders, slot.spans, strict=True)
+        }
+        xml, constants = serialize(model, spans, self._end)
+        self._file.seek(self._end)
+        self._file.write(constants)
+        return xml
+
+    def _allocate(self, slot: _Slot) -> None:
+        """Give each part a place; one that had a place of the right size keeps it."""
+        earlier, slot.spans = dict(enumerate(slot.spans)), []
+        for index, part in enumerate(slot.parts):
+            size = part.size(slot.stored.rows.count)
+            if index in earlier and earlier[index][1] == size:
+                slot.spans.append(earlier[index])
+            else:
+                slot.spans.append((self._end, size))
+                self._end += -(-size // _ALIGNMENT) * _ALIGNMENT
+
+    def _calibrate(self, calibration: Calibration) -> None:
+        slots = {}
+        for slot in self._slots:
+            stored = slot.stored
+            if stored.choice.layout.group and not stored.choice.exact:
+                layout, deltas = stored.choice.layout, tuple(stored.rows.deltas)
+                slots[stored.name] = slot, Job(stored.name, stored.matrix, stored.roles, stored.shape, layout, deltas)
+        for job, start, quantized in calibration([job for _, job in slots.values()]):
+            slot, rows = slots[job.name][0], slots[job.name][0].stored.rows
+            stop = start + len(quantized.codes)
+            if (
+                not 0 <= start < stop <= rows.count
+                or quantized.codes.shape[1:] != (rows.columns,)
+                or quantized.scales.shape != (stop - start, rows.columns // job.layout.group)
+                or (quantized.zero_points is None) != job.layout.symmetric
+            ):
+                raise ValueError(f"The calibrated rows {start} to {stop} do not fit the layout of {job.name}.")
+            # Rows that would share a byte of zero points with their neighbours are left to plain rounding.
+            edges = (start,) if stop == rows.count else (start, stop)
+            if any(part.size(2 * edge) != 2 * part.size(edge) for part in slot.parts for edge in edges):
+                continue
+            try:
+                self._put(slot, start, encode_quantized(rows, job.layout, quantized))
+            except BeyondHalfError:
+                slot.beyond_half = True
+            slot.missing[start:stop] = False
+
+    def _convert(self, slots: list[_Slot]) -> None:
+        if not slots:
+            return
+        self._total += sum(int(slot.missing.sum()) * slot.stored.rows.columns for slot in slots)
+        steps = (step for slot in slots for step in slot.steps())
+        stopped = threading.Event()
+
+        def work() -> None:
+            try:
+                while not stopped.is_set():
+                    with self._lock:
+                        step = next(steps, None)
+                    if step is None:
+                        return
+                    self._convert_rows(*step)
+            finally:
+                stopped.set()
+
+        self._reporter.progress(STAGE, self._done, self._total)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        with ThreadPoolExecutor(cores, "gguf2ir-weights") as pool:
+            try:
+                for worker in [pool.submit(work) for _ in range(cores)]:
+                    worker.result()
+            finally:
+                stopped.set()  # on Ctrl-C too
+
+    def _convert_rows(self, slot: _Slot, start: int, stop: int) -> None:
+        try:
+            # Damaged blocks are refused by name; NumPy need not warn of them first.
+            with np.errstate(all="ignore"):
+                encoded = encode(slot.stored.rows, slot.stored.choice, start, stop)
+            self._put(slot, start, encoded)
+        except BeyondHalfError:
+            slot.beyond_half = True
+        with self._lock:
+            self._done += (stop - start) * slot.stored.rows.columns
+            self._reporter.progress(STAGE, self._done, self._total)
+
+    def _put(self, slot: _Slot, start: int, encoded: Encoded) -> None:
+        with self._lock:
+            slot.peak = max(slot.peak, encoded.peak)
+            for part, (offset, _), data in zip(slot.parts, slot.spans, encoded.parts, strict=True):
+                self._file.seek(offset + part.size(start))
+                self._file.write(data.reshape(-1).view(np.uint8).data)

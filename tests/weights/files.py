@@ -1,0 +1,120 @@
+"""GGUF files that hold nothing but given tensors, and one-matrix models of them."""
+
+import ctypes
+import struct
+from functools import cache
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from gguf2ir.llama import ggml
+from gguf2ir.progress import Reporter
+from gguf2ir.source import open_gguf
+from gguf2ir.weights import Matrix, Role, WeightStore, load_profile
+
+TYPE_IDS = {traits.name: index for index in range(ggml.TYPE_COUNT) if (traits := ggml.type_traits(index))}
+# ggml can dequantize these, which is what it takes to load them as weights.
+WEIGHT_TYPES = ["F32", *(name for name, id_ in TYPE_IDS.items() if ggml.base().ggml_get_type_traits(id_)[0].to_float)]
+IN_F32 = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+
+
+@cache
+def core():
+    return ov.Core()
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(0.05)
+
+
+def ggml_quantize(values, type_name):
+    traits, columns = ggml.type_traits(TYPE_IDS[type_name]), values.shape[-1]
+    values = np.ascontiguousarray(values, np.float32)
+    data = np.zeros(values.size // traits.block_size * traits.block_bytes, np.uint8)
+    importance = np.ones(columns, np.float32)
+    pointer, size = ctypes.c_void_p, ctypes.c_int64
+    quantize = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int, pointer, pointer, size, size, size, pointer)(
+        ("ggml_quantize_chunk", ggml.base())
+    )
+    rows = values.size // columns
+    quantize(TYPE_IDS[type_name], values.ctypes.data, data.ctypes.data, 0, rows, columns, importance.ctypes.data)
+    return data
+
+
+def ggml_dequantize(data, type_name):
+    if type_name == "F32":
+        return data.view(np.float32)
+    traits = ggml.base().ggml_get_type_traits(TYPE_IDS[type_name])[0]
+    values = np.empty(data.size // traits.type_size * traits.blck_size, np.float32)
+    to_float = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(traits.to_float)
+    to_float(data.ctypes.data, values.ctypes.data, values.size)
+    return values
+
+
+@cache
+def sample(type_name, shape=(32, 512)):
+    """Bytes of that type, and the values that ggml reads from them."""
+    if type_name in ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S"):
+        data = random_blocks(type_name, int(np.prod(shape)), 0.02, 0.2)  # their quantizers take seconds to start
+    else:
+        data = ggml_quantize(noise(*shape), type_name)
+    return data, ggml_dequantize(data, type_name).reshape(shape)
+
+
+def random_blocks(type_name, weights, least, most):
+    """Random bytes, which reach codes that no quantizer writes. Each block's largest weight is in the given range."""
+    traits = ggml.type_traits(TYPE_IDS[type_name])
+    count = weights // traits.block_size
+    blocks = np.random.default_rng(1).integers(0, 256, (40 * count, traits.block_bytes), np.uint8)
+    peaks = np.abs(ggml_dequantize(blocks, type_name)).reshape(len(blocks), -1).max(1)
+    return blocks[(least < peaks) & (peaks < most)][:count].reshape(-1)
+
+
+def write_gguf(path, tensors, metadata=None):
+    """`tensors` maps names to (type, shape, bytes). The gguf package lacks the newest types."""
+
+    def text(value):
+        return struct.pack("<Q", len(value.encode())) + value.encode()
+
+    metadata = metadata or {}
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata))
+    for key, value in metadata.items():
+        header += text(key) + (
+            struct.pack("<I", 8) + text(value) if isinstance(value, str) else struct.pack("<If", 6, value)
+        )
+    body = b""
+    for name, (type_name, shape, data) in tensors.items():
+        header += text(name) + struct.pack(
+            f"<I{len(shape)}QIQ", len(shape), *shape[::-1], TYPE_IDS[type_name], len(body)
+        )
+        body += data.tobytes() + bytes(-data.nbytes % 32)
+    path.write_bytes(header + bytes(-len(header) % 32) + body)
+    return path
+
+
+def store_of(folder, type_name, shape, data, profile="cpu"):
+    return WeightStore(open_gguf(write_gguf(folder / "w.gguf", {"w": (type_name, shape, data)})), load_profile(profile))
+
+
+def save(store, outputs, inputs, folder, calibration=None):
+    model = ov.Model(outputs, [*inputs, *store.placeholders])
+    store.finish(model)
+    store.save(model, folder / "model.xml", Reporter(), calibration)
+    return folder / "model.xml"
+
+
+def save_linear(store, folder, role=Role.feed_forward, rows=None, calibration=None):
+    x = ops.parameter([-1, -1, store.model.tensors["w"].shape[-1]], np.float32, name="x")
+    return save(store, [store.linear(x.output(0), Matrix("w", role, rows), "projection")], [x], folder, calibration)
+
+
+def weights_of(model):
+    """The matrix that a one-matrix model multiplies by, as the CPU plugin sees it."""
+    compiled = core().compile_model(model, "CPU", IN_F32)
+    return compiled(np.eye(compiled.input(0).get_partial_shape()[2].get_length(), dtype=np.float32)[None])[0][0].T
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
