@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gguf2ir.weights.blocks import FORMATS
 from gguf2ir.weights.profile import Profile
 from gguf2ir.weights.stored import Stored
 
@@ -55,6 +56,11 @@ def make_plan(matrices: Sequence[Stored], profile: Profile) -> Plan:
         notices.append(
             f"This model has {weights / 1e9:.1f} billion parameters. Above 4 to 5 billion, Intel advises one scale "
             "a row on the NPU: try --profile npu-cw."
+        )
+    if any(s.rows.deltas and s.choice.layout.bits == 16 and s.rows.info.type_name in FORMATS for s in matrices):
+        notices.append(
+            "Matrices with a merged adapter no longer fit their quantized type, and are stored as f16. "
+            "The cpu-fast profile gives a smaller and faster model."
         )
     exact = all(tensor.exact for tensor in tensors)
     return Plan(tensors, weights, total, 8 * total / max(weights, 1), exact, tuple(notices))

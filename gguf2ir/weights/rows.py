@@ -32,7 +32,7 @@ class Rows:
         self,
         model: GgufModel,
         tensor: str,
-        order: Sequence[int] | None = None,
+        order: Sequence[int] | np.ndarray | None = None,
         *,
         stacked: bool = True,
         deltas: Sequence[Delta] = (),
