@@ -5,9 +5,12 @@ Later releases read every earlier format, so keys may be added but never change 
 
 import json
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gguf2ir.errors import OutputError
+
+if TYPE_CHECKING:
+    from gguf2ir.source import GgufModel
 
 MANIFEST_NAME = "gguf2ir.json"
 FORMAT_VERSION = 1
@@ -23,6 +26,17 @@ def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     """Write the manifest last: it lists the files that are in `folder` now."""
     files = sorted({*list_files(folder), MANIFEST_NAME})
     write_json(folder / MANIFEST_NAME, {"format_version": FORMAT_VERSION, "files": files, **content})
+
+
+def describe_source(model: "GgufModel") -> dict[str, Any]:
+    """A local file is named without its folder, as exports get shared."""
+    origin = Path(model.origin)
+    return {
+        "origin": origin.name if origin.is_absolute() else model.origin,
+        "name": model.name,
+        "architecture": model.architecture,
+        "tensor_bytes": sum(tensor.nbytes for tensor in model.tensors.values()),
+    }
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -10,7 +10,9 @@ import numpy as np
 
 from gguf2ir.errors import SourceError
 from gguf2ir.source.header import Header, TensorInfo, parse_header
-from gguf2ir.source.parts import part_names
+from gguf2ir.source.parts import model_stem, part_names
+
+MAX_NAME_LENGTH = 200
 
 
 class GgufModel:
@@ -30,6 +32,10 @@ class GgufModel:
     @property
     def architecture(self) -> str:
         return self.text("general.architecture")
+
+    @property
+    def name(self) -> str:
+        return self.text("general.name").strip()[:MAX_NAME_LENGTH] or model_stem(Path(self.origin).name)
 
     def text(self, key: str) -> str:
         """The string stored under `key`; empty if there is none."""

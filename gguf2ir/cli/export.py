@@ -1,0 +1,85 @@
+"""`gguf2ir export`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+import gguf2ir
+from gguf2ir.cli import options
+from gguf2ir.cli.summary import describe_task, echo_backends, echo_notices
+from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
+from gguf2ir.results import ExportResult
+from gguf2ir.units import format_bytes
+
+
+@click.command("export", short_help="Export a GGUF model to a folder that OpenVINO GenAI loads.")
+@click.argument("source")
+@click.argument("output")
+@options.device_option
+@options.profile_option
+@options.context_length_option
+@click.option(
+    "--quality",
+    metavar="fast|good|best",
+    help="How hard a lossy profile works to lose less. Default: fast, or good with --imatrix or --dataset.",
+)
+@click.option("--imatrix", metavar="FILE", help="An importance matrix from llama.cpp, to calibrate with.")
+@click.option("--dataset", metavar="FILE", help="Text or JSON Lines to calibrate on. Default: the model's own text.")
+@click.option("--tokenizer", metavar="DIR|REPO", help="Take this Hugging Face tokenizer, not the file's.")
+@click.option("--chat-template", metavar="FILE", help="Take this Jinja chat template, not the file's.")
+@click.option("--tokenizer-only", is_flag=True, help="Write only the tokenizer files.")
+@options.revision_option
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export in OUTPUT; other files there stay.")
+@click.option("--verify/--no-verify", default=True, help="Compare the result with llama.cpp (the default).")
+@options.json_option
+def export_command(source: str, output: str, as_json: bool, **settings: Any) -> None:
+    """Export SOURCE to the folder OUTPUT.
+
+    \b
+    SOURCE is one of:
+      model.gguf, or any part of a split model, or a folder that holds one model
+      org/repo/model.gguf, org/repo:Q4_K_M, org/repo, or a huggingface.co address
+      ollama:llama3.2:1b
+    """
+    with ProgressDisplay() as display:
+        result = gguf2ir.export(source, output, progress=display, **settings)
+    if as_json:
+        echo_json(result.to_dict())
+    else:
+        _echo_summary(result, result.output if output.startswith("~") else Path(output))
+
+
+def _echo_summary(result: ExportResult, folder: Path) -> None:
+    echo(f"Exported {'the model' if result.task else 'the tokenizer'} to {folder}")
+    echo_row("Model", f"{result.name} ({result.architecture})")
+    if result.task:
+        echo_row("Task", describe_task(result.task, result.pooling, result.context_length))
+        echo_row("Profile", f"{result.profile}, for the {result.device}")
+        echo_row("Size", f"{format_bytes(result.size_bytes)}, {result.bits_per_weight:.2f} bits per weight")
+        echo_row("Loss", result.verification["summary"] if result.verification else "not measured")
+        echo_backends(result.backends)
+    else:
+        echo_row("Size", format_bytes(result.size_bytes))
+    echo_notices(result.notices)
+    echo(f"\nimport openvino_genai as genai\n{_usage(result, folder)}")
+
+
+def _usage(result: ExportResult, folder: Path) -> str:
+    path = json.dumps(folder.as_posix(), ensure_ascii=False)
+    arguments = f'{path}, "{result.device}"'
+    question = '"What is the capital of France?"'
+    match result.task:
+        case None:
+            call = f"Tokenizer({path}).encode({question}).input_ids.data"
+        case "embedding":
+            pooling = (
+                f", pooling_type=genai.TextEmbeddingPipeline.PoolingType.{result.pooling}" if result.pooling else ""
+            )
+            call = f"TextEmbeddingPipeline({arguments}{pooling}).embed_query({question})"
+        case "rerank":
+            call = f'TextRerankPipeline({arguments}).rerank({question}, ["It is Paris.", "Cats purr."])'
+        case _:
+            call = f"LLMPipeline({arguments}).generate({question})"
+    return f"print(genai.{call})"

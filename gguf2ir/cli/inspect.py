@@ -1,0 +1,91 @@
+"""`gguf2ir inspect`."""
+
+from collections import defaultdict
+from typing import Any
+
+import click
+
+import gguf2ir
+from gguf2ir.cli import options
+from gguf2ir.cli.summary import describe_task, echo_backends, echo_notices
+from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
+from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.results import Inspection
+from gguf2ir.units import format_bytes
+
+_SIZE_PHRASES = {
+    "num_hidden_layers": "{:,} layers",
+    "hidden_size": "width {:,}",
+    "num_experts": "{:,} experts",
+    "num_experts_per_tok": "{:,} of them in use",
+    "vocab_size": "vocabulary of {:,}",
+}
+
+
+@click.command("inspect", short_help="Say what a model is, and what exporting it would give.")
+@click.argument("source")
+@options.device_option
+@options.profile_option
+@options.context_length_option
+@options.revision_option
+@click.option("--graph", is_flag=True, help="Print the traced graph instead.")
+@options.json_option
+def inspect_command(source: str, graph: bool, as_json: bool, **settings: Any) -> None:
+    """Say what SOURCE is, and what exporting it would give. The exit status is 1 if it will not export.
+
+    SOURCE is as for `export`. Of a Hub file that is not in the cache, only the header is fetched.
+    """
+    if graph:
+        from gguf2ir.inspection import graph_text
+
+        with ProgressDisplay() as display:
+            text = graph_text(
+                source, context_length=settings["context_length"], revision=settings["revision"], progress=display
+            )
+        echo_json({"graph": text}) if as_json else echo(text)
+        return
+    with ProgressDisplay() as display:
+        inspection = gguf2ir.inspect(source, progress=display, **settings)
+    if as_json:
+        echo_json(inspection.to_dict())
+    else:
+        _echo_source(inspection)
+        _echo_plan(inspection)
+    if inspection.refusal:
+        raise UnsupportedModelError(inspection.refusal)
+
+
+def _echo_source(inspection: Inspection) -> None:
+    echo(" ".join(inspection.source.splitlines()))
+    echo_row("Model", f"{inspection.name} ({inspection.architecture}), {_count(inspection.parameters)} parameters")
+    if sizes := [
+        phrase.format(inspection.sizes[key]) for key, phrase in _SIZE_PHRASES.items() if key in inspection.sizes
+    ]:
+        echo_row("Shape", ", ".join(sizes))
+    if inspection.task:
+        echo_row("Task", describe_task(inspection.task, inspection.pooling, inspection.context_length))
+    bits = 8 * inspection.source_bytes / max(inspection.parameters, 1)
+    echo_row("Tensors", f"{format_bytes(inspection.source_bytes)}, {bits:.2f} bits per weight")
+    for name, totals in inspection.tensor_types.items():
+        echo_row("", f"{totals['tensors']:5} {name:8} {format_bytes(totals['bytes']):>9}")
+
+
+def _echo_plan(inspection: Inspection) -> None:
+    verdict = "will export" if inspection.exportable else "will not export"
+    echo(f"It {verdict} for the {inspection.device}, with the profile {inspection.profile}")
+    if inspection.size_bytes is not None:
+        echo_row("Weights", f"{format_bytes(inspection.size_bytes)}, {inspection.bits_per_weight:.2f} bits per weight")
+        groups = defaultdict(list)
+        for tensor in inspection.tensors:
+            remarks = ", exact" * tensor["exact"] + " (fall-back)" * bool(tensor["fallback"])
+            groups[tensor["source_type"], tensor["layout"] + remarks].append(tensor["bytes"])
+        for (source_type, layout), sizes in sorted(groups.items(), key=lambda group: -sum(group[1])):
+            echo_row("", f"{len(sizes):5} {source_type:8} {format_bytes(sum(sizes)):>9}  as {layout}")
+        echo_backends(inspection.backends)
+    echo_notices(inspection.notices)
+
+
+def _count(number: int) -> str:
+    if number >= 1e9:
+        return f"{number / 1e9:.1f} billion"
+    return f"{number / 1e6:.0f} million" if number >= 1e7 else f"{number:,}"

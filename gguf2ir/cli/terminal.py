@@ -1,0 +1,81 @@
+"""Write to a terminal, which must never take a model's text for its own commands."""
+
+import io
+import json
+import re
+import shutil
+import sys
+import time
+from typing import Any, Self
+
+import click
+
+from gguf2ir.progress import Progress
+
+# Control characters other than tab and line feed, and the marks that reverse the direction of text.
+_COMMANDING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_LABEL_WIDTH = 10
+_SECONDS_BETWEEN_LOG_LINES = 15
+_SECONDS_BEFORE_ESTIMATE = 2
+
+
+def tolerate_any_character() -> None:
+    """A pipe on Windows has a code page, which lacks most of Unicode."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def as_text(text: str) -> str:
+    return _COMMANDING.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def echo(text: str = "", *, err: bool = False, newline: bool = True) -> None:
+    click.echo(as_text(text), err=err, nl=newline)
+
+
+def echo_row(label: str, text: str) -> None:
+    """One line of a summary, whatever `text` holds."""
+    echo(f"  {label:{_LABEL_WIDTH}} {' '.join(text.splitlines())}")
+
+
+def echo_json(content: dict[str, Any]) -> None:
+    click.echo(json.dumps(content, indent=2))
+
+
+class ProgressDisplay:
+    """A progress callback: one changing line on a terminal, and a line for each stage in a log."""
+
+    def __init__(self) -> None:
+        self._is_terminal = sys.stderr.isatty()
+        self._starts: dict[str, tuple[float, int]] = {}
+        self._last_shown = 0.0
+        self._width = 0
+
+    def __call__(self, progress: Progress) -> None:
+        now, is_new = time.monotonic(), progress.stage not in self._starts
+        started, done_at_start = self._starts.setdefault(progress.stage, (now, progress.done))
+        if not is_new and now - self._last_shown < (0.1 if self._is_terminal else _SECONDS_BETWEEN_LOG_LINES):
+            return
+        self._last_shown = now
+        line = " ".join(as_text(progress.stage).split())
+        if progress.total and not is_new:
+            line += f" {progress.done / progress.total:.0%}"
+            if now - started > _SECONDS_BEFORE_ESTIMATE and progress.done > done_at_start:
+                left = (now - started) * (progress.total - progress.done) / (progress.done - done_at_start)
+                line += f", {left / 60:.0f} min left" if left > 100 else f", {left:.0f} s left"
+        if self._is_terminal:
+            self._redraw(line[1 - shutil.get_terminal_size().columns :])
+        else:
+            click.echo(line, err=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._width:
+            self._redraw("")
+
+    def _redraw(self, line: str) -> None:
+        click.echo(f"\r{line:{self._width}}\r", err=True, nl=False)
+        self._width = len(line)

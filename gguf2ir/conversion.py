@@ -1,0 +1,83 @@
+"""A model translated and its weights planned: what `export`, `convert` and `inspect` all begin with."""
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.progress import Reporter
+from gguf2ir.settings import Settings
+from gguf2ir.source import GgufModel
+
+if TYPE_CHECKING:
+    from gguf2ir.translate import Translation
+    from gguf2ir.weights import Calibration, Plan, WeightStore
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Making one reads no matrix."""
+
+    llama: LlamaProcess
+    settings: Settings
+    reporter: Reporter
+    device: str
+    store: "WeightStore"
+    translation: "Translation"
+
+    def calibration(self) -> "Calibration | None":
+        settings = self.settings
+        if settings.quality == "fast":
+            return None
+        from gguf2ir.calibrate import prepare
+
+        return prepare(
+            self.store.model,
+            self.llama,
+            self.store,
+            self.reporter,
+            quality=settings.quality,
+            imatrix=settings.imatrix,
+            dataset=settings.dataset,
+        )
+
+    def plan(self) -> "Plan":
+        """Ask once the weights are written, if they will be: a matrix whose scales overflow is widened only then."""
+        plan = self.store.plan()
+        for notice in plan.notices:
+            self.reporter.notice(notice)
+        return plan
+
+    def facts(self) -> dict[str, Any]:
+        """What the manifest, `ExportResult` and `Inspection` all say, under the same names."""
+        translation = self.translation
+        return {
+            "task": translation.task,
+            "pooling": translation.pooling,
+            "context_length": translation.context_length,
+            "device": self.device,
+            "profile": self.store.profile.name,
+            "bits_per_weight": round(self.plan().bits_per_weight, 3),
+            "backends": {
+                name: {"supported": support.supported, "note": support.note}
+                for name, support in translation.backends.items()
+            },
+        }
+
+    def tensors(self) -> list[dict[str, Any]]:
+        return [asdict(each) | {"shape": list(each.shape), "roles": list(each.roles)} for each in self.plan().tensors]
+
+
+def plan_conversion(model: GgufModel, llama: LlamaProcess, settings: Settings, reporter: Reporter) -> Conversion:
+    from gguf2ir.translate import translate
+    from gguf2ir.weights import WeightStore
+
+    device, profile = settings.target(reporter)
+    store = WeightStore(model, profile)
+    reporter.progress("Translating the graph")
+    translation = translate(model, llama, store, context_length=settings.context_length)
+    for notice in translation.notices:
+        reporter.notice(notice)
+    npu = translation.backends.get("npu")
+    if device.startswith("NPU") and npu and not npu.supported:
+        reporter.notice("This model will not run on the NPU; load it on the CPU or GPU, or export it for one of them.")
+    return Conversion(llama, settings, reporter, device, store, translation)

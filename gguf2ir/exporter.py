@@ -1,0 +1,171 @@
+"""`export` and `convert`: the stages of a conversion, in order.
+
+OpenVINO, and all that needs it, is imported inside the functions, while the llama.cpp process loads the model.
+"""
+
+import os
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gguf2ir.conversion import Conversion, plan_conversion
+from gguf2ir.errors import OptionError, OutputError
+from gguf2ir.folder.config import CONFIG_NAME, model_config
+from gguf2ir.folder.manifest import MODEL_NAME, describe_source, write_json, write_manifest
+from gguf2ir.folder.staging import Staging, staging_for
+from gguf2ir.installation import library_versions
+from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.loading import load_source
+from gguf2ir.progress import Progress, Reporter
+from gguf2ir.results import ExportResult
+from gguf2ir.settings import PathLike, Settings, existing_file
+from gguf2ir.source import GgufModel
+
+if TYPE_CHECKING:
+    import openvino as ov
+
+    from gguf2ir.tokenizer import TokenizerReport
+
+# Room for the graph and the tokenizer files, which hold the vocabulary several times over.
+_BYTES_PER_TENSOR, _COPIES_OF_METADATA, _SPARE_BYTES = 16_000, 6, 2**20
+_USUAL_NAMES = (MODEL_NAME, "openvino_model.bin", CONFIG_NAME, "generation_config.json", "tokenizer.json")
+
+
+def export(
+    source: PathLike,
+    output: PathLike,
+    *,
+    device: str | None = None,
+    profile: PathLike | None = None,
+    context_length: int | None = None,
+    quality: str | None = None,
+    imatrix: PathLike | None = None,
+    dataset: PathLike | None = None,
+    tokenizer: PathLike | None = None,
+    chat_template: PathLike | None = None,
+    tokenizer_only: bool = False,
+    revision: str | None = None,
+    overwrite: bool = False,
+    verify: bool = True,
+    progress: Callable[[Progress], None] | None = None,
+) -> ExportResult:
+    """Export the GGUF model `source` to the folder `output`, which appears whole or not at all.
+
+    The arguments are the options of `gguf2ir export`. A failure raises a subclass of `Gguf2irError`.
+    """
+    settings = Settings.checked(device, profile, context_length, quality, imatrix, dataset)
+    if tokenizer_only and settings.quality != "fast":
+        raise OptionError(
+            "--tokenizer-only writes no weights to calibrate; leave out --quality, --imatrix and --dataset."
+        )
+    template = existing_file(chat_template, "--chat-template")
+    reporter = Reporter(progress)
+    with staging_for(output, overwrite) as staging:
+        if not tokenizer_only:
+            staging.require_names(_USUAL_NAMES)
+        elif staging.holds_model():
+            raise OutputError(f"--tokenizer-only would remove the model in {staging.output}; choose another folder.")
+        with load_source(source, reporter, revision=revision, vocab_only=tokenizer_only, staging=staging) as loaded:
+            job = _Export(*loaded, staging, reporter, None if tokenizer is None else os.fspath(tokenizer), template)
+            result = job.write_tokenizer_only(context_length) if tokenizer_only else job.write_model(settings, verify)
+        # Nothing is mapped or open any more, which Windows requires of a folder that is renamed.
+        staging.publish()
+    return result
+
+
+def convert(
+    source: PathLike,
+    *,
+    device: str | None = None,
+    profile: PathLike | None = None,
+    context_length: int | None = None,
+    quality: str | None = None,
+    imatrix: PathLike | None = None,
+    dataset: PathLike | None = None,
+    revision: str | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> "ov.Model":
+    """The model that `export` would write, in memory, without a tokenizer. Notices are issued as warnings."""
+    settings = Settings.checked(device, profile, context_length, quality, imatrix, dataset)
+    reporter = Reporter(progress)
+    with load_source(source, reporter, revision=revision) as (model, llama):
+        conversion = plan_conversion(model, llama, settings, reporter)
+        converted = conversion.store.materialize(conversion.translation.model, reporter, conversion.calibration())
+    for notice in (*reporter.notices, *conversion.store.plan().notices):
+        warnings.warn(notice, stacklevel=2)
+    return converted
+
+
+@dataclass(frozen=True)
+class _Export:
+    model: GgufModel
+    llama: LlamaProcess
+    staging: Staging
+    reporter: Reporter
+    tokenizer: str | None
+    chat_template: Path | None
+
+    def write_tokenizer_only(self, context_length: int | None) -> ExportResult:
+        self.staging.require_room(self._bytes_beside_weights())
+        report = self._write_tokenizer("text-generation", context_length)
+        return self._finish({}, {"tokenizer": asdict(report)})
+
+    def write_model(self, settings: Settings, verify: bool) -> ExportResult:
+        conversion = plan_conversion(self.model, self.llama, settings, self.reporter)
+        translation, folder = conversion.translation, self.staging.folder
+        self.staging.require_room(conversion.store.plan().total_bytes + self._bytes_beside_weights())
+        with ThreadPoolExecutor(1) as pool:
+            tokenizer = pool.submit(self._write_tokenizer, translation.task, translation.context_length)
+            if settings.quality != "fast":
+                tokenizer.result()  # Its refusal should not wait for an hour of calibration.
+            conversion.store.save(translation.model, folder / MODEL_NAME, self.reporter, conversion.calibration())
+        report = tokenizer.result()
+        token_ids = {name: getattr(report, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        write_json(folder / CONFIG_NAME, model_config(self.model, translation.context_length, token_ids))
+        facts = conversion.facts() | {
+            "quality": settings.quality,
+            "verification": self._verify(conversion) if verify else None,
+        }
+        details = {"exact": conversion.plan().exact, "tokenizer": asdict(report), "tensors": conversion.tensors()}
+        return self._finish(facts, details)
+
+    def _write_tokenizer(self, task: str, context_length: int | None) -> "TokenizerReport":
+        from gguf2ir.tokenizer import write_tokenizer
+
+        return write_tokenizer(
+            self.model,
+            self.staging.folder,
+            self.llama,
+            self.reporter,
+            task=task,
+            context_length=context_length,
+            tokenizer=self.tokenizer,
+            chat_template=self.chat_template,
+        )
+
+    def _verify(self, conversion: Conversion) -> dict[str, Any] | None:
+        return None
+
+    def _bytes_beside_weights(self) -> int:
+        metadata_bytes = len(self.model.header.metadata_span)
+        return _BYTES_PER_TENSOR * len(self.model.tensors) + _COPIES_OF_METADATA * metadata_bytes + _SPARE_BYTES
+
+    def _finish(self, facts: dict[str, Any], details: dict[str, Any]) -> ExportResult:
+        """Write the manifest. `facts` go into the result too, and `details` do not."""
+        model, folder = self.model, self.staging.folder
+        notices = self.reporter.notices
+        # Sorted, as two threads gave them, and the same input should give the same bytes.
+        record = {"source": describe_source(model), "libraries": library_versions(), "notices": sorted(notices)}
+        write_manifest(folder, record | facts | details)
+        return ExportResult(
+            output=self.staging.output,
+            source=model.origin,
+            name=model.name,
+            architecture=model.architecture,
+            size_bytes=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+            notices=list(notices),
+            **facts,
+        )

@@ -1,0 +1,59 @@
+"""What `export` and `inspect` return. Later releases may add fields, and keep these."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportResult:
+    """The fields that describe the model are None, or empty, where only the tokenizer was exported."""
+
+    output: Path
+    source: str
+    name: str
+    architecture: str
+    size_bytes: int  # of the whole folder
+    task: str | None = None  # "text-generation", "embedding" or "rerank"
+    pooling: str | None = None  # for embeddings: a member of TextEmbeddingPipeline.PoolingType
+    context_length: int | None = None
+    device: str | None = None
+    profile: str | None = None
+    quality: str | None = None
+    bits_per_weight: float | None = None
+    backends: dict[str, dict[str, Any]] = field(default_factory=dict)  # "sdpa", "pa", "npu": {"supported", "note"}
+    verification: dict[str, Any] | None = None  # None where the check did not run
+    notices: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `gguf2ir export --json` prints it."""
+        return asdict(self) | {"output": str(self.output)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    """The fields after `refusal` are None, or empty, for a model that will not export."""
+
+    source: str
+    name: str
+    architecture: str
+    source_bytes: int  # of the tensors
+    parameters: int
+    sizes: dict[str, int]  # under the names that config.json gives them
+    tensor_types: dict[str, dict[str, int]]  # by type: {"tensors", "bytes"}
+    device: str
+    profile: str
+    exportable: bool
+    refusal: str | None = None
+    task: str | None = None
+    pooling: str | None = None
+    context_length: int | None = None
+    size_bytes: int | None = None  # of the exported weights
+    bits_per_weight: float | None = None
+    tensors: list[dict[str, Any]] = field(default_factory=list)  # what becomes of each, as in the manifest
+    backends: dict[str, dict[str, Any]] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `gguf2ir inspect --json` prints it."""
+        return asdict(self)

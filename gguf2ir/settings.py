@@ -1,0 +1,79 @@
+"""The choices that shape a converted model, checked before any long work begins."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self, cast
+
+from gguf2ir.devices import parse_device
+from gguf2ir.errors import OptionError
+from gguf2ir.progress import Reporter
+
+if TYPE_CHECKING:
+    from gguf2ir.weights import Profile
+
+PathLike = str | os.PathLike[str]
+Quality = Literal["fast", "good", "best"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str | None
+    profile: "Profile | None"  # None: the device's own
+    context_length: int | None
+    quality: Quality
+    imatrix: Path | None
+    dataset: Path | None
+
+    @classmethod
+    def checked(
+        cls,
+        device: str | None,
+        profile: PathLike | None,
+        context_length: int | None,
+        quality: str | None = None,
+        imatrix: PathLike | None = None,
+        dataset: PathLike | None = None,
+    ) -> Self:
+        """Imports OpenVINO only where a file has to be checked, so that llama.cpp can usually start first."""
+        if context_length is not None and not (isinstance(context_length, int) and 0 < context_length < 2**31):
+            raise OptionError(f"The context length cannot be {context_length!r}; give a positive number of tokens.")
+        if quality is None:
+            quality = "fast" if imatrix is None and dataset is None else "good"
+        if quality.lower() not in ("fast", "good", "best"):
+            raise OptionError(f"There is no quality {quality!r}; choose fast, good or best.")
+        return cls(
+            None if device is None else parse_device(device),
+            None if profile is None else _load_profile(profile),
+            context_length,
+            cast(Quality, quality.lower()),
+            existing_file(imatrix, "--imatrix"),
+            existing_file(dataset, "--dataset"),
+        )
+
+    def target(self, reporter: Reporter) -> "tuple[str, Profile]":
+        """The device and the profile, each following the other where it was not given."""
+        from gguf2ir.weights import profile_for_device
+
+        profile = self.profile or profile_for_device(self.device or "CPU")
+        device = self.device or profile.device
+        if device.partition(".")[0] != profile.device:
+            reporter.notice(
+                f"The profile {profile.name} is made for the {profile.device}; on the {device} it may be slow, "
+                "or fail to load."
+            )
+        return device, profile
+
+
+def existing_file(name: PathLike | None, option: str) -> Path | None:
+    if name is None:
+        return None
+    if not os.path.isfile(path := os.path.expanduser(name)):  # noqa: PTH111, PTH113 (Path's forms raise on odd names)
+        raise OptionError(f"There is no file {os.fspath(name)!r} for {option}; check the path.")
+    return Path(path)
+
+
+def _load_profile(name: PathLike) -> "Profile":
+    from gguf2ir.weights import load_profile
+
+    return load_profile(name)
