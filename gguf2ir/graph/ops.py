@@ -1,0 +1,270 @@
+"""The graph's ops. Shapes and axes are those of one token; batch and length are implied."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+UnaryFunction = Literal[
+    "abs", "ceil", "cos", "elu", "exp", "floor", "gelu", "gelu_erf", "gelu_quick", "hardsigmoid", "hardswish", "log",
+    "neg", "relu", "round", "sgn", "sigmoid", "silu", "sin", "softplus", "sqr", "sqrt", "step", "tanh",
+]  # fmt: skip
+BinaryFunction = Literal["add", "sub", "mul", "div"]
+Pooling = Literal["MEAN", "CLS", "LAST_TOKEN"]
+
+
+class Op:
+    """What a node computes. Its fields are the op's attributes."""
+
+
+@dataclass(frozen=True)
+class Tokens(Op):
+    """The token's id."""
+
+
+@dataclass(frozen=True)
+class Positions(Op):
+    """How many whole `period`s fit into the token's position plus `offset`."""
+
+    offset: int = 0
+    period: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of a weight matrix, or of each matrix of a stack: those in `order`, or else all."""
+
+    tensor: str
+    order: tuple[int, ...] | None = None
+
+    def pick(self, rows: np.ndarray) -> "Rows":
+        order = rows if self.order is None else np.array(self.order)[rows]
+        return Rows(self.tensor, tuple(order.tolist()))
+
+
+@dataclass(frozen=True)
+class Lookup(Op):
+    """(ids) -> the matrix's rows at those ids."""
+
+    matrix: Rows
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    """(x) -> x · matrixᵀ."""
+
+    matrix: Rows
+
+
+@dataclass(frozen=True)
+class HeadLinear(Op):
+    """(x [heads, in]) -> each head times its own matrix of the stack."""
+
+    stack: Rows
+
+
+@dataclass(frozen=True)
+class ExpertLinear(Op):
+    """(x [in] or [slots, in], ids [slots]) -> each slot times the matrix that its id chooses from `count`."""
+
+    stack: Rows
+    count: int
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """(a, b) -> a · bᵀ over the last two axes."""
+
+
+@dataclass(frozen=True)
+class Unary(Op):
+    function: UnaryFunction
+
+
+@dataclass(frozen=True)
+class Binary(Op):
+    """Operands broadcast as in NumPy."""
+
+    function: BinaryFunction
+
+
+@dataclass(frozen=True)
+class Affine(Op):
+    scale: float
+    bias: float = 0.0
+
+
+@dataclass(frozen=True)
+class Clamp(Op):
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Gated(Op):
+    """(gate, up) -> function(gate) · up."""
+
+    function: UnaryFunction
+
+
+@dataclass(frozen=True)
+class ClampedSwish(Op):
+    """(gate, up) -> g · sigmoid(beta · g) · (clamp(up, low, high) + shift), with g = min(gate, gate_limit)."""
+
+    beta: float
+    gate_limit: float = np.inf
+    low: float = -np.inf
+    high: float = np.inf
+    shift: float = 0.0
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    """To the node's type; floats are cut towards zero."""
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """Over the last axis, with no learned scale."""
+
+    kind: Literal["rms", "layer", "l2"]
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    """Over the last axis."""
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """`axis` stays, with size 1."""
+
+    function: Literal["sum", "mean", "max"]
+    axis: int = -1
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """To the node's shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrange(Op):
+    """(x) -> x.flat[index]: any slice, transposition or repetition."""
+
+    index: np.ndarray
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    """The places of the largest values along the last axis, largest first; the node's shape says how many."""
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """(data [*batch, rows, *rest], ids [*batch, k]) -> [*batch, k, *rest]."""
+
+
+@dataclass(frozen=True)
+class Put(Op):
+    """(data [rows, n], ids [k], updates [k, n]) -> data with those rows replaced."""
+
+
+@dataclass(frozen=True)
+class Rope(Op):
+    """(x [heads, size]) -> x with pairs of features, from `offset` on, turned by position · frequency.
+
+    A pair is two neighbours if `interleaved`, else one feature from each half of the turned part.
+    """
+
+    frequencies: tuple[float, ...]
+    magnitude: float
+    offset: int
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Which keys a query sees. A window reaches `window` - 1 positions back, and as far ahead unless `causal`."""
+
+    causal: bool = True
+    window: int | None = None
+    chunk: int | None = None
+    holds_distance: bool = False  # ALiBi: visible entries are minus the distance, not zero
+
+    def allows(self, query: np.ndarray, key: np.ndarray) -> np.ndarray:
+        visible = (key <= query) | (not self.causal)
+        if self.window:
+            visible &= abs(query - key) < self.window
+        if self.chunk:
+            visible &= key >= query // self.chunk * self.chunk
+        return visible
+
+
+@dataclass(frozen=True)
+class KeyValues(Op):
+    """(keys [heads, size], values [heads, size]) -> those of all tokens so far. Several attentions may read one."""
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """(queries [heads, size], KeyValues, sinks [heads] if any) -> [heads, value size].
+
+    Scores are scaled, then squeezed to ±`softcap`, then lowered by each head's slope times the distance.
+    """
+
+    scale: float
+    mask: Mask
+    softcap: float | None = None
+    slopes: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class CausalConv(Op):
+    """(x [channels], kernel [channels, width]) -> each channel filtered over the last `width` tokens."""
+
+
+@dataclass(frozen=True)
+class DeltaNet(Op):
+    """(q, k, v [heads, size], log decay [heads, 1 or size], beta [heads]) -> the gated delta rule's output."""
+
+
+@dataclass(frozen=True)
+class SelectiveScan(Op):
+    """(x [heads, size], step [heads], A [heads, 1 or n], B, C [groups, n]) -> the state space model's output."""
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Op):
+    """(x [in] or [slots, in], ids [slots], weights [slots]) -> weight · down(activation(gate(x), up(x))) a slot.
+
+    Slots are added up if `summed`. Biases are [count, rows], and only go with a `ClampedSwish`.
+    """
+
+    gate: Rows
+    up: Rows
+    down: Rows
+    count: int
+    activation: Gated | ClampedSwish
+    gate_bias: np.ndarray | None = None
+    up_bias: np.ndarray | None = None
+    down_bias: np.ndarray | None = None
+    summed: bool = False
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """(x) -> one value for the whole sequence, which from here on is one token long."""
+
+    kind: Pooling

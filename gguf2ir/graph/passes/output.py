@@ -1,0 +1,60 @@
+"""Gives the graph the ending that GenAI's pipelines look for."""
+
+from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.graph import build, ops
+from gguf2ir.graph.nodes import Graph, Node
+
+
+def finish_output(graph: Graph) -> None:
+    if graph.task == "text-generation":
+        graph.output = _scale_before_head(graph.output)
+    elif graph.task == "embedding":
+        graph.output = _without_pooling(graph, graph.output)
+    else:
+        graph.output = _relevance_logit(graph.output)
+
+
+def _scale_before_head(logits: Node, scale: float = 1.0) -> Node:
+    """Affine(Linear(x)) -> Linear(Affine(x)). GenAI computes logits for the whole prompt behind a trailing scale."""
+    match logits.op:
+        case ops.Affine(factor, 0.0) if not isinstance(logits.inputs[0].op, ops.Unary):
+            return _scale_before_head(logits.inputs[0], scale * factor)
+        case ops.Linear() if scale != 1:
+            return build.apply(logits.op, build.affine(logits.inputs[0], scale), shape=logits.shape)
+        case ops.Binary("add") if isinstance(logits.inputs[1].op, ops.Constant) and scale != 1:
+            return build.binary("add", _scale_before_head(logits.inputs[0], scale), build.affine(logits.inputs[1], scale))
+        case ops.Binary("mul") if isinstance(factor_op := logits.inputs[1].op, ops.Constant) and logits.inputs[1].size == 1:
+            return _scale_before_head(logits.inputs[0], scale * factor_op.values.item())
+    return build.affine(logits, scale)
+
+
+def _without_pooling(graph: Graph, node: Node) -> Node:
+    """The pipeline pools, so what llama.cpp does after pooling is done to every token before it."""
+    pools = [pool for pool in graph.nodes() if isinstance(pool.op, ops.Pool)]
+    for pool in pools:
+        if pool.op == ops.Pool("MEAN") and not _is_affine_in(node, pool):
+            raise UnsupportedModelError(
+                "This model applies a non-linear layer after mean pooling, which TextEmbeddingPipeline cannot do."
+            )
+        pool.become(pool.inputs[0])
+    return node
+
+
+def _is_affine_in(node: Node, source: Node) -> bool:
+    while node is not source:
+        linear = isinstance(node.op, ops.Linear | ops.Affine | ops.Reshape) or node.op == ops.Binary("add")
+        if not linear or any(other.per_token for other in node.inputs[1:]):
+            return False
+        node = node.inputs[0]
+    return True
+
+
+def _relevance_logit(scores: Node) -> Node:
+    """llama.cpp's score is its first output. The pipeline applies a sigmoid, so a probability becomes a logit."""
+    places = build.places(scores.shape)
+    if isinstance(scores.op, ops.Softmax) and scores.size == 2:
+        relevant, other = (build.rearrange(scores.inputs[0], place) for place in places[:, None])
+        return build.binary("sub", relevant, other)
+    if isinstance(scores.op, ops.Softmax):
+        raise UnsupportedModelError(f"This model has {scores.size} classes, and TextRerankPipeline takes one score.")
+    return build.rearrange(scores, places[:1])

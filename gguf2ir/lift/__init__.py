@@ -1,0 +1,1 @@
+"""Turns llama.cpp's traces into the typed graph. NumPy only."""

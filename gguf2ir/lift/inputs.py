@@ -1,0 +1,121 @@
+"""What llama.cpp's inputs mean, read from the values that they hold under probing and never from their names."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.graph import build, ops
+from gguf2ir.graph.nodes import Node
+from gguf2ir.lift.geometry import UntranslatableError
+from gguf2ir.lift.site import Site, rule
+from gguf2ir.lift.subject import LONGEST_PROBE
+from gguf2ir.lift.traces import Leaf, Probe
+
+_UNEXPLAINED = "gguf2ir cannot tell what llama.cpp puts into this input"
+
+
+def holds(site: Site, expected: Callable[[Probe], object]) -> bool:
+    """Whether the site is an input with these values, in whatever shape, in every trace."""
+    return site.op == Leaf.INPUT and all(
+        np.array_equal(values.ravel(), np.ravel(np.array(expected(trace.probe))))
+        for values, trace in zip(site.input_values(), site.lifter.traces, strict=True)
+    )
+
+
+@rule(Leaf.INPUT)
+def _input(site: Site) -> Node:
+    if holds(site, lambda probe: probe.tokens):
+        return site.lifter.shared.setdefault(ops.Tokens, Node(ops.Tokens(), (), (), per_token=True, integer=True))  # type: ignore[no-any-return]
+    if holds(site, lambda probe: probe.positions):
+        positions = Node(ops.Positions(), (), (), per_token=True, integer=True)
+        return positions if site.tensor.dtype.startswith("I") else build.apply(ops.Cast(), positions)
+    seen = site.input_values()
+    if site.geometry.token_axis is None and all(np.array_equal(values, seen[0]) for values in seen):
+        return build.constant(seen[0])
+    if seen[0].size and all((values == seen[0].flat[0]).all() for values in seen):
+        return build.constant(np.full(site.geometry.shape, seen[0].flat[0]))
+    if site.geometry.shape == (1,) and site.tensor.dtype == "F32":
+        return _temperature(site)
+    raise UntranslatableError(_UNEXPLAINED)
+
+
+def _temperature(site: Site) -> Node:
+    """Fit 1 + s·log(1 + ⌊(p + o) / n⌋) or (1 + (p + o) / n)^s to a function of the position p."""
+    subject = site.lifter.subject
+    positions = np.concatenate([trace.probe.positions for trace in site.lifter.traces])
+    seen = np.concatenate([values.ravel() for values in site.input_values()]).astype(np.float64)
+    integers = {value for value in subject.settings.values() if isinstance(value, int) and value > 0}
+    for period in sorted(integers | {2**power for power in range(22)}):
+        for offset in (0, 1):
+            for stepped in (True, False):
+                logarithm = _logarithm(positions, offset, period, stepped)
+                if not logarithm[-1] or seen[-1] <= 0:
+                    continue
+                slope = (seen[-1] - 1 if stepped else np.log(seen[-1])) / logarithm[-1]
+                if not _follows(seen, slope * logarithm, stepped):
+                    continue
+                [edge] = subject.record([subject.probe(LONGEST_PROBE, max(1, period - LONGEST_PROBE // 2))])
+                at_edge = slope * _logarithm(edge.probe.positions, offset, period, stepped)
+                if _follows(edge.inputs[site.index].ravel(), at_edge, stepped):
+                    return _temperature_node(float(slope), offset, period, stepped)
+    raise UntranslatableError(_UNEXPLAINED)
+
+
+def _logarithm(positions: np.ndarray, offset: int, period: int, stepped: bool) -> np.ndarray:
+    return np.asarray(np.log1p((positions + offset) // period if stepped else (positions + offset) / period))
+
+
+def _follows(seen: np.ndarray, exponent: np.ndarray, stepped: bool) -> bool:
+    return np.allclose(seen, 1 + exponent if stepped else np.exp(exponent), rtol=5e-7, atol=0)
+
+
+def _temperature_node(slope: float, offset: int, period: int, stepped: bool) -> Node:
+    steps = Node(ops.Positions(offset, period if stepped else 1), (), (), per_token=True, integer=True)
+    ratio = build.affine(build.reshape(build.apply(ops.Cast(), steps), (1,)), 1 if stepped else 1 / period, 1)
+    logarithm = build.unary("log", ratio)
+    return build.affine(logarithm, slope, 1) if stepped else build.unary("exp", build.affine(logarithm, slope))
+
+
+def explain_mask(site: Site) -> ops.Mask:
+    """The one mask that fits every trace. Cache cells lie in no fixed order, so rows are compared sorted."""
+    key = (ops.Mask, site.index)
+    if key not in site.lifter.shared:
+        pairs = list(zip(site.input_values(), site.lifter.traces, strict=True))
+        for mask in _possible_masks(site.lifter.subject.window):
+            if all(_fits(mask, values, trace.probe) for values, trace in pairs):
+                site.lifter.shared[key] = mask
+                break
+        else:
+            raise site.refusal("it is neither a causal nor a windowed, chunked or ALiBi mask")
+    found: ops.Mask = site.lifter.shared[key]
+    if not found.causal and site.lifter.subject.task == "text-generation":
+        raise UnsupportedModelError(
+            "This model is not causal: its tokens attend to later ones, so LLMPipeline cannot generate with it."
+        )
+    return found
+
+
+def _possible_masks(window: int) -> Iterator[ops.Mask]:
+    for holds_distance in (False, True):
+        for causal in (True, False):
+            yield ops.Mask(causal, holds_distance=holds_distance)
+            if window:
+                yield ops.Mask(causal, window, holds_distance=holds_distance)
+                yield ops.Mask(causal, chunk=window, holds_distance=holds_distance)
+                yield ops.Mask(causal, window // 2 + 1, holds_distance=holds_distance)
+
+
+def _fits(mask: ops.Mask, values: np.ndarray, probe: Probe) -> bool:
+    rows = values.reshape(-1, values.shape[-1])
+    has_cache = rows.shape[1] > len(probe.tokens)
+    keys = np.concatenate([np.array(probe.cached if has_cache else (), int), probe.positions])
+    if len(rows) != len(probe.tokens):
+        return False
+    for query, row in zip(probe.positions, rows, strict=True):
+        distance = abs(query - keys[mask.allows(query, keys)])
+        with np.errstate(over="ignore"):  # In float16 a far key's distance is infinite, as it is in llama.cpp.
+            expected = (-distance * mask.holds_distance).astype(row.dtype)
+        if not np.array_equal(np.sort(row[row > -np.inf]), np.sort(expected[expected > -np.inf])):
+            return False
+    return True

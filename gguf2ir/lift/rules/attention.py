@@ -1,0 +1,132 @@
+"""Attention, lifted together with the cache that it reads and the ops that fill that cache."""
+
+import math
+
+import numpy as np
+
+from gguf2ir.graph import build, ops
+from gguf2ir.graph.nodes import Node
+from gguf2ir.lift.geometry import Strided, UntranslatableError, addresses
+from gguf2ir.lift.inputs import explain_mask
+from gguf2ir.lift.site import VIEW_OPS, Site, rule
+from gguf2ir.lift.traces import Leaf
+
+_SPARSE_KEYS = "attention.indexer.top_k"
+
+
+@rule("FLASH_ATTN_EXT")
+def _flash_attention(site: Site) -> Node:
+    scale, max_bias, softcap = site.floats[:3]
+    mask = _mask(site.source(3))
+    sinks = site.operand(4) if site.has(4) else None
+    key_values = _key_values(site.source(1), site.source(2), values_transposed=False)
+    return _attend(site.source(0), key_values, sinks, mask, scale, softcap or None, max_bias)
+
+
+def is_spelled_out_attention(product: Site) -> bool:
+    return product.source(1).op == "SOFT_MAX" and product.source(1).has(1)
+
+
+def spelled_out_attention(product: Site) -> Node:
+    """MUL_MAT(values, SOFT_MAX(scores, mask)), where the scores are MUL_MAT(keys, queries), scaled and capped."""
+    softmax = product.source(1)
+    scale, max_bias = softmax.floats[:2]
+    softcap = None
+    scores = softmax.source(0)
+    while scores.op != "MUL_MAT":
+        if scores.op == "SCALE" and not scores.floats[1]:
+            scale *= scores.floats[0]
+        elif scores.op == "TANH" and softcap is None:
+            softcap = scale
+        else:
+            raise scores.refusal("it changes attention scores in a way that gguf2ir does not know")
+        scores = scores.source(0)
+    mask = _mask(softmax.source(1))
+    sinks = softmax.operand(2) if softmax.has(2) else None
+    key_values = _key_values(scores.source(0), product.source(0), values_transposed=True)
+    return _attend(scores.source(1), key_values, sinks, mask, scale, softcap, max_bias)
+
+
+def _attend(
+    queries: Site,
+    key_values: Node,
+    sinks: Node | None,
+    mask: ops.Mask,
+    scale: float,
+    softcap: float | None,
+    max_bias: float,
+) -> Node:
+    query = _by_head(queries, transposed=False)
+    heads = query.shape[0]
+    slopes = _alibi_slopes(heads, max_bias) if mask.holds_distance else None
+    inputs = (query, key_values) if sinks is None else (query, key_values, build.reshape(sinks, (heads,)))
+    return build.apply(ops.Attention(scale, mask, softcap, slopes), *inputs, shape=(heads, key_values.shape[1]))
+
+
+def _alibi_slopes(heads: int, max_bias: float) -> tuple[float, ...]:
+    whole = 2 ** int(math.log2(heads))
+    exponents = [head + 1 if head < whole else head - whole + 0.5 for head in range(heads)]
+    return tuple(2 ** (-max_bias * exponent / whole) for exponent in exponents)
+
+
+def _mask(site: Site) -> ops.Mask:
+    while site.op in VIEW_OPS | {"CPY", "CONT"} and site.tensor.sizes == site.source(0).tensor.sizes:
+        site = site.source(0)
+    if site.op == "TOP_K_MASK":
+        return _mask_with_every_key_chosen(site)
+    if site.op != Leaf.INPUT:
+        raise site.refusal("it computes an attention mask or bias, which gguf2ir cannot follow")
+    return explain_mask(site)
+
+
+def _mask_with_every_key_chosen(site: Site) -> ops.Mask:
+    """Sparse attention keeps the best keys. In a context no longer than their number, that is all of them."""
+    subject, cells = site.lifter.subject, site.tensor.sizes[0]
+    kept = subject.settings.get(_SPARSE_KEYS)
+    if not isinstance(kept, int) or site.has(3) or site.source(1).tensor.sizes[0] != min(kept, cells):
+        raise site.refusal("it chooses keys in blocks, which gguf2ir cannot follow")
+    if subject.context_length > kept:
+        raise site.refusal(f"sparse attention is only exact for {kept} tokens; pass --context-length {kept}")
+    return _mask(site.source(0))
+
+
+def _key_values(keys: Site, values: Site, values_transposed: bool) -> Node:
+    """One node for each pair of caches, so that layers that share a cache in llama.cpp share it here."""
+    identity = tuple((site.root.index, site.tensor.sizes, site.strided) for site in (keys, values))
+    shared = keys.lifter.shared
+    if identity not in shared:
+        key, value = _all_tokens(keys, transposed=False), _all_tokens(values, values_transposed)
+        shared[identity] = build.apply(ops.KeyValues(), key, value, shape=value.shape)
+    node: Node = shared[identity]
+    return node
+
+
+def _by_head(site: Site, transposed: bool) -> Node:
+    value, geometry = site.value(), site.geometry
+    if geometry.token_axis != (3 if transposed else 2) or geometry.sizes[0] * geometry.sizes[geometry.token_axis] > 1:
+        raise UntranslatableError("it attends along an axis that is not the tokens'")
+    return build.reshape(value, (geometry.sizes[1], value.size // geometry.sizes[1]))
+
+
+def _all_tokens(site: Site, transposed: bool) -> Node:
+    """What one token adds to these keys or values, as [heads, size]."""
+    if site.op == "CONT" and site.source(0).op == "TRANSPOSE":
+        return _all_tokens(site.source(0).source(0), not transposed)
+    cache = site.root
+    if cache.op != Leaf.CACHE:
+        if site.lifter.subject.task == "text-generation":
+            raise UntranslatableError(f"its keys come from {cache.describe()} and not from a cache")
+        return _by_head(site, transposed)
+    writers = cache.writers()
+    if [writer.op for writer in writers] != ["SET_ROWS"] or writers[0].source(1).op != Leaf.INPUT:
+        raise cache.refusal("it is not filled by one write for each token")
+    width, cells = cache.tensor.sizes[:2]
+    written = writers[0].operand(0, (width,))
+    cell_axis, feature_axis = (3, 2) if transposed else (2, 3)
+    sizes, (strides, offset) = site.tensor.sizes[::-1], site.strided
+    index = addresses((sizes[1], sizes[feature_axis]), Strided((strides[1], strides[feature_axis]), offset))
+    if strides[cell_axis] == width and index.max() < width and writers[0].tensor.sizes[0] == width:
+        return build.rearrange(written, index)
+    if strides[cell_axis] == 1 and not (index % cells).any() and writers[0].tensor.sizes[0] == 1:
+        return build.rearrange(written, index // cells)
+    raise cache.refusal("it is not read cell by cell")

@@ -1,0 +1,52 @@
+"""What llama.cpp was asked to compute, and the ggml graph that it built, as plain data."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Leaf(StrEnum):
+    """The op given to a tensor that no op made."""
+
+    WEIGHT = "WEIGHT"
+    INPUT = "INPUT"
+    CACHE = "CACHE"
+
+
+class TracedTensor(NamedTuple):
+    """One ggml tensor. `sizes` and `strides` run from the innermost axis outwards, and count elements."""
+
+    op: str
+    name: str
+    dtype: str
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    params: bytes
+    sources: tuple[int | None, ...]
+    base: int | None  # the tensor whose memory this one views or overwrites
+    offset: int
+    is_output: bool
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A batch to trace: `tokens` at consecutive positions from `start`, after tokens at the `cached` positions."""
+
+    tokens: tuple[int, ...]
+    start: int = 0
+    cached: tuple[int, ...] = ()
+
+    @property
+    def positions(self) -> np.ndarray:
+        return self.start + np.arange(len(self.tokens))
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Tensors in the order of computation, each after its sources, and the values that the inputs held."""
+
+    probe: Probe
+    tensors: list[TracedTensor]
+    inputs: dict[int, np.ndarray]
