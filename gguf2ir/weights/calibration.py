@@ -1,13 +1,13 @@
 """The hook through which calibration supplies better codes than plain rounding does."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gguf2ir.source import GgufModel
 from gguf2ir.weights.layout import Layout
 from gguf2ir.weights.matrix import Matrix, Role
 from gguf2ir.weights.quantize import Quantized
-from gguf2ir.weights.rows import Delta, Rows
+from gguf2ir.weights.rows import Delta, Rows, read_matrix
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,13 @@ class Job:
     roles: frozenset[Role]  # both embedding and head where the two are tied
     shape: tuple[int, ...]  # [out, in] or [E, out, in], after `matrix.rows` has picked
     layout: Layout
-    deltas: tuple[Delta, ...] = field(default=(), compare=False)
+    second: Matrix | None = None  # a matrix with the same input, whose rows are the odd ones of `shape`
+    deltas: Mapping[str, Sequence[Delta]] = field(default_factory=dict, compare=False)
 
     def read(self, model: GgufModel) -> Rows:
         """The matrix's rows, in the order in which they are stored; a stack has `E * out` of them."""
-        return Rows(model, self.matrix.tensor, self.matrix.rows, stacked=len(self.shape) == 3, deltas=self.deltas)
+        matrices = [self.matrix] if self.second is None else [self.matrix, self.second]
+        return read_matrix(model, matrices, self.deltas, stacked=len(self.shape) == 3)
 
 
 # Yields a job, a first row and the result for the rows from there on, in any order. Rows left out are rounded plainly.

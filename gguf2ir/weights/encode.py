@@ -52,7 +52,7 @@ def encode_quantized(rows: Rows, layout: Layout, quantized: Quantized) -> Encode
 
 
 def _is_copy(rows: Rows, layout: Layout) -> bool:
-    return FLOAT_ELEMENTS.get(rows.info.type_name) == layout.element and not rows.deltas
+    return FLOAT_ELEMENTS.get(rows.type_name) == layout.element
 
 
 def _floats(rows: Rows, layout: Layout, start: int, stop: int) -> Encoded:

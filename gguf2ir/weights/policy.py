@@ -9,7 +9,7 @@ from gguf2ir.weights.matrix import Role
 from gguf2ir.weights.profile import Profile, Rule
 from gguf2ir.weights.rows import Rows
 
-FLOAT_ELEMENTS = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
+FLOAT_ELEMENTS: dict[str | None, str] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 # Smaller matrices stay in floating point: they weigh nothing, and are often gates, which rounding hurts most.
 MIN_ROWS, MIN_WEIGHTS = 32, 4096
 # The NPU pipeline unpacks 4-bit weights 64 at a time.
@@ -26,13 +26,12 @@ class Choice:
 def choose(profile: Profile, rows: Rows, roles: Collection[Role], *, plain_matmul: bool) -> Choice:
     """`plain_matmul`: the matrix is used only by a MatMul that no plugin or pipeline needs to find in a fixed shape."""
     if Role.router in roles or rows.height < MIN_ROWS or rows.count * rows.columns < MIN_WEIGHTS:
-        element = "f32" if rows.deltas else FLOAT_ELEMENTS.get(rows.info.type_name, "f32")
-        return Choice(Layout(element), exact=True)
+        return Choice(Layout(FLOAT_ELEMENTS.get(rows.type_name, "f32")), exact=True)
     rule = profile.rule_for(rows.info.name, rows.info.type_name, roles)
     if rule.format == "exact":
         return Choice(_exact_layout(rows, plain_matmul), exact=True)
     if rule.format in ("f32", "f16"):
-        return Choice(Layout(rule.format), rule.format == "f32" or (rows.info.type_name == "F16" and not rows.deltas))
+        return Choice(Layout(rule.format), rule.format == "f32" or rows.type_name == "F16")
     layout, fallback = _integer_layout(rule, rows.columns, profile.device)
     source = source_format(rows)
     return Choice(layout, source is not None and _holds(layout, source), fallback)
@@ -40,13 +39,13 @@ def choose(profile: Profile, rows: Rows, roles: Collection[Role], *, plain_matmu
 
 def source_format(rows: Rows) -> BlockFormat | None:
     """The block format whose codes are the matrix's values, if there is one."""
-    return None if rows.deltas else FORMATS.get(rows.info.type_name)
+    return FORMATS.get(rows.type_name) if rows.type_name else None
 
 
 def _exact_layout(rows: Rows, plain_matmul: bool) -> Layout:
-    name, source = rows.info.type_name, source_format(rows)
+    name, source = rows.type_name, source_format(rows)
     if source is None:
-        if name == "F8_E4M3" or (rows.deltas and name != "F32"):
+        if name == "F8_E4M3" or (name is None and not rows.from_f32):
             return Layout("f16")
         return Layout(FLOAT_ELEMENTS.get(name, "f32"))
     if source.fp4 and plain_matmul:  # the CPU plugin expands this type in a Gather and in experts

@@ -1,7 +1,7 @@
 """Read any range of a matrix's rows from the mapped file."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from gguf2ir.llama import ggml
 from gguf2ir.source import GgufModel
 from gguf2ir.weights.bits import from_half
 from gguf2ir.weights.blocks import dequantizer
+from gguf2ir.weights.matrix import Matrix
 
 PLAIN_TYPES = {"F32": "<f4", "F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 
@@ -39,6 +40,9 @@ class Rows:
     ) -> None:
         self.info = model.tensors[tensor]
         self.deltas = deltas
+        # The type of `blocks`, or None where they are not the whole of the values.
+        self.type_name = None if deltas else self.info.type_name
+        self.from_f32 = self.info.type_name == "F32"
         *outer, height, self.columns = (1, 1, *self.info.shape)
         self.matrices = math.prod(outer)
         self._stored_count = self.matrices * height
@@ -99,3 +103,42 @@ class Rows:
             return wanted
         matrix, row = np.divmod(wanted, self.height)
         return matrix * self._stored_height + self._order[row]
+
+
+class InterleavedRows(Rows):
+    """The rows of two stacks of one shape, taken in turn."""
+
+    def __init__(self, first: Rows, second: Rows) -> None:
+        assert (first.matrices, first.height, first.columns) == (second.matrices, second.height, second.columns)
+        self.info, self.deltas = first.info, [*first.deltas, *second.deltas]
+        self.type_name = first.type_name if first.type_name == second.type_name else None
+        self.from_f32 = first.from_f32 or second.from_f32
+        self.matrices, self.columns = first.matrices, first.columns
+        self.height, self.count = 2 * first.height, 2 * first.count
+        self._halves = first, second
+
+    def blocks(self, start: int, stop: int) -> np.ndarray:
+        return self._interleave(Rows.blocks, start, stop)
+
+    def values(self, start: int, stop: int) -> np.ndarray:
+        return self._interleave(Rows.values, start, stop)
+
+    def not_finite(self) -> SourceError:
+        for half in self._halves:  # one of them refuses itself, by its own name
+            for start in range(0, half.count, 256):
+                half.values(start, start + 256)
+        return super().not_finite()
+
+    def _interleave(self, read: Callable[[Rows, int, int], np.ndarray], start: int, stop: int) -> np.ndarray:
+        first, end = start // 2, (min(stop, self.count) + 1) // 2
+        halves = [read(half, first, end) for half in self._halves]
+        rows = np.stack([half.reshape(end - first, -1) for half in halves], 1).reshape(2 * (end - first), -1)
+        return rows[start - 2 * first : stop - 2 * first].reshape(-1, halves[0].shape[1])
+
+
+def read_matrix(
+    model: GgufModel, matrices: Sequence[Matrix], deltas: Mapping[str, Sequence[Delta]], *, stacked: bool
+) -> Rows:
+    """The rows of one matrix, or of two interleaved."""
+    first, *second = (Rows(model, m.tensor, m.rows, stacked=stacked, deltas=deltas.get(m.tensor, ())) for m in matrices)
+    return InterleavedRows(first, *second) if second else first

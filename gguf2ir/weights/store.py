@@ -4,6 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import openvino as ov
@@ -11,12 +12,12 @@ import openvino.opset13 as ops
 
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
-from gguf2ir.weights.calibration import Calibration
+from gguf2ir.weights.calibration import Calibration, Job
 from gguf2ir.weights.matrix import Matrix, Role
 from gguf2ir.weights.plan import Plan, make_plan
 from gguf2ir.weights.policy import choose
 from gguf2ir.weights.profile import Profile
-from gguf2ir.weights.rows import PLAIN_TYPES, Delta, Rows
+from gguf2ir.weights.rows import PLAIN_TYPES, Delta, Rows, read_matrix
 from gguf2ir.weights.stored import Stored
 from gguf2ir.weights.writer import Writer
 
@@ -34,7 +35,7 @@ class WeightStore:
 
     def linear(self, x: ov.Output, matrix: Matrix, name: str) -> ov.Output:
         """f32 [..., in] to [..., out]. `name` is the MatMul's; for the head, that MatMul is the result."""
-        stored = self._store(matrix, stacked=False, plain_matmul=matrix.role is not Role.head)
+        stored = self._store((matrix,), stacked=False, plain_matmul=matrix.role is not Role.head)
         product = ops.matmul(x, stored.weights, False, True)
         product.set_friendly_name(name)
         if stored.offsets is None:
@@ -45,12 +46,12 @@ class WeightStore:
 
     def lookup(self, ids: ov.Output, matrix: Matrix) -> ov.Output:
         """The f32 rows that `ids` name."""
-        stored = self._store(matrix, stacked=False, plain_matmul=False)
+        stored = self._store((matrix,), stacked=False, plain_matmul=False)
         return ops.gather(stored.weights, ids, np.int32(0)).output(0)
 
-    def stack(self, matrix: Matrix) -> ov.Output:
-        """f32 [E, out, in], for a MatMul with `transpose_b`."""
-        return self._store(matrix, stacked=True, plain_matmul=False).weights
+    def stack(self, first: Matrix, second: Matrix | None = None) -> ov.Output:
+        """f32 [E, out, in], for a MatMul with `transpose_b`. With `second`, [E, 2 * out, in]: a row of each in turn."""
+        return self._store((first,) if second is None else (first, second), stacked=True, plain_matmul=False).weights
 
     def values(self, tensor: str) -> np.ndarray:
         """A whole tensor in memory, as f32 unless it holds integers."""
@@ -84,7 +85,7 @@ class WeightStore:
     def save(self, model: ov.Model, xml_path: Path, reporter: Reporter, calibration: Calibration | None = None) -> None:
         """Write the IR: `xml_path` and the .bin file beside it."""
         with xml_path.with_suffix(".bin").open("wb") as file:
-            xml = Writer(list(self._stored.values()), file, reporter).write(model, calibration)
+            xml = self._write(model, file, reporter, calibration)
         xml_path.write_bytes(xml)
 
     def materialize(
@@ -92,21 +93,33 @@ class WeightStore:
     ) -> ov.Model:
         """The model that `save` would write, with its weights in memory."""
         file = io.BytesIO()
-        xml = Writer(list(self._stored.values()), file, reporter or Reporter()).write(model, calibration)
+        xml = self._write(model, file, reporter or Reporter(), calibration)
         return ov.Core().read_model(xml, file.getvalue())
 
-    def _store(self, matrix: Matrix, *, stacked: bool, plain_matmul: bool) -> Stored:
-        key = (matrix.tensor, matrix.rows, stacked, plain_matmul)
-        stored = self._stored.get(key)
+    def _write(self, model: ov.Model, file: BinaryIO, reporter: Reporter, calibration: Calibration | None) -> bytes:
+        matrices = list(self._stored.values())
+        writer = Writer(matrices, file, reporter)
+        if calibration is not None:
+            rounded = [stored for stored in matrices if stored.choice.layout.group and not stored.choice.exact]
+            for job, start, quantized in calibration([self._job(stored) for stored in rounded]):
+                writer.put_quantized(job.name, start, quantized)
+        return writer.finish(model)
+
+    def _job(self, stored: Stored) -> Job:
+        first, second = stored.matrices[0], stored.matrices[1] if len(stored.matrices) > 1 else None
+        deltas = {matrix.tensor: self._deltas.get(matrix.tensor, ()) for matrix in stored.matrices}
+        return Job(stored.name, first, stored.roles, stored.shape, stored.choice.layout, second, deltas)
+
+    def _store(self, matrices: tuple[Matrix, ...], *, stacked: bool, plain_matmul: bool) -> Stored:
+        key = (*((matrix.tensor, matrix.rows) for matrix in matrices), stacked, plain_matmul)
+        stored, matrix = self._stored.get(key), matrices[0]
         if stored is None:
-            rows = Rows(
-                self.model, matrix.tensor, matrix.rows, stacked=stacked, deltas=self._deltas.get(matrix.tensor, ())
-            )
+            rows = read_matrix(self.model, matrices, self._deltas, stacked=stacked)
             self._pieces[matrix.tensor] += 1
             piece = self._pieces[matrix.tensor]
             name = matrix.tensor if piece == 1 else f"{matrix.tensor}#{piece}"
             choice = choose(self.profile, rows, [matrix.role], plain_matmul=plain_matmul)
-            stored = self._stored[key] = Stored(name, matrix, rows, stacked, choice)
+            stored = self._stored[key] = Stored(name, matrices, rows, stacked, choice)
         elif matrix.role not in stored.roles:  # a tied embedding follows the first rule for either of its roles
             stored.roles |= {matrix.role}
             choice = choose(self.profile, stored.rows, stored.roles, plain_matmul=plain_matmul)

@@ -1,5 +1,7 @@
 """A matrix in the graph: its placeholders, and the nodes that decompress it in the shape that the plugins fuse."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -14,11 +16,11 @@ DECOMPRESS = "/decompress"
 
 
 class Stored:
-    def __init__(self, name: str, matrix: Matrix, rows: Rows, stacked: bool, choice: Choice) -> None:
+    def __init__(self, name: str, matrices: Sequence[Matrix], rows: Rows, stacked: bool, choice: Choice) -> None:
         self.name = name  # the tensor's, with a number if the tensor is stored in several pieces
-        self.matrix = matrix
+        self.matrices = matrices  # one, or two whose rows are interleaved
         self.rows = rows
-        self.roles: frozenset[Role] = frozenset([matrix.role])
+        self.roles: frozenset[Role] = frozenset([matrices[0].role])
         self.shape = (rows.matrices, rows.height, rows.columns) if stacked else (rows.count, rows.columns)
         self._build(choice)
 

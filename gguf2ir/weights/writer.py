@@ -12,8 +12,8 @@ import openvino as ov
 
 from gguf2ir.progress import Reporter
 from gguf2ir.weights.bits import HALF_MIN_NORMAL
-from gguf2ir.weights.calibration import Calibration, Job
 from gguf2ir.weights.encode import BeyondHalfError, Encoded, encode, encode_quantized, step_rows
+from gguf2ir.weights.quantize import Quantized
 from gguf2ir.weights.serialize import serialize
 from gguf2ir.weights.stored import Stored
 
@@ -21,6 +21,14 @@ STAGE = "weights"
 _ALIGNMENT = 64
 # Below this, f16 has so few values that a group's codes no longer use their range.
 _FAINT_SCALE = 2.0**-20
+
+
+def _keep_scratch_memory() -> None:
+    """glibc hands freed memory back at once, and faulting it in again for each step doubles the time.
+
+    Its threshold for doing so rises to twice the largest block that it has seen freed.
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 class _Slot:
@@ -53,21 +61,42 @@ class _Slot:
 
 class Writer:
     def __init__(self, matrices: Sequence[Stored], file: BinaryIO, reporter: Reporter) -> None:
+        _keep_scratch_memory()
         self._file = file
         self._reporter = reporter
         self._lock = threading.Lock()
         self._end = self._done = self._total = 0
-        self._slots = [_Slot(stored) for stored in matrices]
-        for slot in self._slots:
+        self._slots = {stored.name: _Slot(stored) for stored in matrices}
+        for slot in self._slots.values():
             self._allocate(slot)
 
-    def write(self, model: ov.Model, calibration: Calibration | None = None) -> bytes:
-        """Fill the file, and return the XML that goes with it."""
-        if calibration is not None:
-            self._calibrate(calibration)
-        self._convert(self._slots)
+    def put_quantized(self, name: str, start: int, quantized: Quantized) -> None:
+        """Write rows that were rounded elsewhere."""
+        slot = self._slots[name]
+        rows, layout = slot.stored.rows, slot.stored.choice.layout
+        stop = start + len(quantized.codes)
+        if (
+            not 0 <= start < stop <= rows.count
+            or quantized.codes.shape[1:] != (rows.columns,)
+            or quantized.scales.shape != (stop - start, rows.columns // layout.group)
+            or (quantized.zero_points is None) != layout.symmetric
+        ):
+            raise ValueError(f"The calibrated rows {start} to {stop} do not fit the layout of {name}.")
+        # Rows that would share a byte of zero points with their neighbours are left to plain rounding.
+        edges = (start,) if stop == rows.count else (start, stop)
+        if any(part.size(2 * edge) != 2 * part.size(edge) for part in slot.parts for edge in edges):
+            return
+        try:
+            self._put(slot, start, encode_quantized(rows, layout, quantized))
+        except BeyondHalfError:
+            slot.beyond_half = True
+        slot.missing[start:stop] = False
+
+    def finish(self, model: ov.Model) -> bytes:
+        """Write all that calibration has not, and return the XML that goes with the file."""
+        self._convert(list(self._slots.values()))
         # Only the weights themselves show whether f16 can hold their scales. It nearly always can.
-        widened = [slot for slot in self._slots if slot.needs_widening]
+        widened = [slot for slot in self._slots.values() if slot.needs_widening]
         for slot in widened:
             choice = slot.stored.choice
             reason = "f16 cannot hold its numbers"
@@ -77,7 +106,7 @@ class Writer:
         self._convert(widened)
         spans = {
             placeholder.get_name(): span
-            for slot in self._slots
+            for slot in self._slots.values()
             for placeholder, span in zip(slot.stored.placeholders, slot.spans, strict=True)
         }
         xml, constants = serialize(model, spans, self._end)
@@ -95,33 +124,6 @@ class Writer:
             else:
                 slot.spans.append((self._end, size))
                 self._end += -(-size // _ALIGNMENT) * _ALIGNMENT
-
-    def _calibrate(self, calibration: Calibration) -> None:
-        slots = {}
-        for slot in self._slots:
-            stored = slot.stored
-            if stored.choice.layout.group and not stored.choice.exact:
-                layout, deltas = stored.choice.layout, tuple(stored.rows.deltas)
-                slots[stored.name] = slot, Job(stored.name, stored.matrix, stored.roles, stored.shape, layout, deltas)
-        for job, start, quantized in calibration([job for _, job in slots.values()]):
-            slot, rows = slots[job.name][0], slots[job.name][0].stored.rows
-            stop = start + len(quantized.codes)
-            if (
-                not 0 <= start < stop <= rows.count
-                or quantized.codes.shape[1:] != (rows.columns,)
-                or quantized.scales.shape != (stop - start, rows.columns // job.layout.group)
-                or (quantized.zero_points is None) != job.layout.symmetric
-            ):
-                raise ValueError(f"The calibrated rows {start} to {stop} do not fit the layout of {job.name}.")
-            # Rows that would share a byte of zero points with their neighbours are left to plain rounding.
-            edges = (start,) if stop == rows.count else (start, stop)
-            if any(part.size(2 * edge) != 2 * part.size(edge) for part in slot.parts for edge in edges):
-                continue
-            try:
-                self._put(slot, start, encode_quantized(rows, job.layout, quantized))
-            except BeyondHalfError:
-                slot.beyond_half = True
-            slot.missing[start:stop] = False
 
     def _convert(self, slots: list[_Slot]) -> None:
         if not slots:
