@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-ELEMENT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "f8e4m3": 8, "i8": 8, "u8": 8, "i4": 4, "u4": 4, "f4e2m1": 4}
+ELEMENT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "i8": 8, "u8": 8, "i4": 4, "u4": 4, "f4e2m1": 4}
 
 
 class Shift(StrEnum):

@@ -1,7 +1,8 @@
 """What becomes of each matrix, for the manifest, the summary and `inspect`."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gguf2ir.weights.blocks import FORMATS
@@ -48,15 +49,10 @@ def make_plan(matrices: Sequence[Stored], profile: Profile) -> Plan:
         )
         for stored in matrices
     )
-    weights = sum(stored.rows.count * stored.rows.columns for stored in matrices)
-    total = sum(tensor.bytes for tensor in tensors)
+    weights, total = _weights(matrices), sum(tensor.bytes for tensor in tensors)
     notices = _fallback_notices(tensors)
-    grouped = any(s.choice.layout.bits == 4 and s.choice.layout.group < s.rows.columns for s in matrices)
-    if profile.device == "NPU" and grouped and weights > _NPU_GROUPS_UP_TO:
-        notices.append(
-            f"This model has {weights / 1e9:.1f} billion parameters. Above 4 to 5 billion, Intel advises one scale "
-            "a row on the NPU: try --profile npu-cw."
-        )
+    if profile.device == "NPU":
+        notices += _npu_advice(matrices)
     if any(s.rows.deltas and s.choice.layout.bits == 16 and s.rows.info.type_name in FORMATS for s in matrices):
         notices.append(
             "Matrices with a merged adapter no longer fit their quantized type, and are stored as f16. "
@@ -64,6 +60,25 @@ def make_plan(matrices: Sequence[Stored], profile: Profile) -> Plan:
         )
     exact = all(tensor.exact for tensor in tensors)
     return Plan(tensors, weights, total, 8 * total / max(weights, 1), exact, tuple(notices))
+
+
+def _weights(matrices: Iterable[Stored]) -> int:
+    return sum(stored.rows.count * stored.rows.columns for stored in matrices)
+
+
+def _npu_advice(matrices: Sequence[Stored]) -> Iterator[str]:
+    narrow = [stored for stored in matrices if stored.choice.layout.bits == 4]
+    if _weights(matrices) > _NPU_GROUPS_UP_TO and any(s.choice.layout.group < s.rows.columns for s in narrow):
+        yield (
+            f"This model has {_weights(matrices) / 1e9:.1f} billion parameters. Above 4 to 5 billion, Intel advises "
+            "one scale a row on the NPU: try --profile npu-cw."
+        )
+    twice = (s for s in narrow if not s.choice.exact and 8 * s.rows.info.nbytes <= 5 * math.prod(s.rows.info.shape))
+    if 2 * _weights(twice) > _weights(narrow):
+        yield (
+            "The source has 4 bits a weight or fewer, and the NPU's layout rounds it a second time. "
+            "A Q8_0 file of this model gives a better model of the same size."
+        )
 
 
 def _fallback_notices(tensors: Sequence[TensorPlan]) -> list[str]:

@@ -23,6 +23,10 @@ _ALIGNMENT = 64
 _FAINT_SCALE = 2.0**-20
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _keep_scratch_memory() -> None:
     """glibc hands freed memory back at once, and faulting it in again for each step doubles the time.
 
@@ -144,7 +148,7 @@ class Writer:
                 stopped.set()
 
         self._reporter.progress(STAGE, self._done, self._total)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores()
         with ThreadPoolExecutor(cores, "gguf2ir-weights") as pool:
             try:
                 for worker in [pool.submit(work) for _ in range(cores)]:

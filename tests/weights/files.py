@@ -115,6 +115,32 @@ def weights_of(model):
     return compiled(np.eye(compiled.input(0).get_partial_shape()[2].get_length(), dtype=np.float32)[None])[0][0].T
 
 
+def looked_up(store, folder):
+    """All rows of the tensor, used as an embedding."""
+    ids = ops.parameter([-1], np.int64, name="ids")
+    path = save(store, [store.lookup(ids.output(0), Matrix("w", Role.embedding))], [ids], folder)
+    return core().compile_model(path, "CPU", IN_F32)(np.arange(store.model.tensors["w"].shape[0]))[0]
+
+
+def stacked(store, folder, second=None):
+    """The tensor, used as a stack of experts."""
+    experts, _, columns = store.model.tensors["w"].shape
+    x = ops.parameter([experts, -1, columns], np.float32, name="x")
+    weights = store.stack(Matrix("w", Role.expert), second and Matrix(second, Role.expert))
+    path = save(store, [ops.matmul(x, weights, False, True).output(0)], [x], folder)
+    identity = np.tile(np.eye(columns, dtype=np.float32), (experts, 1, 1))
+    return core().compile_model(path, "CPU", IN_F32)(identity)[0].swapaxes(1, 2)
+
+
+def plan_of(folder, type_name, shape, profile, role=Role.feed_forward):
+    store = store_of(folder, type_name, shape, ggml_quantize(noise(*shape), type_name), profile)
+    if role is Role.expert:
+        store.stack(Matrix("w", role))
+    else:
+        store.linear(ops.parameter([1, 1, shape[1]], np.float32).output(0), Matrix("w", role), "projection")
+    return store.plan()
+
+
 def relative_error(actual, expected):
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
