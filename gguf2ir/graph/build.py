@@ -35,6 +35,8 @@ def affine(x: Node, scale: float, bias: float = 0.0) -> Node:
         return x
     if isinstance(x.op, ops.Constant):
         return constant(x.op.values * np.float32(scale) + np.float32(bias))
+    if isinstance(x.op, ops.Affine):
+        return affine(x.inputs[0], x.op.scale * scale, x.op.bias * scale + bias)
     return apply(ops.Affine(scale, bias), x)
 
 

@@ -193,6 +193,13 @@ class Rope(Op):
     offset: int
     interleaved: bool
 
+    def half_split_order(self, size: int) -> np.ndarray:
+        """The order of a head's features that puts the first of each pair of neighbours before all the seconds."""
+        order = np.arange(size)
+        turned = slice(self.offset, self.offset + 2 * len(self.frequencies))
+        order[turned] = order[turned].reshape(-1, 2).T.ravel()
+        return order
+
 
 @dataclass(frozen=True)
 class Mask:

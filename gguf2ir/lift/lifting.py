@@ -9,7 +9,6 @@ from gguf2ir.lift.subject import Subject
 from gguf2ir.lift.traces import Leaf
 
 
-
 def lift(subject: Subject) -> Graph:
     lifter = Lifter(subject, subject.take_traces())
     result = _find_result(lifter)

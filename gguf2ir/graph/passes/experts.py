@@ -98,9 +98,9 @@ def _parse_activation(node: Node) -> tuple[ops.Gated | ops.ClampedSwish, Node, N
         case ops.Binary("mul"):
             gate, up = node.inputs
             match gate.op, up.op:
-                case ops.Clamp(-math.inf, limit), ops.Clamp(low, high) if gate.inputs[0].op == ops.Unary("silu"):
+                case ops.Clamp(floor, limit), ops.Clamp(low, high) if gate.inputs[0].op == ops.Unary("silu"):
                     activation = ops.ClampedSwish(1, _invert_silu(limit), low, high)
-                    return (activation, gate.inputs[0].inputs[0], up.inputs[0], 1) if limit > 0 else None
+                    return (activation, gate.inputs[0].inputs[0], up.inputs[0], 1) if floor < -1 < 0 < limit else None
     return None
 
 

@@ -22,8 +22,12 @@ def _scale_before_head(logits: Node, scale: float = 1.0) -> Node:
         case ops.Linear() if scale != 1:
             return build.apply(logits.op, build.affine(logits.inputs[0], scale), shape=logits.shape)
         case ops.Binary("add") if isinstance(logits.inputs[1].op, ops.Constant) and scale != 1:
-            return build.binary("add", _scale_before_head(logits.inputs[0], scale), build.affine(logits.inputs[1], scale))
-        case ops.Binary("mul") if isinstance(factor_op := logits.inputs[1].op, ops.Constant) and logits.inputs[1].size == 1:
+            return build.binary(
+                "add", _scale_before_head(logits.inputs[0], scale), build.affine(logits.inputs[1], scale)
+            )
+        case ops.Binary("mul") if (
+            isinstance(factor_op := logits.inputs[1].op, ops.Constant) and logits.inputs[1].size == 1
+        ):
             return _scale_before_head(logits.inputs[0], scale * factor_op.values.item())
     return build.affine(logits, scale)
 

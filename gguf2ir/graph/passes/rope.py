@@ -31,20 +31,14 @@ def deinterleave_rope(graph: Graph) -> None:
                 node.inputs = (reordered, *others)
 
 
-def half_split_order(rope: ops.Rope, size: int) -> np.ndarray:
-    """The order of a head's features that puts the first of each pair before all the seconds."""
-    order = np.arange(size)
-    turned = slice(rope.offset, rope.offset + 2 * len(rope.frequencies))
-    order[turned] = order[turned].reshape(-1, 2).T.ravel()
-    return order
-
-
 def _half_split_order(keys: Node) -> np.ndarray | None:
     """The order that suits the interleaved RoPE behind these keys, if there is one."""
     match keys.op:
         case ops.Rope(interleaved=True):
-            return half_split_order(keys.op, keys.shape[-1])
-        case ops.Reshape() | ops.Affine() | ops.Normalize() | ops.Binary() if keys.inputs[0].shape[-1:] == keys.shape[-1:]:
+            return keys.op.half_split_order(keys.shape[-1])
+        case ops.Reshape() | ops.Affine() | ops.Normalize() | ops.Binary() if (
+            keys.inputs[0].shape[-1:] == keys.shape[-1:]
+        ):
             return _half_split_order(keys.inputs[0])
         case ops.Concat(axis) if axis == len(keys.shape) - 1:
             start = 0
@@ -87,7 +81,7 @@ def _reorder_inputs(node: Node, order: np.ndarray, readers: Counter[Node]) -> No
             return build.apply(node.op, *inputs, shape=node.shape)
         case ops.Linear(matrix) if rows_alike:
             return build.apply(ops.Linear(matrix.pick(by_row[0])), *node.inputs, shape=node.shape)
-        case ops.Rope(interleaved=True) if rows_alike and np.array_equal(by_row[0], half_split_order(node.op, width)):
+        case ops.Rope(interleaved=True) if rows_alike and np.array_equal(by_row[0], node.op.half_split_order(width)):
             return build.apply(replace(node.op, interleaved=False), _reorder(node.inputs[0], order, readers))
         case ops.Concat(axis) if rows_alike and axis == len(node.shape) - 1:
             starts = np.cumsum([0] + [part.shape[-1] for part in node.inputs])

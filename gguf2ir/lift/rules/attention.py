@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import Strided, UntranslatableError, addresses

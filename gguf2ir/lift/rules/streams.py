@@ -23,7 +23,9 @@ def _write_streams(site: Site) -> Node:
     if site.has(3):
         by_target = _transposed(site.operand(3, (streams, streams)))
         residual = build.apply(ops.MatMul(), by_target, _transposed(residual), shape=(streams, width))
-    return build.binary("add", residual, build.binary("mul", site.operand(0, (1, width)), site.operand(2, (streams, 1))))
+    return build.binary(
+        "add", residual, build.binary("mul", site.operand(0, (1, width)), site.operand(2, (streams, 1)))
+    )
 
 
 @rule("DSV4_HC_COMB")

@@ -1,0 +1,23 @@
+"""What the parent asks of the child in order to trace a model. `llama_cpp` is imported only there."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from gguf2ir.lift.traces import Probe, Trace
+
+if TYPE_CHECKING:
+    from gguf2ir.llama.session import Session
+
+
+def window_and_vocabulary_size(session: "Session") -> tuple[int, int]:
+    import llama_cpp as ll
+
+    return ll.llama_model_n_swa(session.model), ll.llama_vocab_n_tokens(session.vocab)
+
+
+def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str], embeddings: bool) -> list[Trace]:
+    from gguf2ir.llama.recorder import Recorder
+
+    recorder = Recorder(session, weights)
+    with recorder.opened(max(len(probe.tokens) for probe in probes), embeddings):
+        return [recorder.record(probe) for probe in probes]

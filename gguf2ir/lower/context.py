@@ -1,0 +1,100 @@
+"""What the lowering rules of one model share, and the table of those rules."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from functools import singledispatch
+from typing import Any, Literal
+
+import openvino as ov
+import openvino.opset13 as opset
+from openvino.op.util import Variable, VariableInfo
+
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Graph, Node, Shape
+from gguf2ir.lower.backends import Backends
+from gguf2ir.lower.inputs import Inputs
+from gguf2ir.lower.names import Names
+from gguf2ir.lower.tensors import Value, floats, ints, repeat_to, reshape, size_along
+from gguf2ir.weights import WeightStore
+
+StateKind = Literal["key", "value", "conv", "ssm"]
+
+
+class Context:
+    """A per-token node of shape s is a tensor [B, T, *s] here; any other node is a constant of its own shape."""
+
+    def __init__(self, graph: Graph, store: WeightStore) -> None:
+        self.store = store
+        self.names = Names(graph, store.model.tensors)
+        self.inputs = Inputs(stateful=graph.task == "text-generation")
+        self.backends = Backends()
+        self.notices: list[str] = []
+        self.values: dict[Node, Value] = {}
+        self.sinks: list[ov.Node] = []
+        self.states: Counter[StateKind] = Counter()
+        self._shared: dict[Hashable, Any] = {}
+
+    def operands(self, node: Node) -> list[Value]:
+        return [self.values[source] for source in node.inputs]
+
+    def shaped(self, node: Node, shape: Shape) -> Value:
+        if shape == node.shape:
+            return self.values[node]
+        return reshape(self.values[node], leading(node, 0) + shape)
+
+    def aligned(self, node: Node, reader: Node) -> Value:
+        """The node in its reader's rank. The GPU plugin miscomputes elementwise ops whose operands differ in rank."""
+        shape = (1,) * (len(reader.shape) - len(node.shape)) + node.shape
+        if node.per_token:
+            return self.shaped(node, shape)
+        return reshape(self.values[node], leading(reader, 1) + shape)
+
+    def spread(self, reader: Node) -> list[Value]:
+        """The reader's operands, each with a copy for every token if any is per token."""
+        model = next((self.values[source] for source in reader.inputs if source.per_token), None)
+        values = []
+        for source, value in zip(reader.inputs, self.operands(reader), strict=True):
+            if model is not None and not source.per_token:
+                values.append(repeat_to(value, opset.concat([size_along(model, 0, 1), ints(source.shape)], 0)))
+            else:
+                values.append(value)
+        return values
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def state(self, kind: StateKind, shape: tuple[int, ...]) -> tuple[Value, Callable[[Value], None]]:
+        """A variable [B, *shape] that starts as zeros, in beam order, and the function that stores its next value.
+
+        A size of 0 is an axis that grows. The NPU pipeline finds states by these ids.
+        """
+        number = self.states[kind]
+        self.states[kind] += 1
+        info = VariableInfo()
+        info.data_type = ov.Type.f32
+        info.data_shape = ov.PartialShape([-1, *(size or -1 for size in shape)])
+        if kind in ("key", "value"):
+            info.variable_id = f"past_key_values.{number}.{kind}present.{number}.{kind}"
+        else:
+            info.variable_id = f"cache_params.past.{kind}.{number}cache_params.present.{kind}.{number}"
+        variable = Variable(info)
+        zeros = opset.broadcast(floats(0), opset.concat([self.inputs.batch_size, ints(shape)], 0))
+        past = opset.gather(opset.read_value(zeros, variable), self.inputs.beam_idx, ints(0))
+        return past, lambda present: self.sinks.append(opset.assign(present, variable))
+
+
+def leading(node: Node, size: int) -> tuple[int, ...]:
+    """`size` for each of the batch and token axes, if the node has them."""
+    return (size, size) if node.per_token else ()
+
+
+def axis_of(node: Node, axis: int) -> int:
+    return axis % len(node.shape) + 2 * node.per_token
+
+
+@singledispatch
+def lower_op(op: ops.Op, node: Node, context: Context) -> Value:
+    """Register a function for each op with `@lower_op.register`; the type of its first argument says which."""
+    raise NotImplementedError(f"{type(op).__name__} has no lowering")

@@ -1,0 +1,53 @@
+"""The model's inputs, and what all layers derive from them."""
+
+from functools import cached_property
+
+import openvino as ov
+import openvino.opset13 as opset
+
+from gguf2ir.lower.tensors import Value, cut, floats, ints, size_along, unsqueeze
+
+
+class Inputs:
+    """B is the batch, T the new tokens, and N the slots of past and new tokens, some of which may be padding."""
+
+    def __init__(self, stateful: bool) -> None:
+        self.stateful = stateful
+        self.parameters: list[ov.op.Parameter] = []
+        self.input_ids = self._add("input_ids", ov.Type.i64, rank=2)
+        self.attention_mask = self._add("attention_mask", ov.Type.i64, rank=2)
+        if stateful:
+            self.positions = self._add("position_ids", ov.Type.i64, rank=2)
+            self.beam_idx = self._add("beam_idx", ov.Type.i32, rank=1)
+        else:
+            self.positions = opset.maximum(opset.subtract(self.tokens_so_far, ints([[1]])), ints([[0]]))
+
+    @cached_property
+    def batch_size(self) -> Value:
+        return size_along(self.input_ids, 0)
+
+    @cached_property
+    def tokens_so_far(self) -> Value:
+        """[B, N]: each slot's position plus one. Slots are not positions, as the NPU pads between past and new."""
+        return opset.cum_sum(self.attention_mask, ints(1))
+
+    @cached_property
+    def padding_gate(self) -> Value:
+        """[B, T, 1]: zero for padding. Multiplied by one and added to zero, which PagedAttention knows to remove."""
+        real = opset.convert(unsqueeze(self.of_new_tokens(self.attention_mask), 2), ov.Type.f32)
+        return opset.add(opset.multiply(real, floats(1, rank=3)), floats(0, rank=3))
+
+    def of_new_tokens(self, by_slot: Value) -> Value:
+        """[B, N] -> [B, T]."""
+        return cut(by_slot, 1, self._first_new_slot)
+
+    @cached_property
+    def _first_new_slot(self) -> Value:
+        return opset.subtract(size_along(self.attention_mask, 1), size_along(self.input_ids, 1))
+
+    def _add(self, name: str, element: ov.Type, rank: int) -> Value:
+        parameter = ov.op.Parameter(element, ov.PartialShape([-1] * rank))
+        parameter.set_friendly_name(name)
+        parameter.output(0).set_names({name})
+        self.parameters.append(parameter)
+        return parameter

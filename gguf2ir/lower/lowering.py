@@ -1,0 +1,46 @@
+"""The driver: each node through its rule, then the model around them."""
+
+from dataclasses import dataclass
+
+import openvino as ov
+import openvino.opset13 as opset
+
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Graph
+from gguf2ir.lower import rules  # noqa: F401  (registers them)
+from gguf2ir.lower.backends import Backend, Support
+from gguf2ir.lower.context import Context, lower_op
+from gguf2ir.lower.tensors import folded, reshape
+from gguf2ir.weights import WeightStore
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """The model's matrices are placeholders until the store writes them. Only a generating model has backends."""
+
+    model: ov.Model
+    backends: dict[Backend, Support]
+    notices: list[str]
+
+
+def lower(graph: Graph, store: WeightStore) -> Lowered:
+    context = Context(graph, store)
+    for node in graph.nodes():
+        try:
+            value = lower_op(node.op, node, context)
+        except Exception as error:
+            error.add_note(f"While lowering {type(node.op).__name__} {node.name!r} of shape {node.shape}.")
+            raise
+        is_computed_constant = not node.per_token and not isinstance(node.op, ops.Constant)
+        context.values[node] = folded(value) if is_computed_constant else value
+
+    output = context.values[graph.output]
+    result = opset.result(reshape(output, (0, 1)) if graph.task == "rerank" else output)
+    result.output(0).set_names({"last_hidden_state" if graph.task == "embedding" else "logits"})
+    model = ov.Model([result], context.sinks, [*context.inputs.parameters, *store.placeholders])
+    store.finish(model)
+    if not context.states["key"]:
+        context.backends.exclude("pa", "the model has no attention layer")
+        context.backends.exclude("npu", "the model has no attention layer")
+    backends = context.backends.support if context.inputs.stateful else {}
+    return Lowered(model, backends, list(dict.fromkeys(context.notices)))

@@ -1,0 +1,63 @@
+"""What each weight matrix does, and the Hugging Face name under which LoRA adapters look for its MatMul."""
+
+import re
+from collections.abc import Mapping
+
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Graph, Node
+from gguf2ir.source.header import TensorInfo
+from gguf2ir.weights import Matrix, Role
+
+_MODULES = {
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_a": "self_attn.q_a_proj",
+    "attn_q_b": "self_attn.q_b_proj",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_kv_b": "self_attn.kv_b_proj",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+# GGUF's tensor names are the same for all architectures. The first match counts.
+_ROLES = {
+    "ffn_gate_inp": Role.router,
+    "ffn_": Role.feed_forward,
+    "attn_": Role.attention,
+    "ssm_": Role.attention,
+    "shortconv": Role.attention,
+}
+_LAYER_TENSOR = re.compile(r"blk\.(\d+)\.(.+?)(\.weight)?")
+
+
+class Names:
+    def __init__(self, graph: Graph, tensors: Mapping[str, TensorInfo]) -> None:
+        self._tensors = tensors
+        self.head = _head(graph.output) if graph.task == "text-generation" else None
+
+    def matrix(self, rows: ops.Rows, role: Role | None = None) -> Matrix:
+        if role is None:
+            kind = match[2] if (match := _LAYER_TENSOR.fullmatch(rows.tensor)) else ""
+            role = next((role for prefix, role in _ROLES.items() if kind.startswith(prefix)), Role.other)
+        return Matrix(rows.tensor, role, rows.order)
+
+    def module(self, tensor: str) -> str:
+        match = _LAYER_TENSOR.fullmatch(tensor)
+        if not match:
+            return tensor.removesuffix(".weight")
+        layer, kind = match[1], match[2]
+        down = self._tensors.get(f"blk.{layer}.ffn_down.weight")
+        if kind == "ffn_up" and down and self._tensors[tensor].shape[0] == 2 * down.shape[-1]:
+            return f"model.layers.{layer}.mlp.gate_up_proj"
+        return f"model.layers.{layer}.{_MODULES.get(kind, kind)}"
+
+
+def _head(node: Node) -> Node | None:
+    while not isinstance(node.op, ops.Linear):
+        if not node.inputs:
+            return None
+        node = node.inputs[0]
+    return node

@@ -1,0 +1,86 @@
+"""Attention and its cache, in the chain of ops that the plugins fuse and that PagedAttention replaces."""
+
+import openvino as ov
+import openvino.opset13 as opset
+from openvino.utils.node_factory import NodeFactory
+
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Node
+from gguf2ir.lower.context import Context, StateKind, lower_op
+from gguf2ir.lower.masks import build_mask
+from gguf2ir.lower.tensors import (
+    Value,
+    cut,
+    floats,
+    ints,
+    output_of,
+    repeat_to,
+    reshape,
+    swap_heads_and_tokens,
+    transpose,
+    unsqueeze,
+)
+
+_OPSET = NodeFactory("opset13")
+
+
+@lower_op.register
+def _key_values(op: ops.KeyValues, node: Node, context: Context) -> tuple[Value, Value]:
+    keys, values = context.operands(node)
+    # The NPU pipeline rewrites this very Transpose of the values, in every layer, so it must not cancel.
+    keys, values = swap_heads_and_tokens(keys), transpose(values, (0, 2, 1, 3))
+    if not context.inputs.stateful:
+        return keys, values
+    return _append("key", keys, node.inputs[0], context), _append("value", values, node.inputs[1], context)
+
+
+def _append(kind: StateKind, new: Value, source: Node, context: Context) -> Value:
+    heads, size = source.shape
+    past, store = context.state(kind, (heads, 0, size))
+    present = opset.concat([past, new], -2)
+    store(present)
+    return present
+
+
+@lower_op.register
+def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
+    queries, cached, *sinks = context.operands(node)
+    heads = node.shape[0]
+    queries = swap_heads_and_tokens(queries)
+    keys, values = (_for_each_head(x, source, heads) for x, source in zip(cached, node.inputs[1].inputs, strict=True))
+    mask = context.once((op.mask, op.slopes), lambda: build_mask(op.mask, op.slopes, context.inputs))
+    sinks = [reshape(sink, (1, heads, 1, 1)) for sink in sinks]
+    if op.softcap:
+        context.backends.exclude("pa", "it cannot cap attention scores")
+        return swap_heads_and_tokens(_capped_attention(op, queries, keys, values, mask, *sinks))
+    if op.mask.chunk or (op.mask.window and op.slopes):
+        kind = "chunked attention" if op.mask.chunk else "ALiBi within a window"
+        queries = _tie_to_mask(queries, context)
+        context.backends.exclude("pa", f"it has no {kind}")
+    operands = [output_of(value) for value in (queries, keys, values, mask, floats(op.scale), *sinks)]
+    return swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
+
+
+def _for_each_head(x: Value, source: Node, heads: int) -> Value:
+    groups, size = source.shape
+    if groups == heads:
+        return x
+    return reshape(repeat_to(unsqueeze(x, 2), ints((1, 1, heads // groups, 1, 1))), (0, heads, -1, size))
+
+
+def _tie_to_mask(queries: Value, context: Context) -> Value:
+    """Multiply by a one that comes from the mask. PagedAttention has no such input, so it fails to load."""
+    one = opset.convert(opset.reduce_max(context.inputs.attention_mask, ints((0, 1)), keep_dims=True), ov.Type.f32)
+    return opset.multiply(queries, unsqueeze(one, (0, 1)))
+
+
+def _capped_attention(
+    op: ops.Attention, queries: Value, keys: Value, values: Value, mask: Value, sinks: Value | None = None
+) -> Value:
+    assert op.softcap
+    scores = opset.matmul(opset.multiply(queries, floats(op.scale / op.softcap, rank=4)), keys, False, True)
+    scores = opset.add(opset.multiply(opset.tanh(scores), floats(op.softcap, rank=4)), mask)
+    if sinks is None:
+        return opset.matmul(opset.softmax(scores, 3), values, False, False)
+    scores = opset.concat([repeat_to(sinks, opset.shape_of(cut(scores, 3, 0, 1))), scores], 3)
+    return opset.matmul(cut(opset.softmax(scores, 3), 3, 1), values, False, False)

@@ -1,0 +1,92 @@
+"""Mixtures of experts. They are written as if every expert ran, in two forms that the plugins turn sparse."""
+
+from dataclasses import replace
+
+import numpy as np
+import openvino.opset13 as opset
+
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Node
+from gguf2ir.lower.context import Context, lower_op
+from gguf2ir.lower.rules.arithmetic import activate
+from gguf2ir.lower.rules.matrices import into_tokens
+from gguf2ir.lower.tensors import Value, cut, floats, ints, repeat_to, reshape, size_along, transpose, unsqueeze
+from gguf2ir.weights import Role
+
+# Stands for a zero that a pattern needs: the plugins remove the addition of a true one before they look.
+_ALMOST_ZERO = 1e-30
+_ALL_EXPERTS_RUN = (
+    "OpenVINO has no sparse form of this model's experts: all of them will run for every token, "
+    "which is right but slow, and takes more memory."
+)
+
+
+@lower_op.register
+def _experts(op: ops.Experts, node: Node, context: Context) -> Value:
+    x, ids, weights = context.spread(node)
+    width, slots = node.inputs[0].shape[-1], node.inputs[1].size
+    one_row_a_token = op.summed and node.inputs[0].size == width
+    if not one_row_a_token:  # Each slot becomes a token that chooses one expert.
+        x = repeat_to(reshape(x, (0, 0, -1, width)), ints((1, 1, slots, 1)))
+    ids, weights = (reshape(value, (-1, slots if one_row_a_token else 1)) for value in (ids, weights))
+    rows = reshape(x, (-1, width))
+    row_count = size_along(rows, 0)
+
+    outputs = _run_all(op, reshape(opset.tile(rows, ints((op.count, 1))), (op.count, -1, width)), context)
+    zeros = opset.broadcast(floats(0), opset.concat([row_count, ints([op.count])], 0))
+    # Only a ranking is sure to choose no expert twice.
+    reduction = "none" if isinstance(node.inputs[1].op, ops.TopK) else "sum"
+    routing = opset.scatter_elements_update(zeros, ids, weights, ints(1), reduction=reduction)
+    tokens = size_along(x, 0, 1) if one_row_a_token else opset.concat([size_along(x, 0), ints([-1])], 0)
+    by_expert = opset.concat([ints([op.count]), tokens], 0)
+    routing = unsqueeze(opset.reshape(transpose(routing, (1, 0)), by_expert, special_zero=False), 3)
+    outputs = opset.reshape(outputs, opset.concat([by_expert, ints(node.shape[-1:])], 0), special_zero=False)
+    mixed = opset.reduce_sum(opset.multiply(outputs, routing), ints([0]), keep_dims=False)
+    if one_row_a_token:
+        return mixed
+    by_slot = reshape(mixed, (0, -1, slots, node.shape[-1]))
+    return opset.reduce_sum(by_slot, ints([2]), keep_dims=False) if op.summed else into_tokens(by_slot, node, x)
+
+
+def _run_all(op: ops.Experts, x: Value, context: Context) -> Value:
+    """[experts, rows, in] -> [experts, rows, out]."""
+    activation = op.activation
+    if isinstance(activation, ops.ClampedSwish):
+        # The GPU's and NPU's kernels for this form are made for one activation, and might take any other for it.
+        limit = activation.high
+        if activation == ops.ClampedSwish(activation.beta, limit, -limit, limit, shift=1):
+            return _with_joint_gate_and_up(op, activation, x, context)
+        if context.store.profile.device == "CPU":
+            context.backends.limit("sdpa", "its experts are arranged for the CPU; for a GPU, export it for the GPU")
+            return _with_joint_gate_and_up(op, replace(activation, shift=activation.shift or _ALMOST_ZERO), x, context)
+        context.notices.append(_ALL_EXPERTS_RUN)
+    gate, up = _project(x, context, op.gate, bias=op.gate_bias), _project(x, context, op.up, bias=op.up_bias)
+    return _project(activate(activation, gate, up), context, op.down, bias=op.down_bias)
+
+
+def _with_joint_gate_and_up(op: ops.Experts, activation: ops.ClampedSwish, x: Value, context: Context) -> Value:
+    outer, hidden = context.store.model.tensors[op.down.tensor].shape[1:]
+    gate_bias, up_bias, down_bias = (
+        np.full((op.count, size), _ALMOST_ZERO) if bias is None else bias
+        for bias, size in ((op.gate_bias, hidden), (op.up_bias, hidden), (op.down_bias, outer))
+    )
+    both = _project(x, context, op.gate, op.up, bias=np.stack([gate_bias, up_bias], -1).reshape(op.count, -1))
+    gate, up = (cut(both, 2, first, step=2) for first in (0, 1))
+    return _project(activate(activation, gate, up), context, op.down, bias=down_bias)
+
+
+def _project(x: Value, context: Context, *stacks: ops.Rows, bias: np.ndarray | None = None) -> Value:
+    weights = context.store.stack(*(context.names.matrix(stack, Role.expert) for stack in stacks))
+    product = opset.matmul(x, weights, False, True)
+    product.set_friendly_name(context.names.module(stacks[0].tensor))
+    return product if bias is None else opset.add(product, floats(bias[:, None]))
+
+
+@lower_op.register
+def _expert_linear(op: ops.ExpertLinear, node: Node, context: Context) -> Value:
+    context.notices.append(_ALL_EXPERTS_RUN)
+    x, ids = context.spread(node)
+    width = node.inputs[0].shape[-1]
+    every = transpose(_project(reshape(x, (1, -1, width)), context, op.stack), (1, 0, 2))
+    choices = reshape(ids, (-1, node.inputs[1].size * width // node.inputs[0].size))
+    return into_tokens(opset.gather(every, choices, ints(1), batch_dims=1), node, x)

@@ -1,0 +1,41 @@
+"""Lookups and matrix products. The weight store supplies each matrix, compressed."""
+
+import openvino.opset13 as opset
+
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Node
+from gguf2ir.lower.context import Context, lower_op
+from gguf2ir.lower.tensors import Value, ints, output_of, reshape, size_along, transpose
+from gguf2ir.weights import Role
+
+
+@lower_op.register
+def _lookup(op: ops.Lookup, node: Node, context: Context) -> Value:
+    return context.store.lookup(*context.operands(node), context.names.matrix(op.matrix, Role.embedding))
+
+
+@lower_op.register
+def _linear(op: ops.Linear, node: Node, context: Context) -> Value:
+    names, x = context.names, output_of(*context.operands(node))
+    if node is names.head:
+        return context.store.linear(x, names.matrix(op.matrix, Role.head), "lm_head")
+    return context.store.linear(x, names.matrix(op.matrix), names.module(op.matrix.tensor))
+
+
+@lower_op.register
+def _head_linear(op: ops.HeadLinear, node: Node, context: Context) -> Value:
+    [x] = context.operands(node)
+    by_head = transpose(reshape(x, (-1, *node.inputs[0].shape)), (1, 0, 2))
+    product = opset.matmul(by_head, context.store.stack(context.names.matrix(op.stack)), False, True)
+    product.set_friendly_name(context.names.module(op.stack.tensor))
+    return into_tokens(transpose(product, (1, 0, 2)), node, x)
+
+
+@lower_op.register
+def _product(op: ops.MatMul, node: Node, context: Context) -> Value:
+    return opset.matmul(*(context.aligned(source, node) for source in node.inputs), False, True)
+
+
+def into_tokens(rows: Value, node: Node, like: Value) -> Value:
+    """The node's value, from a tensor whose first axis joins the batch and token axes of `like`."""
+    return opset.reshape(rows, opset.concat([size_along(like, 0, 1), ints(node.shape)], 0), special_zero=False)

@@ -1,0 +1,115 @@
+"""Convolutions and recurrences. Each is spelled op for op as PagedAttention's fusions expect, and ignores padding."""
+
+import openvino as ov
+import openvino.opset13 as opset
+
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Node
+from gguf2ir.lower.context import Context, lower_op
+from gguf2ir.lower.loops import scan
+from gguf2ir.lower.tensors import (
+    Value,
+    cut,
+    floats,
+    ints,
+    reshape,
+    size_along,
+    transpose,
+    unsqueeze,
+)
+
+_HEADS_FIRST = (0, 2, 1, 3)
+
+
+@lower_op.register
+def _convolution(op: ops.CausalConv, node: Node, context: Context) -> Value:
+    x, kernel = context.operands(node)
+    channels, width = node.inputs[1].shape
+    past, store = context.state("conv", (channels, width))
+    if context.store.profile.device == "NPU":
+        context.backends.exclude("pa", "the convolutions are arranged for the NPU")
+        history = opset.concat([past, transpose(x, (0, 2, 1))], -1)
+        places = context.once((op, width), lambda: _places_without_gap(width, context))
+        history = opset.gather(history, places, ints(2), batch_dims=1)
+    else:
+        context.backends.limit(
+            "npu", "a prompt that the NPU reads in several chunks needs an export made with --device NPU"
+        )
+        history = opset.concat([past, transpose(_without_padding(x, context), (0, 2, 1))], -1)
+    store(cut(history, 2, -width))
+    filtered = opset.group_convolution(history, reshape(kernel, (channels, 1, 1, width)), [1], [0], [0], [1])
+    return transpose(cut(filtered, 2, 1), (0, 2, 1))
+
+
+def _places_without_gap(width: int, context: Context) -> Value:
+    """[B, width + T]: moves the state up to the first real token, as the NPU pads a prompt's last chunk on the left."""
+    inputs = context.inputs
+    count = size_along(inputs.input_ids, 1)
+    real = opset.reduce_sum(inputs.of_new_tokens(inputs.attention_mask), ints([1]), keep_dims=True)
+    padding = opset.subtract(unsqueeze(count, 0), real)
+    places = unsqueeze(opset.range(ints(0), opset.squeeze(opset.add(count, ints([width])), ints(0)), ints(1), "i64"), 0)
+    moved = opset.subtract(places, padding)
+    return opset.select(opset.less(moved, ints([[width]])), opset.maximum(moved, ints([[0]])), places)
+
+
+def _without_padding(x: Value, context: Context) -> Value:
+    return opset.multiply(x, context.inputs.padding_gate)
+
+
+@lower_op.register
+def _delta_net(op: ops.DeltaNet, node: Node, context: Context) -> Value:
+    heads, size = node.shape
+    queries, keys, values = (transpose(x, _HEADS_FIRST) for x in context.operands(node)[:3])
+    decay, beta = (_without_padding(context.shaped(x, (x.size,)), context) for x in node.inputs[3:])
+    if node.inputs[3].size == heads:
+        decay = transpose(decay, (0, 2, 1))
+    else:
+        context.backends.exclude("pa", "it has no delta net with a decay for each channel")
+        decay = transpose(reshape(decay, (0, 0, heads, size)), _HEADS_FIRST)
+    head_size = opset.convert(opset.gather(opset.shape_of(queries), ints(3), ints(0)), ov.Type.f32)
+    queries = opset.divide(queries, opset.power(head_size, floats(0.5)))
+    past, store = context.state("ssm", (heads, size, size))
+    sequences = (queries, keys, values, decay, transpose(beta, (0, 2, 1)))
+    present, outputs = scan(_delta_step, past, sequences, axis=2, like=values)
+    store(present)
+    return transpose(outputs, _HEADS_FIRST)
+
+
+def _delta_step(state: Value, query: Value, key: Value, value: Value, decay: Value, beta: Value) -> tuple[Value, Value]:
+    """The state is [B, heads, key feature, value feature]."""
+    query, key, value = (opset.squeeze(x, ints(2)) for x in (query, key, value))
+    if len(decay.get_partial_shape()) == 4:
+        decay = opset.squeeze(decay, ints(2))
+    key = unsqueeze(key, -1)
+    state = opset.multiply(state, unsqueeze(opset.exp(decay), -1))
+    recalled = opset.reduce_sum(opset.multiply(state, key), ints(-2), keep_dims=False)
+    correction = opset.multiply(opset.subtract(value, recalled), beta)
+    state = opset.add(state, opset.multiply(key, unsqueeze(correction, -2)))
+    return state, opset.reduce_sum(opset.multiply(state, unsqueeze(query, -1)), ints(-2), keep_dims=True)
+
+
+@lower_op.register
+def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Value:
+    x, step, rates, *projections = context.operands(node)
+    (heads, size), (groups, width) = node.shape, node.inputs[3].shape
+    step = _without_padding(step, context)
+    write, read = (
+        reshape(opset.tile(unsqueeze(by_group, 3), ints((1, 1, 1, heads // groups, 1))), (0, 0, heads, width))
+        for by_group in projections
+    )
+    if node.inputs[2].size == heads:
+        decay = reshape(opset.exp(opset.multiply(reshape(rates, (heads,)), step)), (0, 0, 0, 1, 1))
+    else:
+        context.backends.exclude("pa", "it has no state space model with a decay for each state")
+        decay = unsqueeze(opset.exp(opset.multiply(reshape(rates, (1, 1, heads, width)), unsqueeze(step, -1))), 3)
+    update = opset.multiply(unsqueeze(opset.multiply(unsqueeze(step, -1), write), -2), unsqueeze(x, -1))
+    past, store = context.state("ssm", (heads, size, width))
+    present, outputs = scan(_state_space_step, past, (decay, update, unsqueeze(read, -2)), axis=1, like=x)
+    store(present)
+    return outputs
+
+
+def _state_space_step(state: Value, *slices: Value) -> tuple[Value, Value]:
+    decay, update, read = (opset.squeeze(x, ints(1)) for x in slices)
+    state = opset.add(opset.multiply(state, decay), update)
+    return state, unsqueeze(opset.reduce_sum(opset.multiply(state, read), ints(-1), keep_dims=False), 1)
