@@ -1,0 +1,211 @@
+"""The steps that turn text into a vocabulary's tokens. The IR and tokenizer.json are both built from them."""
+
+import operator
+import re
+from dataclasses import dataclass, field
+from itertools import compress
+
+import numpy as np
+
+from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.tokenizer.patterns import SPACE, code_points
+from gguf2ir.tokenizer.pretokenizers import ANY_WORD, PRE_TOKENIZERS, Preparation, Spelling
+from gguf2ir.tokenizer.vocabulary import BYTE_ALPHABET, SPACE_MARK, Kind, Vocabulary
+
+
+@dataclass(frozen=True)
+class Replace:
+    pattern: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Prepend:
+    """Leaves an empty text empty."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Character by character. Stripping accents keeps only the first part of a decomposition."""
+
+    lowercase: bool
+    strip_accents: bool = False
+
+
+@dataclass(frozen=True)
+class Compose:
+    """Unicode's NFC."""
+
+
+@dataclass(frozen=True)
+class CharacterMap:
+    """SentencePiece's precompiled normalization rules."""
+
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Split:
+    pattern: str
+    keep_matches: bool = True
+
+
+Normalizer = Replace | Prepend | Fold | Compose | CharacterMap
+
+
+@dataclass(frozen=True)
+class Merges:
+    """Pairs in order of priority."""
+
+    left: list[str]
+    right: list[str]
+
+
+@dataclass
+class Recipe:
+    """Special tokens are cut out first. The text between them is normalized, split, and given to the model."""
+
+    kind: Kind
+    normalizers: list[Normalizer] = field(default_factory=list)
+    splits: list[Split] = field(default_factory=list)
+    pre_tokenizer: str | None = None
+    spelling: Spelling = Spelling.MARKED_SPACES
+    marks_start: bool = False  # A space goes before the whole input, unless it starts with one or a special token.
+    strips_first_space: bool = False  # In decoding.
+    merges: Merges = Merges([], [])
+    whole_words: list[int] = field(default_factory=list)
+    has_unknown_token: bool = False
+
+    @property
+    def byte_level(self) -> bool:
+        return self.spelling is Spelling.BYTES
+
+
+_MARK_SPACES = Replace(" ", SPACE_MARK)
+_IDEOGRAPHS = code_points("3400-4DBF 4E00-9FFF F900-FAFF 20000-2A6DF 2A700-2B81F 2B920-2CEAF 2F800-2FA1F")
+_PREPARATIONS: dict[Preparation, list[Normalizer]] = {
+    Preparation.NONE: [],
+    Preparation.MARK_EACH_LINE: [Prepend("▁"), Replace(r"\A▁(?=[▁\n])", ""), Replace(r"\n(?=[^▁\n])", "\n▁")],
+    Preparation.DROP_JOINER_AFTER_BRACKET: [Replace(r"(?<=[\[<])\x{200C}", "")],
+    Preparation.LOWER_AND_SQUEEZE: [Replace(f"[{SPACE}]+", " "), Replace("İ", "i\u0307"), Fold(lowercase=True)],
+}
+_ADVICE = "pass the model's Hugging Face tokenizer with --tokenizer DIR_OR_REPO"
+
+
+def recipe_for(vocabulary: Vocabulary) -> Recipe:
+    match vocabulary.kind:
+        case Kind.BPE:
+            return _bpe(vocabulary)
+        case Kind.SENTENCEPIECE:
+            return _sentencepiece(vocabulary)
+        case Kind.WORDPIECE:
+            return _wordpiece(vocabulary)
+        case Kind.UNIGRAM:
+            return _unigram(vocabulary)
+    if not vocabulary.tokens:
+        raise UnsupportedModelError(f"This GGUF has no vocabulary; {_ADVICE}.")
+    raise UnsupportedModelError(f"gguf2ir cannot express a tokenizer of the kind {vocabulary.model_name!r}; {_ADVICE}.")
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> Recipe:
+    prefix = bool(vocabulary.setting("add_space_prefix", True))
+    normalizers: list[Normalizer] = [Prepend(SPACE_MARK), _MARK_SPACES] if prefix else [_MARK_SPACES]
+    return Recipe(Kind.SENTENCEPIECE, normalizers, strips_first_space=prefix)
+
+
+def _wordpiece(vocabulary: Vocabulary) -> Recipe:
+    lowercase = bool(vocabulary.setting("normalizer.lowercase", True))
+    fold = Fold(lowercase, bool(vocabulary.setting("normalizer.strip_accents", lowercase)))
+    drop_controls = Replace(rf"(?![{SPACE}])[\p{{Cc}}\p{{Cf}}\p{{Co}}\x{{FFFD}}]", "")
+    return Recipe(
+        Kind.WORDPIECE,
+        [drop_controls, fold] if fold.lowercase or fold.strip_accents else [drop_controls],
+        [Split(f"[{SPACE}]+", keep_matches=False), Split(rf"[\p{{P}}$+<=>^`|~{_IDEOGRAPHS}]")],
+        strips_first_space=bool(vocabulary.setting("add_space_prefix", False)),
+    )
+
+
+def _unigram(vocabulary: Vocabulary) -> Recipe:
+    prefix = bool(vocabulary.setting("add_space_prefix", False))
+    normalizers: list[Normalizer] = [Compose()] if vocabulary.setting("normalizer.nfc", False) else []
+    if (rules := vocabulary.setting("precompiled_charsmap")) is not None:
+        normalizers.append(CharacterMap(np.asarray(rules).tobytes()))
+    if vocabulary.setting("remove_extra_whitespaces", False):
+        normalizers += [Prepend(" "), Replace(" +", " "), Replace(r" \z", "")]
+    elif prefix:  # Text that is all spaces gets none added.
+        normalizers += [Prepend(" "), Replace(r"\A (?= *\z)", "")]
+    return Recipe(Kind.UNIGRAM, [*normalizers, _MARK_SPACES], strips_first_space=prefix)
+
+
+def _bpe(vocabulary: Vocabulary) -> Recipe:
+    name = "gemma4" if vocabulary.model_name == "gemma4" else vocabulary.setting("pre") or "default"
+    if name not in PRE_TOKENIZERS:
+        raise UnsupportedModelError(f"gguf2ir does not know the pre-tokenizer {name!r}; {_ADVICE}.")
+    pre = PRE_TOKENIZERS[name]
+    marks_start = vocabulary.setting("metaspace_prepend_scheme") == "first"
+    recipe = Recipe(
+        Kind.BPE,
+        normalizers=[_MARK_SPACES] if pre.spelling is Spelling.MARKED_SPACES else [],
+        splits=[Split(pattern) for pattern in pre.patterns],
+        pre_tokenizer=name,
+        spelling=pre.spelling,
+        marks_start=marks_start,
+        strips_first_space=marks_start or bool(vocabulary.setting("add_space_prefix", False)),
+        merges=_usable_merges(vocabulary),
+        has_unknown_token=pre.has_unknown_token,
+    )
+    recipe.normalizers += _PREPARATIONS[pre.preparation]
+    if vocabulary.model_name == "whitespace":
+        recipe.splits.insert(0, Split(f"[{SPACE}]+", keep_matches=False))
+        if vocabulary.setting("normalizer.lowercase", name != "whitespace"):
+            recipe.normalizers.append(Fold(lowercase=True))
+    if recipe.byte_level and (lacking := _characters_without_token(vocabulary)):
+        # llama.cpp drops them after merging and the other engines before, which would let their neighbours merge.
+        recipe.splits.append(Split(f"[{lacking}]"))
+    ids = range(len(vocabulary.tokens))
+    if pre.whole_words == ANY_WORD:
+        recipe.whole_words = list(ids)
+    elif pre.whole_words:
+        recipe.whole_words = list(compress(ids, map(re.compile(pre.whole_words).fullmatch, vocabulary.tokens)))
+    return recipe
+
+
+def _usable_merges(vocabulary: Vocabulary) -> Merges:
+    """The merges that can happen and give a token. Both engines fail to load with any other."""
+    lines = list(dict.fromkeys(vocabulary.setting("merges", [])))
+    parts = " ".join(lines).split(" ")
+    if len(parts) == 2 * len(lines) and all(parts):
+        left, right = parts[::2], parts[1::2]
+    else:  # A part may begin with a space.
+        pairs = [(line[:at], line[at + 1 :]) for line in lines if (at := line.find(" ", 1)) > 0]
+        left, right = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+    characters = [token for token in vocabulary.tokens if len(token) == 1]
+    while True:
+        joined = list(map(operator.add, left, right))
+        reachable = {*characters, *joined}
+        if vocabulary.ids.keys() >= reachable and reachable.issuperset(left) and reachable.issuperset(right):
+            return Merges(left, right)
+        reachable &= vocabulary.ids.keys()
+        usable = [reachable.issuperset(merge) for merge in zip(left, right, joined, strict=True)]
+        left, right = list(compress(left, usable)), list(compress(right, usable))
+
+
+def _characters_without_token(vocabulary: Vocabulary) -> str:
+    """Those whose first byte has no token, for use between brackets."""
+    starts = {byte: (byte, byte) for byte in range(0x80)}
+    starts |= {0xC0 + n: (n << 6, (n << 6) + 0x3F) for n in range(2, 32)}
+    starts |= {0xE0 + n: (max(n << 12, 0x800), 0xD7FF if n == 13 else (n << 12) + 0xFFF) for n in range(16)}
+    starts |= {0xF0 + n: (max(n << 18, 0x10000), min((n << 18) + 0x3FFFF, 0x10FFFF)) for n in range(5)}
+    lacking = (span for byte, span in starts.items() if BYTE_ALPHABET[byte] not in vocabulary.ids)
+    return code_points(" ".join(f"{first:X}-{last:X}" for first, last in lacking))
+
+
+def wordpiece_spelling(vocabulary: Vocabulary) -> list[str]:
+    """GGUF marks the start of a word. Both engines mark its continuation instead."""
+    tokens = [token[1:] if token[0] == SPACE_MARK and token[1:] else f"##{token}" for token in vocabulary.tokens]
+    for special in vocabulary.special_tokens:
+        tokens[special.id] = special.text
+    return tokens

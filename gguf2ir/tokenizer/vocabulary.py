@@ -1,0 +1,180 @@
+"""A GGUF's vocabulary, read as llama.cpp reads it."""
+
+import codecs
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntFlag, StrEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gguf2ir.errors import SourceError
+from gguf2ir.llama.vocabulary import TokenRoles
+
+SPACE_MARK = "▁"
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+
+
+def _byte_alphabet() -> str:
+    """Byte-level BPE spells a printable byte as itself, and the others as U+0100 and onwards."""
+    stand_ins = iter(range(256, 512))
+    return "".join(chr(b if chr(b).isprintable() and b != 32 else next(stand_ins)) for b in range(256))
+
+
+BYTE_ALPHABET = _byte_alphabet()
+
+
+class Kind(StrEnum):
+    BPE = "BPE"
+    SENTENCEPIECE = "SentencePiece"
+    WORDPIECE = "WordPiece"
+    UNIGRAM = "Unigram"
+
+
+class Attribute(IntFlag):
+    """`llama_token_attr` of llama.h."""
+
+    UNKNOWN = 1 << 0
+    UNUSED = 1 << 1
+    NORMAL = 1 << 2
+    CONTROL = 1 << 3
+    USER_DEFINED = 1 << 4
+    BYTE = 1 << 5
+    STRIP_LEFT = 1 << 7
+    STRIP_RIGHT = 1 << 8
+
+
+HIDDEN = Attribute.CONTROL | Attribute.UNKNOWN
+SPECIAL = HIDDEN | Attribute.USER_DEFINED
+
+_KINDS = {
+    "gpt2": Kind.BPE,
+    "gemma4": Kind.BPE,
+    "whitespace": Kind.BPE,
+    "llama": Kind.SENTENCEPIECE,
+    "bert": Kind.WORDPIECE,
+    "t5": Kind.UNIGRAM,
+}
+_DEFAULT_UNKNOWN = {Kind.SENTENCEPIECE: 0, Kind.WORDPIECE: 100, Kind.UNIGRAM: 2}
+_UNSPELLABLE = re.compile("[\0\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class SpecialToken:
+    """A token that is cut out of the text before anything else. A hidden one is dropped in decoding."""
+
+    id: int
+    text: str
+    hidden: bool
+    strip_left: bool
+    strip_right: bool
+
+
+class Vocabulary:
+    def __init__(self, metadata: Mapping[str, Any], roles: TokenRoles) -> None:
+        self.metadata = metadata
+        self.roles = roles
+        self.model_name: str = self.setting("model", "none")
+        self.kind = _KINDS.get(self.model_name)
+        self.tokens = _spellable(self.setting("tokens", []))
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        return self.metadata.get(f"tokenizer.ggml.{name}", default)
+
+    def having(self, attributes: Attribute) -> list[int]:
+        return np.flatnonzero(self.roles.attributes & int(attributes)).tolist()
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        size = len(self.tokens)
+        return np.array(self.setting("scores", np.zeros(size))[:size], np.float32)
+
+    @cached_property
+    def special_tokens(self) -> list[SpecialToken]:
+        ids = self.having(SPECIAL)
+        flags = [int(flag) for flag in (HIDDEN, Attribute.STRIP_LEFT, Attribute.STRIP_RIGHT)]
+        return [
+            SpecialToken(token, self.tokens[token], *(bool(attributes & flag) for flag in flags))
+            for token, attributes in zip(ids, self.roles.attributes[ids].tolist(), strict=True)
+        ]
+
+    def special_text(self, token: int | None) -> str | None:
+        """The text of a token, if that text in a prompt always gives this token."""
+        return self.tokens[token] if token is not None and self.roles.attributes[token] & SPECIAL else None
+
+    @property
+    def unknown(self) -> int | None:
+        candidates = (self.setting("unknown_token_id"), self.kind and _DEFAULT_UNKNOWN.get(self.kind))
+        return next((int(token) for token in candidates if token is not None and token < len(self.tokens)), None)
+
+    @property
+    def pad(self) -> int:
+        """Rows of a batch are also padded for decoding, so a token that decoding drops is best."""
+        named = [token for token in (self.roles.pad, self.roles.eos) if token is not None]
+        hidden = [token for token in named if self.roles.attributes[token] & HIDDEN]
+        return (hidden or self.having(HIDDEN) or named or [0])[0]
+
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that go before and after a text when special tokens are added."""
+        roles = self.roles
+        if self.kind is Kind.WORDPIECE:
+            return _required(roles.bos, "BOS"), _required(roles.sep, "separator")
+        return _required(roles.bos, "BOS", roles.add_bos), _required(roles.eos, "EOS", roles.add_eos)
+
+    @property
+    def pair_frame(self) -> tuple[list[int], list[int], list[int]]:
+        """The tokens that llama.cpp's server puts before, between and after a query and a document."""
+        roles = self.roles
+        end = _required(roles.sep if roles.eos is None else roles.eos, "EOS", roles.add_eos)
+        return _required(roles.bos, "BOS", roles.add_bos), end + _required(roles.sep, "separator", roles.add_sep), end
+
+    def pieces(self, byte_level: bool) -> list[bytes]:
+        """The bytes that each token stands for in decoded text."""
+        pieces = _from_byte_alphabet(self.tokens) if byte_level else _without_space_marks(self.tokens)
+        for token in np.flatnonzero(self.roles.attributes != Attribute.NORMAL).tolist():
+            attributes, text = int(self.roles.attributes[token]), self.tokens[token]
+            if attributes & SPECIAL.value:
+                pieces[token] = text.encode()
+            elif attributes & Attribute.BYTE.value:
+                pieces[token] = bytes([BYTE_TOKENS.index(text) if text in BYTE_TOKENS else 0])
+            elif not attributes & Attribute.NORMAL.value:
+                pieces[token] = b""
+        return pieces
+
+
+def _spellable(tokens: list[str]) -> list[str]:
+    """llama.cpp ends a token at a NUL and gives an empty one a name. No text can hold one that is not UTF-8."""
+    if all(tokens) and not _UNSPELLABLE.search("".join(tokens)):
+        return tokens
+    cut = (token.partition("\0")[0] for token in tokens)
+    return [token if token and not _UNSPELLABLE.search(token) else f"[EMPTY_{i}]" for i, token in enumerate(cut)]
+
+
+def _required(token: int | None, role: str, wanted: bool = True) -> list[int]:
+    if not wanted:
+        return []
+    if token is None:
+        raise SourceError(f"The vocabulary asks for a {role} token but does not name one; convert the model again.")
+    return [token]
+
+
+def _without_space_marks(tokens: list[str]) -> list[bytes]:
+    return "\0".join(tokens).replace(SPACE_MARK, " ").encode().split(b"\0")
+
+
+def _from_byte_alphabet(tokens: list[str]) -> list[bytes]:
+    table = codecs.charmap_build(BYTE_ALPHABET)
+    pieces = []
+    for token in tokens:
+        try:
+            pieces.append(codecs.charmap_encode(token, "strict", table)[0])
+        except UnicodeEncodeError:  # An added token that was stored as plain text.
+            pieces.append(token.encode())
+    return pieces
