@@ -17,6 +17,7 @@ from gguf2ir.llama.session import Session
 _FIELDS = struct.Struct("@iP4q4Ni64si10PPNP64s")  # `ggml.Tensor` up to its name, read in one call for speed
 _INPUT_TYPES = {"F32": np.float32, "F16": np.float16, "I32": np.int32, "I64": np.int64}
 _SEQUENCE, _SPARE_SEQUENCE = 0, 1
+_BATCH_SIZE = 16  # Holds any probe. llama.cpp aborts on pooling unless the two sequences can share it evenly.
 
 
 class Recorder:
@@ -30,10 +31,10 @@ class Recorder:
         self._context: Any = None
 
     @contextmanager
-    def opened(self, batch_size: int, embeddings: bool) -> Iterator[None]:
+    def opened(self, embeddings: bool) -> Iterator[None]:
         params = ll.llama_context_default_params()
         params.n_ctx = 256
-        params.n_batch = params.n_ubatch = batch_size
+        params.n_batch = params.n_ubatch = _BATCH_SIZE
         params.n_seq_max, params.kv_unified = 2, True
         params.n_threads = params.n_threads_batch = 1
         params.flash_attn_type = ll.LLAMA_FLASH_ATTN_TYPE_ENABLED

@@ -19,5 +19,5 @@ def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str],
     from gguf2ir.llama.recorder import Recorder
 
     recorder = Recorder(session, weights)
-    with recorder.opened(max(len(probe.tokens) for probe in probes), embeddings):
+    with recorder.opened(embeddings):
         return [recorder.record(probe) for probe in probes]

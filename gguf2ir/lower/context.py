@@ -14,7 +14,7 @@ from gguf2ir.graph.nodes import Graph, Node, Shape
 from gguf2ir.lower.backends import Backends
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.names import Names
-from gguf2ir.lower.tensors import Value, floats, ints, repeat_to, reshape, size_along
+from gguf2ir.lower.tensors import Value, floats, ints, output_of, repeat_to, reshape, size_along
 from gguf2ir.weights import WeightStore
 
 StateKind = Literal["key", "value", "conv", "ssm"]
@@ -82,7 +82,9 @@ class Context:
         variable = Variable(info)
         zeros = opset.broadcast(floats(0), opset.concat([self.inputs.batch_size, ints(shape)], 0))
         past = opset.gather(opset.read_value(zeros, variable), self.inputs.beam_idx, ints(0))
-        return past, lambda present: self.sinks.append(opset.assign(present, variable))
+        assign = opset.assign(past, variable)  # It can be made only from a node, and a Loop has several outputs.
+        self.sinks.append(assign)
+        return past, lambda present: assign.input(0).replace_source_output(output_of(present))
 
 
 def leading(node: Node, size: int) -> tuple[int, ...]:

@@ -48,9 +48,9 @@ def _within_window(mask: ops.Mask, visible: Value, key: Value, query: Value) -> 
 
 
 def _alibi(slopes: tuple[float, ...], key: Value, query: Value) -> Value:
-    """The distance is taken in integers, which stay exact. PagedAttention looks for the two Reshapes."""
+    """The distance is taken in integers, which stay exact. PagedAttention needs the slopes first, and both Reshapes."""
     closeness = opset.convert(opset.negative(opset.absolute(opset.subtract(query, key))), ov.Type.f32)
-    bias = opset.multiply(closeness, floats(np.reshape(slopes, (1, -1, 1, 1))))
+    bias = opset.multiply(floats(np.reshape(slopes, (1, -1, 1, 1))), closeness)
     return reshape(reshape(bias, (0, 0, 0, 0)), (0, 0, 0, 0))
 
 

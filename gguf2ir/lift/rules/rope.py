@@ -67,7 +67,7 @@ def _moves_with_position(site: Site) -> np.ndarray:
     turned, mode = site.ints[1:3]
     positions = site.source(1)
     if mode in (_INTERLEAVED, _HALVES):
-        if holds(positions, lambda probe: probe.positions):
+        if build.reshape(positions.value(), ()).op == ops.Positions():
             return np.ones(turned // 2)
     else:
         for rows in ((1, 1, 1, 0), (1, 1, 1, 1)):

@@ -32,7 +32,7 @@ def _experts(op: ops.Experts, node: Node, context: Context) -> Value:
     rows = reshape(x, (-1, width))
     row_count = size_along(rows, 0)
 
-    outputs = _run_all(op, reshape(opset.tile(rows, ints((op.count, 1))), (op.count, -1, width)), context)
+    outputs = _run_all(op, _for_each_expert(rows, op.count, width), context)
     zeros = opset.broadcast(floats(0), opset.concat([row_count, ints([op.count])], 0))
     # Only a ranking is sure to choose no expert twice.
     reduction = "none" if isinstance(node.inputs[1].op, ops.TopK) else "sum"
@@ -46,6 +46,10 @@ def _experts(op: ops.Experts, node: Node, context: Context) -> Value:
         return mixed
     by_slot = reshape(mixed, (0, -1, slots, node.shape[-1]))
     return opset.reduce_sum(by_slot, ints([2]), keep_dims=False) if op.summed else into_tokens(by_slot, node, x)
+
+
+def _for_each_expert(rows: Value, count: int, width: int) -> Value:
+    return reshape(opset.tile(rows, ints((count, 1))), (count, -1, width))
 
 
 def _run_all(op: ops.Experts, x: Value, context: Context) -> Value:
@@ -87,6 +91,6 @@ def _expert_linear(op: ops.ExpertLinear, node: Node, context: Context) -> Value:
     context.notices.append(_ALL_EXPERTS_RUN)
     x, ids = context.spread(node)
     width = node.inputs[0].shape[-1]
-    every = transpose(_project(reshape(x, (1, -1, width)), context, op.stack), (1, 0, 2))
+    every = transpose(_project(_for_each_expert(reshape(x, (-1, width)), op.count, width), context, op.stack), (1, 0, 2))
     choices = reshape(ids, (-1, node.inputs[1].size * width // node.inputs[0].size))
     return into_tokens(opset.gather(every, choices, ints(1), batch_dims=1), node, x)

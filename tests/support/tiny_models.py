@@ -1,0 +1,100 @@
+"""Writes tiny GGUF models with seeded weights, large enough that every layer moves the logits."""
+
+import zlib
+
+import gguf
+import numpy as np
+
+from tests.support.tiny_architectures import ARCHITECTURES, HEAD, HEADS, HIDDEN, KV_HEADS, WIDTH
+
+VOCABULARY = 288
+_CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message['role'] }}: {{ message['content'] }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+)
+_ALWAYS_TIED = ("gemma2", "bert")
+_SETTINGS = {
+    "context_length": 1024,
+    "embedding_length": WIDTH,
+    "feed_forward_length": HIDDEN,
+    "attention.head_count": HEADS,
+    "attention.head_count_kv": KV_HEADS,
+    "attention.key_length": HEAD,
+    "attention.value_length": HEAD,
+    "attention.layer_norm_epsilon": 1e-5,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+}
+
+
+def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False, settings=None, tensors=None):
+    """Write a model of a kind in `ARCHITECTURES`, in any of llama-quantize's types, and return its path.
+
+    `settings` adds or replaces metadata, without the architecture's prefix. `tensors` adds or replaces tensors by
+    their whole names: an array, a shape to be filled, or None to leave the tensor out.
+    """
+    if file_type != "F32":
+        from examples.sample_model import quantize
+
+        floats = path.with_suffix(".f32")
+        quantize(write_tiny_model(floats, kind, seed=seed, tied=tied, settings=settings, tensors=tensors), path, file_type)
+        floats.unlink()
+        return path
+    architecture = ARCHITECTURES[kind]
+    writer = gguf.GGUFWriter(path, kind)
+    writer.add_block_count(len(architecture.layers))
+    for key, value in (_SETTINGS | architecture.settings | (settings or {})).items():
+        value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{kind}.{key}", value, value_type)
+    _add_vocabulary(writer)
+    for name, content in (_shapes(kind, tied) | (tensors or {})).items():
+        if content is not None:
+            writer.add_tensor(name, _noise(name, content, seed) if isinstance(content, tuple) else content)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _shapes(kind, tied):
+    architecture = ARCHITECTURES[kind]
+    matrices = ["token_embd"] if tied or kind in _ALWAYS_TIED else ["token_embd", "output"]
+    shapes = dict.fromkeys(matrices, (VOCABULARY, WIDTH)) | architecture.outer
+    for number, layer in enumerate(architecture.layers):
+        shapes |= {f"blk.{number}.{name}": shape for name, shape in layer.items()}
+    bare = (".bias", "ssm_a", "ssm_d")
+    return {name if name.endswith(bare) else f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _noise(name, shape, seed):
+    values = np.random.default_rng([zlib.crc32(name.encode()), seed]).normal(size=shape)
+    if name.endswith("ssm_a"):
+        values = -np.exp(values / 2) / 5
+    elif name.startswith("rope_"):
+        values = 1 + values**2
+    elif "norm" in name and name.endswith(".weight"):
+        values = 1 + values / 8
+    elif len(shape) == 1 or "embd" in name:
+        values /= 4
+    else:
+        values /= np.sqrt(shape[-1])
+    return values.astype(np.float32)
+
+
+def _add_vocabulary(writer):
+    """Byte-level BPE, in which token i below 256 is the byte i."""
+    stand_ins = map(chr, range(256, 512))
+    alphabet = [chr(byte) if chr(byte).isprintable() and byte != 32 else next(stand_ins) for byte in range(256)]
+    merges = [(first, second) for first in alphabet[32] + "etai" for second in "tehnor"]
+    merges = merges[: VOCABULARY - len(alphabet) - len(_CONTROL_TOKENS)]
+    plain = alphabet + ["".join(pair) for pair in merges]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(plain + _CONTROL_TOKENS)
+    writer.add_token_types([gguf.TokenType.NORMAL] * len(plain) + [gguf.TokenType.CONTROL] * len(_CONTROL_TOKENS))
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_token_type_count(2)
+    writer.add_bos_token_id(VOCABULARY - 3)
+    writer.add_eos_token_id(VOCABULARY - 1)
+    writer.add_chat_template(_TEMPLATE)
