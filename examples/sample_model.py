@@ -1,6 +1,6 @@
 """Make a small, real GGUF from HuggingFaceTB/SmolLM2-135M-Instruct (Apache-2.0), without PyTorch.
 
-    python -m examples.sample_model Q4_K_M
+    python -m examples.sample_model Q4_K_M [COPY.gguf]
 
 prints the file's path. Files are kept in $GGUF2IR_SAMPLES, or in ~/.cache/gguf2ir/samples.
 """
@@ -8,6 +8,7 @@ prints the file's path. Files are kept in $GGUF2IR_SAMPLES, or in ~/.cache/gguf2
 import ctypes
 import json
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -134,5 +135,10 @@ def _read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
+def _main(file_type: str = "Q8_0", copy: str | None = None) -> None:
+    path = sample_gguf(file_type)
+    print(shutil.copyfile(path, copy) if copy else path)
+
+
 if __name__ == "__main__":
-    print(sample_gguf(*sys.argv[1:]))
+    _main(*sys.argv[1:])

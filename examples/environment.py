@@ -1,0 +1,29 @@
+"""Set up the checkout's own virtual environment, `.venv`. Only the standard library is needed here."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+_FOLDER = ROOT / ".venv"
+_PYTHON = _FOLDER / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def python_with(extra: str) -> Path:
+    """The interpreter of `.venv`, with gguf2ir and one of its extras installed. It is quick the second time."""
+    wanted, installed = (ROOT / "pyproject.toml").read_bytes(), _FOLDER / f"installed-{extra}.toml"
+    if not installed.exists() or installed.read_bytes() != wanted:
+        print(f"Installing into {_FOLDER}. Compiling llama.cpp, the first time, takes several minutes.", flush=True)
+        if not any(_FOLDER.glob("*/pip*")):
+            venv.create(_FOLDER, with_pip=True, symlinks=os.name != "nt")
+        run(_PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
+        installed.write_bytes(wanted)
+    return _PYTHON
+
+
+def run(*command: str | Path) -> None:
+    """Run a command in the checkout. If it fails, it has said why, so leave with its status."""
+    if status := subprocess.run(command, cwd=ROOT, check=False).returncode:
+        sys.exit(status)
