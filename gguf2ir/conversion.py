@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from gguf2ir.llama.adapters import load_adapters
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.settings import Settings
@@ -10,7 +11,7 @@ from gguf2ir.source import GgufModel
 
 if TYPE_CHECKING:
     from gguf2ir.translate import Translation
-    from gguf2ir.weights import Calibration, Plan, WeightStore
+    from gguf2ir.weights import Adapter, Calibration, Plan, WeightStore
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Conversion:
     settings: Settings
     reporter: Reporter
     device: str
+    adapters: "tuple[Adapter, ...]"
     store: "WeightStore"
     translation: "Translation"
 
@@ -31,13 +33,13 @@ class Conversion:
         from gguf2ir.calibrate import prepare
 
         return prepare(
-            self.store.model,
             self.llama,
             self.store,
             self.reporter,
             quality=settings.quality,
             imatrix=settings.imatrix,
             dataset=settings.dataset,
+            task=self.translation.task,
         )
 
     def plan(self) -> "Plan":
@@ -69,15 +71,18 @@ class Conversion:
 
 def plan_conversion(model: GgufModel, llama: LlamaProcess, settings: Settings, reporter: Reporter) -> Conversion:
     from gguf2ir.translate import translate
-    from gguf2ir.weights import WeightStore
+    from gguf2ir.weights import Adapter, WeightStore, adapter_deltas
 
     device, profile = settings.target(reporter)
-    store = WeightStore(model, profile)
+    adapters = (*map(Adapter, model.adapter_paths), *settings.adapters)
+    store = WeightStore(model, profile, adapter_deltas(model, adapters, reporter))
     reporter.progress("Translating the graph")
     translation = translate(model, llama, store, context_length=settings.context_length)
     for notice in translation.notices:
         reporter.notice(notice)
+    if adapters:  # From here on llama.cpp computes as the merged model does, for calibration and verification.
+        llama.call(load_adapters, [(str(adapter.path), adapter.scale) for adapter in adapters])
     npu = translation.backends.get("npu")
     if device.startswith("NPU") and npu and not npu.supported:
         reporter.notice("This model will not run on the NPU; load it on the CPU or GPU, or export it for one of them.")
-    return Conversion(llama, settings, reporter, device, store, translation)
+    return Conversion(llama, settings, reporter, device, adapters, store, translation)

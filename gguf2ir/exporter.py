@@ -5,7 +5,7 @@ OpenVINO, and all that needs it, is imported inside the functions, while the lla
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -44,6 +44,7 @@ def export(
     quality: str | None = None,
     imatrix: PathLike | None = None,
     dataset: PathLike | None = None,
+    lora: PathLike | Sequence[PathLike] | None = None,
     tokenizer: PathLike | None = None,
     chat_template: PathLike | None = None,
     tokenizer_only: bool = False,
@@ -56,11 +57,9 @@ def export(
 
     The arguments are the options of `gguf2ir export`. A failure raises a subclass of `Gguf2irError`.
     """
-    settings = Settings.checked(device, profile, context_length, quality, imatrix, dataset)
-    if tokenizer_only and settings.quality != "fast":
-        raise OptionError(
-            "--tokenizer-only writes no weights to calibrate; leave out --quality, --imatrix and --dataset."
-        )
+    settings = Settings.checked(device, profile, context_length, quality, imatrix, dataset, lora)
+    if tokenizer_only and (settings.quality != "fast" or settings.adapters):
+        raise OptionError("--tokenizer-only writes no weights; leave out --quality, --imatrix, --dataset and --lora.")
     template = existing_file(chat_template, "--chat-template")
     reporter = Reporter(progress)
     with staging_for(output, overwrite) as staging:
@@ -85,11 +84,12 @@ def convert(
     quality: str | None = None,
     imatrix: PathLike | None = None,
     dataset: PathLike | None = None,
+    lora: PathLike | Sequence[PathLike] | None = None,
     revision: str | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> "ov.Model":
     """The model that `export` would write, in memory, without a tokenizer. Notices are issued as warnings."""
-    settings = Settings.checked(device, profile, context_length, quality, imatrix, dataset)
+    settings = Settings.checked(device, profile, context_length, quality, imatrix, dataset, lora)
     reporter = Reporter(progress)
     with load_source(source, reporter, revision=revision) as (model, llama):
         conversion = plan_conversion(model, llama, settings, reporter)
@@ -129,7 +129,12 @@ class _Export:
             "quality": settings.quality,
             "verification": self._verify(conversion) if verify else None,
         }
-        details = {"exact": conversion.plan().exact, "tokenizer": asdict(report), "tensors": conversion.tensors()}
+        details = {
+            "exact": conversion.plan().exact,
+            "adapters": [{"name": adapter.path.name, "scale": adapter.scale} for adapter in conversion.adapters],
+            "tokenizer": asdict(report),
+            "tensors": conversion.tensors(),
+        }
         return self._finish(facts, details)
 
     def _write_tokenizer(self, task: str, context_length: int | None) -> "TokenizerReport":

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gguf2ir.errors import SourceError, UnsupportedModelError
+from gguf2ir.errors import Gguf2irError, SourceError, UnsupportedModelError
 from gguf2ir.installation import check_installation
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
@@ -29,41 +29,46 @@ def load_source(
 ) -> Iterator[tuple[GgufModel, LlamaProcess]]:
     """Returns while llama.cpp is still loading, so that the caller can import OpenVINO meanwhile.
 
-    `preview` does without the weights of a Hub file that is not in the cache.
+    `preview` is for a caller that reads no matrix, and spares it any download or copy of them.
     """
     check_installation()
     with ExitStack() as stack:
-        if staging:
-            scratch = staging.scratch
-        else:
-            scratch = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix="gguf2ir-", ignore_cleanup_errors=True))
-            )
+        scratch = staging.scratch if staging else stack.enter_context(_temporary_folder())
         model = stack.enter_context(
             resolve(source, revision=revision, reporter=reporter, preview_folder=scratch if preview else None)
         )
         if staging:
             staging.keep(model.paths)
-        if model.origin.startswith(ollama.PREFIX) or bundle.is_bundle(model):
-            stack.enter_context(_blamed_on_ollama())
+        is_bundle = bundle.is_bundle(model)
         if not vocab_only:
             if not model.tensors:
                 raise SourceError(f"{model.origin} has a vocabulary and no weights; export it with --tokenizer-only.")
             bundle.require_known_settings(model)
-            if bundle.is_bundle(model):
+            if is_bundle:
                 if staging:
                     staging.require_room(sum(tensor.nbytes for tensor in bundle.text_tensors(model)))
-                model = stack.enter_context(bundle.copy_text_model(model, scratch / "text-model.gguf", reporter))
+                model = stack.enter_context(bundle.text_model(model, scratch / "text.gguf", reporter, preview=preview))
         reporter.progress("Loading the model")
-        yield model, stack.enter_context(LlamaProcess(model.paths, vocab_only=vocab_only))
+        llama = stack.enter_context(LlamaProcess(model.paths, vocab_only=vocab_only))
+        if is_bundle or model.origin.startswith(ollama.PREFIX):
+            stack.enter_context(_load_failure_blamed_on_ollama(llama))
+        yield model, llama
 
 
 @contextmanager
-def _blamed_on_ollama() -> Iterator[None]:
-    """Downloading such a file again, as llama.cpp's refusal would advise, does not help."""
+def _temporary_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="gguf2ir-", ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
+@contextmanager
+def _load_failure_blamed_on_ollama(llama: LlamaProcess) -> Iterator[None]:
+    """Neither an upgrade nor a new download, which llama.cpp's refusal would advise, helps with such a file."""
     try:
         yield
-    except (SourceError, UnsupportedModelError) as error:
-        if not str(error).startswith(("llama.cpp cannot load", "llama.cpp stopped", "llama-cpp-python")):
-            raise
-        raise UnsupportedModelError(f"{str(error).rpartition('; ')[0]}; {bundle.ADVICE}.") from error
+    except Gguf2irError:
+        try:
+            llama.call(id)  # Every call fails once llama.cpp has refused the file.
+        except (SourceError, UnsupportedModelError) as refusal:
+            raise UnsupportedModelError(f"{str(refusal).rpartition('; ')[0]}; {bundle.ADVICE}.") from refusal
+        raise

@@ -1,16 +1,17 @@
 """The choices that shape a converted model, checked before any long work begins."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self, cast
+from typing import TYPE_CHECKING, Literal, Self, cast, get_args
 
 from gguf2ir.devices import parse_device
 from gguf2ir.errors import OptionError
 from gguf2ir.progress import Reporter
 
 if TYPE_CHECKING:
-    from gguf2ir.weights import Profile
+    from gguf2ir.weights import Adapter, Profile
 
 PathLike = str | os.PathLike[str]
 Quality = Literal["fast", "good", "best"]
@@ -24,6 +25,7 @@ class Settings:
     quality: Quality
     imatrix: Path | None
     dataset: Path | None
+    adapters: "tuple[Adapter, ...]"
 
     @classmethod
     def checked(
@@ -34,21 +36,19 @@ class Settings:
         quality: str | None = None,
         imatrix: PathLike | None = None,
         dataset: PathLike | None = None,
+        lora: PathLike | Sequence[PathLike] | None = None,
     ) -> Self:
         """Imports OpenVINO only where a file has to be checked, so that llama.cpp can usually start first."""
         if context_length is not None and not (isinstance(context_length, int) and 0 < context_length < 2**31):
             raise OptionError(f"The context length cannot be {context_length!r}; give a positive number of tokens.")
-        if quality is None:
-            quality = "fast" if imatrix is None and dataset is None else "good"
-        if quality.lower() not in ("fast", "good", "best"):
-            raise OptionError(f"There is no quality {quality!r}; choose fast, good or best.")
         return cls(
             None if device is None else parse_device(device),
             None if profile is None else _load_profile(profile),
             context_length,
-            cast(Quality, quality.lower()),
+            _parse_quality(quality, has_data=imatrix is not None or dataset is not None),
             existing_file(imatrix, "--imatrix"),
             existing_file(dataset, "--dataset"),
+            _parse_adapters(lora) if lora else (),
         )
 
     def target(self, reporter: Reporter) -> "tuple[str, Profile]":
@@ -73,7 +73,24 @@ def existing_file(name: PathLike | None, option: str) -> Path | None:
     return Path(path)
 
 
+def _parse_quality(text: str | None, has_data: bool) -> Quality:
+    if text is None:
+        return "good" if has_data else "fast"
+    quality = text.lower()
+    if quality not in get_args(Quality):
+        raise OptionError(f"There is no quality {text!r}; choose fast, good or best.")
+    if quality == "fast" and has_data:
+        raise OptionError("--quality fast uses no data; choose good or best, or leave out --imatrix and --dataset.")
+    return cast(Quality, quality)
+
+
 def _load_profile(name: PathLike) -> "Profile":
     from gguf2ir.weights import load_profile
 
     return load_profile(name)
+
+
+def _parse_adapters(lora: PathLike | Sequence[PathLike]) -> "tuple[Adapter, ...]":
+    from gguf2ir.weights import parse_adapter
+
+    return tuple(map(parse_adapter, [lora] if isinstance(lora, str | os.PathLike) else lora))

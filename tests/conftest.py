@@ -1,7 +1,11 @@
 """Fixtures and settings that all tests share."""
 
+import functools
+
 import pytest
 from hypothesis import settings
+
+import gguf2ir
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -13,3 +17,37 @@ def sample():
     from examples.sample_model import sample_gguf
 
     return sample_gguf
+
+
+@pytest.fixture(scope="session")
+def exported(sample, tmp_path_factory):
+    """`exported("Q4_0", "NPU")` is a folder with the sample exported for that device. Tests must not change it."""
+
+    @functools.cache
+    def export(file_type, device):
+        return gguf2ir.export(sample(file_type), tmp_path_factory.mktemp(f"{file_type}-{device}"), device=device).output
+
+    return lambda file_type="Q8_0", device="CPU": export(file_type, device)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A mock Hub with an empty cache and no token, for this process and for those that it starts."""
+    from huggingface_hub import constants, hf_api
+
+    from tests.support.mock_hub import MockHub
+
+    server, home = MockHub(), tmp_path / "huggingface"
+    settings = {"HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN_PATH": str(home / "token")}
+    for name, value in (settings | {"HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}).items():
+        monkeypatch.setenv(name, value)
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    # huggingface_hub has read its environment already.
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    settings |= {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    yield server
+    server.stop()

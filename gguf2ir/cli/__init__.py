@@ -17,6 +17,10 @@ FAILURE, INTERRUPTED = 1, 130
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        # On Windows click would expand wildcards and variables in every argument, in a prompt too.
+        return super().main(*args, windows_expand_args=False, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         """End each failure that is not a bug with one sentence, and no traceback."""
         tolerate_any_character()

@@ -27,6 +27,7 @@ from gguf2ir.units import format_bytes
 )
 @click.option("--imatrix", metavar="FILE", help="An importance matrix from llama.cpp, to calibrate with.")
 @click.option("--dataset", metavar="FILE", help="Text or JSON Lines to calibrate on. Default: the model's own text.")
+@click.option("--lora", metavar="FILE[:SCALE]", multiple=True, help="Merge this GGUF LoRA adapter. Repeatable.")
 @click.option("--tokenizer", metavar="DIR|REPO", help="Take this Hugging Face tokenizer, not the file's.")
 @click.option("--chat-template", metavar="FILE", help="Take this Jinja chat template, not the file's.")
 @click.option("--tokenizer-only", is_flag=True, help="Write only the tokenizer files.")

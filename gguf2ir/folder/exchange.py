@@ -5,10 +5,13 @@ everything back, in this process or in the next one.
 """
 
 import json
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, is_inner_name, list_files
+
+_PAUSES = (0.05, 0.2, 0.5, 1, 2)  # seconds
 
 
 class Exchange:
@@ -40,6 +43,16 @@ class Exchange:
         self._journal.unlink()
 
 
+def rename_patiently(source: Path, target: Path) -> None:
+    """Windows refuses to rename what a virus scanner or an indexer has open, and they open every new file."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            source.rename(target)
+            return
+        time.sleep(pause)
+    source.rename(target)
+
+
 def _model_last(names: list[str]) -> list[str]:
     """The file that makes a folder load is the first to go and the last to come, so a mixture never loads."""
     return sorted(names, key=lambda name: (name == MODEL_NAME, name == MANIFEST_NAME, name))
@@ -47,7 +60,7 @@ def _model_last(names: list[str]) -> list[str]:
 
 def _move(name: str, source: Path, target: Path) -> None:
     (target / name).parent.mkdir(parents=True, exist_ok=True)
-    (source / name).rename(target / name)
+    rename_patiently(source / name, target / name)
     for subfolder in Path(name).parents[:-1]:
         with suppress(OSError):  # It still holds something.
             (source / subfolder).rmdir()

@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 
 from gguf2ir.errors import Gguf2irError, OutputError
-from gguf2ir.folder.exchange import Exchange
+from gguf2ir.folder.exchange import Exchange, rename_patiently
 from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, list_files, read_manifest
 from gguf2ir.units import format_bytes
 
@@ -63,7 +63,7 @@ class Staging:
 
     def publish(self) -> None:
         if not self.output.exists():
-            self.folder.rename(self.output)
+            rename_patiently(self.folder, self.output)
             return
         if not self._overwrite:
             self._require_empty()

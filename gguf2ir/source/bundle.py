@@ -10,6 +10,7 @@ from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.progress import Reporter
 from gguf2ir.source.header import MAGIC, TensorInfo
 from gguf2ir.source.model import GgufModel, open_gguf
+from gguf2ir.source.stand_in import write_stand_in
 
 ADVICE = "some of Ollama's files suit only its own engine, so take a GGUF of the same model from the Hub"
 
@@ -34,29 +35,33 @@ def require_known_settings(model: GgufModel) -> None:
             raise UnsupportedModelError(f"llama.cpp would ignore the setting {key!r} and compute wrongly: {ADVICE}.")
 
 
-def copy_text_model(model: GgufModel, target: Path, reporter: Reporter) -> GgufModel:
-    """Write the text model to `target`, and open it."""
-    tensors, alignment = text_tensors(model), model.header.alignment
-    total, done = sum(tensor.nbytes for tensor in tensors), 0
-    with target.open("wb") as file:
-        file.write(_header(model, tensors))
-        for tensor in tensors:
-            file.write(bytes(-file.tell() % alignment))
-            data = model.tensor_bytes(tensor.name)
-            for start in range(0, len(data), _COPY_STEP):
-                done += file.write(data[start : start + _COPY_STEP].data)
-                reporter.progress("Separating the text model", done, total)
-        file.write(bytes(-file.tell() % alignment))
+def text_model(model: GgufModel, target: Path, reporter: Reporter, *, preview: bool) -> GgufModel:
+    """Write the text model to `target`, and open it. A preview does without the weights."""
+    tensors = text_tensors(model)
+    header, size = _header_and_size(model, tensors)
+    if preview:
+        write_stand_in(target, header, size, lambda table: model.tensor_bytes(table.name).tobytes())
+    else:
+        with target.open("wb") as file:
+            file.write(header)
+            for tensor in tensors:
+                data = model.tensor_bytes(tensor.name)
+                for start in range(0, len(data), _COPY_STEP):
+                    file.write(data[start : start + _COPY_STEP].data)
+                    reporter.progress("Separating the text model", file.tell(), size)
+                file.write(bytes(-len(data) % model.header.alignment))
     reporter.notice(
         f"Left out {len(model.tensors) - len(tensors)} tensors for images or sound: the export takes text only, "
         "and reads the file's settings as llama.cpp does, which may differ from Ollama."
     )
     copy = open_gguf(target)
-    copy.origin, copy.generation_overrides = model.origin, model.generation_overrides
+    copy.origin, copy.adapter_paths = model.origin, model.adapter_paths
+    copy.generation_overrides = model.generation_overrides
     return copy
 
 
-def _header(model: GgufModel, tensors: list[TensorInfo]) -> bytes:
+def _header_and_size(model: GgufModel, tensors: list[TensorInfo]) -> tuple[bytes, int]:
+    """The padded header of a file with only these tensors, and the size of all that file."""
     header = model.header
     pieces = [MAGIC, struct.pack("<IQQ", header.version, len(tensors), len(header.metadata))]
     with model.paths[0].open("rb") as file:
@@ -68,4 +73,6 @@ def _header(model: GgufModel, tensors: list[TensorInfo]) -> bytes:
         layout = f"<Q{len(name)}sI{len(sizes)}QIQ"
         pieces.append(struct.pack(layout, len(name), name, len(sizes), *sizes, tensor.type_id, offset))
         offset += tensor.nbytes + -tensor.nbytes % header.alignment
-    return b"".join(pieces)
+    start = b"".join(pieces)
+    start += bytes(-len(start) % header.alignment)
+    return start, len(start) + offset

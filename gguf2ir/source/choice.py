@@ -23,7 +23,7 @@ def group_parts(sizes: Mapping[str, int]) -> dict[str, int]:
 
 def with_quantization(models: Mapping[str, int], label: str) -> dict[str, int]:
     """The models whose names carry `label`. `Q4_K` is not `Q4_K_M`, and `F16` is not `BF16`."""
-    word = rf"(?<![a-z0-9]){re.escape(label)}(?![a-z0-9]|_[a-z0-9]{{1,2}}(?![a-z0-9]))"
+    word = rf"(?<![a-z0-9]){re.escape(label)}(?![a-z0-9]|_(x*[sml]|[kp0-9]|nl)(?![a-z0-9]))"
     found = {name: size for name, size in models.items() if re.search(word, model_stem(name), re.I)}
     named = {name: size for name, size in found.items() if re.search(word, PurePosixPath(name).name, re.I)} or found
     # Beside model-Q4_K_M there may be model-UD-Q4_K_M or model-Q4_K_M-imat; the label alone means the plain one.

@@ -29,7 +29,7 @@ MAX_ARRAY_STRINGS = 2**22  # in all arrays together
 MAX_TENSOR_NAME_BYTES = 63
 MAX_DIMENSIONS = 4
 
-UPGRADE_ADVICE = "upgrade gguf2ir, which brings a newer llama.cpp (pip install --upgrade gguf2ir llama-cpp-python)"
+UPGRADE_ADVICE = "upgrade gguf2ir, which brings a newer llama-cpp-python"
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {
@@ -201,6 +201,8 @@ class _Parser:
         if rank > MAX_DIMENSIONS:
             self._damaged(f"the tensor {name!r} claims {rank:,} dimensions, and the limit is {MAX_DIMENSIONS}")
         *sizes, type_id, offset = struct.unpack(f"<{rank}QIQ", self._take(8 * rank + 12))
+        if math.prod(max(size, 1) for size in sizes) >= 2**63:  # An empty tensor fits any file, whatever its shape.
+            self._damaged(f"the tensor {name!r} claims a shape that is too large to count")
         return name, tuple(reversed(sizes)) or (1,), type_id, offset
 
     def _tensor_info(self, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> TensorInfo:

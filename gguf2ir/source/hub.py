@@ -80,8 +80,6 @@ def open_hub_model(text: str, revision: str | None, reporter: Reporter, preview_
 
 def _choose_file(address: HubAddress, reporter: Reporter) -> str:
     files = _list_files(address, reporter)
-    if address.path in files:
-        return address.path
     place = address.spell(address.path)
     models = group_parts(
         {

@@ -8,7 +8,7 @@ def describe_companion(model: GgufModel) -> str | None:
     """What the file is, and what to do, if it only accompanies a model."""
     kind = model.text("general.type")
     if kind == "adapter" or "adapter.type" in model.metadata:
-        return "a LoRA adapter, not a model; give the model that it was trained on"
+        return "a LoRA adapter, not a model; give the model that it was trained on, and pass this file with --lora"
     if kind == "imatrix" or "imatrix.chunk_count" in model.metadata:
         return "an importance matrix, not a model; give the model, and pass this file with --imatrix"
     if kind in ("mmproj", "projector") or model.architecture == "clip":

@@ -27,6 +27,7 @@ class GgufModel:
         }
         self.origin: str = str(self.paths[0])  # where the model came from, in a form that `resolve` takes
         self.generation_overrides: dict[str, Any] = {}  # settings kept beside the file, as generation_config keys
+        self.adapter_paths: tuple[Path, ...] = ()  # LoRA adapters that are kept beside it, and belong to it
         self._maps = {part.path: part.data for part in parts}
 
     @property

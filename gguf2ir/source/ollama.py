@@ -37,17 +37,13 @@ def open_ollama_model(name: str, reporter: Reporter) -> GgufModel:
             f"Ollama keeps no GGUF file for {name} (it runs in the cloud, or is in another format); "
             "take a GGUF of this model from the Hub."
         )
-    if "adapter" in layers:
-        raise UnsupportedModelError(
-            f"{name} is a base model with an adapter, and the base alone would answer differently; "
-            f"its files are {layers['model']} and {layers['adapter']}."
-        )
-    if not layers["model"].exists():
+    weights, *adapters = layers["model"][0], *layers.get("adapter", ())
+    if not all(path.exists() for path in (weights, *adapters)):
         raise SourceError(f"Ollama's store lacks the weights of {name}; run `ollama pull {name}`.")
-    model = open_gguf(layers["model"])
-    model.origin = PREFIX + name
+    model = open_gguf(weights)
+    model.origin, model.adapter_paths = PREFIX + name, tuple(adapters)
     if "params" in layers:
-        model.generation_overrides = _generation_settings(_read_object(layers["params"]))
+        model.generation_overrides = _generation_settings(_read_object(layers["params"][0]))
     if "system" in layers:
         reporter.notice(
             f"Ollama gives this model a system prompt, which an export does not carry; "
@@ -91,9 +87,9 @@ def _find_manifest(name: str) -> tuple[Path, Path]:
     )
 
 
-def _read_layers(store: Path, manifest: Path) -> dict[str, Path]:
-    """The blob of each kind of layer: "model", "params" and so on."""
-    blobs: dict[str, Path] = {}
+def _read_layers(store: Path, manifest: Path) -> dict[str, list[Path]]:
+    """The blobs of each kind of layer: "model", "params" and so on."""
+    blobs: dict[str, list[Path]] = {}
     layers = _read_object(manifest).get("layers") or []
     if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
         raise SourceError(f"Ollama's manifest {manifest} has no list of layers; pull the model again.")
@@ -102,7 +98,7 @@ def _read_layers(store: Path, manifest: Path) -> dict[str, Path]:
         if digest is None:
             raise SourceError(f"Ollama's manifest {manifest} has a layer with no valid digest; pull the model again.")
         kind = str(layer.get("mediaType")).removeprefix(_LAYER_PREFIX)
-        blobs.setdefault(kind, store / "blobs" / f"sha256-{digest[1]}")
+        blobs.setdefault(kind, []).append(store / "blobs" / f"sha256-{digest[1]}")
     return blobs
 
 

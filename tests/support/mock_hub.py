@@ -1,0 +1,86 @@
+"""As much of the Hugging Face Hub as huggingface_hub needs to list and download files, on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+TOKEN = "hf_token_of_the_mock_hub"
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # name -> revision -> path -> bytes
+        self.gated = set()
+        self.status = None  # answer everything with this
+        self.drops = 0  # so many downloads break off halfway
+        self.downloads = []  # (path, first byte) of each
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def add(self, repository, files, revision="main"):
+        self.repositories.setdefault(repository, {})[revision] = files
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A client may hang up as soon as it has a header."""
+
+
+def _commit(revision):
+    return hashlib.sha1(revision.encode()).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/([^/]+)()/?", path)
+        match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        if hub.status or not match:
+            return self._reply(hub.status or 404)
+        repository, revision, name = map(unquote, match.groups())
+        if repository not in hub.repositories:
+            return self._reply(401, {"X-Error-Code": "RepoNotFound"})
+        revisions = hub.repositories[repository]
+        revision = next((known for known in revisions if revision in (known, _commit(known))), None)
+        if revision is None:
+            return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
+        files = revisions[revision]
+        if listing:
+            entries = [{"type": "file", "path": key, "size": len(data), "oid": "0" * 40} for key, data in files.items()]
+            return self._reply(200, {}, json.dumps(entries).encode())
+        if repository in hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self._reply(401, {"X-Error-Code": "GatedRepo"})
+        if name not in files:
+            return self._reply(404, {"X-Error-Code": "EntryNotFound"})
+        return self._send_file(name, files[name], revision)
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def _send_file(self, name, data, revision):
+        headers = {"X-Repo-Commit": _commit(revision), "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        first, last = (int(wanted[1]), int(wanted[2] or len(data) - 1)) if wanted else (0, len(data) - 1)
+        if wanted:
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
+        dropped = self.command == "GET" and self.server.drops > 0
+        if self.command == "GET":
+            self.server.downloads.append((name, first))
+            self.server.drops -= dropped
+        self._reply(206 if wanted else 200, headers, data[first : last + 1], dropped)
+
+    def _reply(self, status, headers=None, body=b"", dropped=False):
+        self.send_response(status)
+        for key, text in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(key, str(text))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if dropped else body)
+
+    def log_message(self, *arguments):
+        pass
