@@ -22,28 +22,42 @@ _SIZES = {
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
+    "q_lora_rank": "attention.q_lora_rank",
+    "kv_lora_rank": "attention.kv_lora_rank",
+    "state_size": "ssm.state_size",
+    "conv_kernel": "ssm.conv_kernel",
 }
 
 
 def model_sizes(model: GgufModel) -> dict[str, int]:
     """The sizes that the file states. Of one that differs between layers, the largest."""
-    sizes = {}
-    for name, key in _SIZES.items():
-        values = np.asarray(model.metadata.get(f"{model.architecture}.{key}", 0))
-        if values.dtype.kind in "iu" and values.max(initial=0) > 0:
-            sizes[name] = int(values.max())
-    if "num_attention_heads" in sizes:
-        sizes.setdefault("num_key_value_heads", sizes["num_attention_heads"])
+    sizes = {name: size for name, key in _SIZES.items() if (size := _largest(model, key))}
+    if "num_hidden_layers" in sizes:  # llama.cpp counts the layers that draft further tokens, and does not run them.
+        sizes["num_hidden_layers"] -= _largest(model, "nextn_predict_layers")
+    if heads := sizes.get("num_attention_heads"):
+        sizes.setdefault("num_key_value_heads", heads)
+        sizes.setdefault("head_dim", sizes.get("hidden_size", 0) // heads)
+        if "kv_lora_rank" in sizes:  # Of latent attention, these two describe llama.cpp's cache and not the heads.
+            sizes["num_key_value_heads"] = heads
+            del sizes["head_dim"]
+    inner, ssm_heads = _largest(model, "ssm.inner_size"), _largest(model, "ssm.time_step_rank")
+    if inner and ssm_heads and _largest(model, "ssm.group_count") and "hidden_size" in sizes:
+        sizes |= {"ssm_heads": ssm_heads, "ssm_head_dim": inner // ssm_heads, "expand": inner // sizes["hidden_size"]}
     if embedding := model.tensors.get("token_embd.weight"):
         sizes["vocab_size"] = embedding.shape[0]
     return sizes
 
 
-def model_config(model: GgufModel, context_length: int | None, token_ids: dict[str, int | None]) -> dict[str, Any]:
-    renamed = tomllib.loads(Path(__file__).with_name("model_types.toml").read_text("utf-8"))
-    config: dict[str, Any] = {"model_type": renamed.get(model.architecture, model.architecture.replace("-", "_"))}
-    config |= model_sizes(model)
-    if context_length:
-        config["max_position_embeddings"] = context_length
-    # Other readers would fill in defaults of their own for these, so absent ones are written as null.
-    return config | token_ids
+def model_config(model: GgufModel, context_length: int, token_ids: dict[str, int | None]) -> dict[str, Any]:
+    names = tomllib.loads(Path(__file__).with_name("transformers_names.toml").read_text("utf-8"))
+    model_type = names["model_types"].get(model.architecture, model.architecture.replace("-", "_"))
+    spellings = names["sizes"] | names["sizes_by_model_type"].get(model_type, {})
+    sizes = model_sizes(model) | {"max_position_embeddings": context_length}
+    spelled = {spelling: size for name, size in sizes.items() for spelling in spellings.get(name, [name])}
+    # Other readers would fill in token ids of their own, so absent ones are written as null.
+    return {"model_type": model_type} | spelled | token_ids
+
+
+def _largest(model: GgufModel, key: str) -> int:
+    values = np.asarray(model.metadata.get(f"{model.architecture}.{key}", 0))
+    return int(values.max(initial=0)) if values.dtype.kind in "iu" else 0
