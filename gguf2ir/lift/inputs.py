@@ -108,8 +108,7 @@ def _possible_masks(window: int) -> Iterator[ops.Mask]:
 
 def _fits(mask: ops.Mask, values: np.ndarray, probe: Probe) -> bool:
     rows = values.reshape(-1, values.shape[-1])
-    has_cache = rows.shape[1] > len(probe.tokens)
-    keys = np.concatenate([np.array(probe.cached if has_cache else (), int), probe.positions])
+    keys = np.concatenate([np.array(probe.cached, int), probe.positions])
     if len(rows) != len(probe.tokens):
         return False
     for query, row in zip(probe.positions, rows, strict=True):

@@ -4,6 +4,7 @@ import ctypes
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import llama_cpp as ll
@@ -49,6 +50,8 @@ class Recorder:
             ll.llama_memory_clear(memory, False)
             for position in probe.cached:
                 self._plant(memory, position)
+        else:
+            probe = replace(probe, cached=())
         self._decode(probe.tokens, probe.start, _SEQUENCE)
         return self._read_graph(probe)
 

@@ -33,8 +33,9 @@ def build_mask(mask: ops.Mask, slopes: tuple[float, ...] | None, inputs: Inputs)
         visible = opset.bitwise_and(visible, opset.greater_equal(*chunks))
     if mask.window:
         visible = _within_window(mask, visible, key, query)
-    bias = floats(0) if slopes is None else _alibi(slopes, key, query)
-    return opset.select(visible, bias, floats(_HIDDEN))
+    if slopes is None:
+        return opset.select(visible, floats(0), floats(_HIDDEN))
+    return opset.select(opset.logical_not(visible), floats(_HIDDEN), _alibi(slopes, key, query))
 
 
 def _within_window(mask: ops.Mask, visible: Value, key: Value, query: Value) -> Value:

@@ -37,7 +37,9 @@ def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False,
         from examples.sample_model import quantize
 
         floats = path.with_suffix(".f32")
-        quantize(write_tiny_model(floats, kind, seed=seed, tied=tied, settings=settings, tensors=tensors), path, file_type)
+        quantize(
+            write_tiny_model(floats, kind, seed=seed, tied=tied, settings=settings, tensors=tensors), path, file_type
+        )
         floats.unlink()
         return path
     architecture = ARCHITECTURES[kind]

@@ -106,10 +106,24 @@ def _by_head(site: Site, transposed: bool) -> Node:
     return build.reshape(value, (geometry.sizes[1], value.size // geometry.sizes[1]))
 
 
+def _before_padding(view: Site) -> Node:
+    """With no cache, llama.cpp pads keys and values to whole blocks of tokens; the mask hides what it adds."""
+    pad = view.root
+    size, heads, cells, _ = pad.tensor.sizes
+    by_head = view.tensor.sizes[:3] == (size, cells, heads) and view.tensor.strides[1:3] == (size * heads, size)
+    if not by_head or pad.source(0).geometry.token_axis != 1 or any(pad.ints[:5] + pad.ints[6:]):
+        raise pad.refusal("it pads something other than the end of the tokens")
+    return pad.operand(0, (heads, size))
+
+
 def _all_tokens(site: Site, transposed: bool) -> Node:
     """What one token adds to these keys or values, as [heads, size]."""
     if site.op == "CONT" and site.source(0).op == "TRANSPOSE":
         return _all_tokens(site.source(0).source(0), not transposed)
+    if site.op == "CPY" and site.source(0).root.op == "PAD":
+        return _before_padding(site.source(0))
+    if site.root.op == "PAD":
+        return _before_padding(site)
     cache = site.root
     if cache.op != Leaf.CACHE:
         if site.lifter.subject.task == "text-generation":

@@ -91,6 +91,8 @@ def _expert_linear(op: ops.ExpertLinear, node: Node, context: Context) -> Value:
     context.notices.append(_ALL_EXPERTS_RUN)
     x, ids = context.spread(node)
     width = node.inputs[0].shape[-1]
-    every = transpose(_project(_for_each_expert(reshape(x, (-1, width)), op.count, width), context, op.stack), (1, 0, 2))
+    every = transpose(
+        _project(_for_each_expert(reshape(x, (-1, width)), op.count, width), context, op.stack), (1, 0, 2)
+    )
     choices = reshape(ids, (-1, node.inputs[1].size * width // node.inputs[0].size))
     return into_tokens(opset.gather(every, choices, ints(1), batch_dims=1), node, x)

@@ -1,15 +1,17 @@
-"""Rotary positions, in the half-split form that the plugins fuse and keep in full precision."""
+"""Rotary positions, in the half-split form that the plugins fuse."""
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
-import openvino as ov
 import openvino.opset13 as opset
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, lower_op
-from gguf2ir.lower.tensors import Value, cut, floats, ints, swap_heads_and_tokens, transpose, unsqueeze
+from gguf2ir.lower.tensors import Value, cut, floats, ints, swap_heads_and_tokens, unsqueeze
+
+_BASE, _DIGITS = 256, 3  # 16 million positions
 
 
 @lower_op.register
@@ -38,11 +40,31 @@ def _rotate(op: ops.Rope, x: Value, size: int, context: Context) -> Value:
 
 
 def _tables(op: ops.Rope, context: Context) -> list[Value]:
-    """Cosines and sines [B, 1, T, turned features]."""
-    positions = opset.convert(unsqueeze(context.inputs.positions, 1), ov.Type.f32)
-    angles = transpose(opset.matmul(floats(np.reshape(op.frequencies, (1, -1, 1))), positions, False, False), (0, 2, 1))
-    angles = opset.concat([angles, angles], -1)
-    tables = [opset.cos(angles), opset.sin(angles)]
-    if op.magnitude != 1:
-        tables = [opset.multiply(table, floats(op.magnitude, rank=3)) for table in tables]
-    return [unsqueeze(table, 1) for table in tables]
+    """Cosines and sines [B, 1, T, turned features].
+
+    Position times frequency is far off in the 16-bit floats of GPUs and NPUs. So each digit of the position looks up
+    its own turn, and the turns are composed.
+    """
+    turns = []
+    for place, digit in enumerate(context.once("digits of the position", lambda: _digits(context))):
+        angles = np.outer(np.arange(_BASE) * _BASE**place, op.frequencies)
+        magnitude = 1 if place else op.magnitude
+        turns.append([opset.gather(floats(magnitude * wave(angles)), digit, ints(0)) for wave in (np.cos, np.sin)])
+    return [unsqueeze(opset.concat([table, table], -1), 1) for table in reduce(_compose, turns)]
+
+
+def _digits(context: Context) -> list[Value]:
+    rest, base, digits = context.inputs.positions, ints([[_BASE]]), []
+    for _ in range(_DIGITS - 1):
+        higher = opset.divide(rest, base)
+        digits.append(opset.subtract(rest, opset.multiply(higher, base)))
+        rest = higher
+    return [*digits, rest]
+
+
+def _compose(first: list[Value], second: list[Value]) -> list[Value]:
+    (cos_a, sin_a), (cos_b, sin_b) = first, second
+    return [
+        opset.subtract(opset.multiply(cos_a, cos_b), opset.multiply(sin_a, sin_b)),
+        opset.add(opset.multiply(sin_a, cos_b), opset.multiply(cos_a, sin_b)),
+    ]
