@@ -36,8 +36,11 @@ def token_roles(session: "Session") -> TokenRoles:
     def known(token: int) -> int | None:
         return token if token in ids else None
 
+    attributes = np.zeros(len(ids), np.int32)
+    if ll.llama_vocab_type(vocab) != ll.LLAMA_VOCAB_TYPE_NONE:  # Such a model has ids without tokens.
+        attributes[:] = list(map(ll.llama_vocab_get_attr, repeat(vocab), ids))
     return TokenRoles(
-        attributes=np.fromiter(map(ll.llama_vocab_get_attr, repeat(vocab), ids), np.int32, len(ids)),
+        attributes=attributes,
         end_of_generation=tuple(compress(ids, map(ll.llama_vocab_is_eog, repeat(vocab), ids))),
         bos=known(ll.llama_vocab_bos(vocab)),
         eos=known(ll.llama_vocab_eos(vocab)),
@@ -49,8 +52,10 @@ def token_roles(session: "Session") -> TokenRoles:
     )
 
 
-def tokenize(session: "Session", texts: Sequence[str], add_special: bool = False) -> list[list[int]]:
-    """The ids of each text. Control tokens in a text are recognised, as in a chat prompt."""
+def tokenize(
+    session: "Session", texts: Sequence[str], add_special: bool = False, parse_control: bool = True
+) -> list[list[int]]:
+    """The ids of each text. `parse_control` recognises the names of control tokens, as in a chat prompt."""
     import llama_cpp as ll
 
     rows = []
@@ -59,7 +64,7 @@ def tokenize(session: "Session", texts: Sequence[str], add_special: bool = False
         size = len(data) + 4
         while True:
             ids = (ll.llama_token * size)()
-            count = ll.llama_tokenize(session.vocab, data, len(data), ids, size, add_special, True)
+            count = ll.llama_tokenize(session.vocab, data, len(data), ids, size, add_special, parse_control)
             if count >= 0:
                 break
             size = -count

@@ -1,6 +1,9 @@
-"""Write every tokenizer file of an export, and check the result."""
+"""Write every tokenizer file of an export, and check the result.
 
-import json
+OpenVINO and transformers are imported late: the template's sandbox imports this package too.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +12,11 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import token_roles
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
-from gguf2ir.tokenizer.check import compare
-from gguf2ir.tokenizer.framing import GENERATION, framing_for
+from gguf2ir.tokenizer.chat.templates import write_templates
+from gguf2ir.tokenizer.framing import GENERATION, Framing, framing_for
 from gguf2ir.tokenizer.generation import generation_config
-from gguf2ir.tokenizer.huggingface import tokenizer_config, tokenizer_json
-from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save, tokenizer_model
-from gguf2ir.tokenizer.recipe import recipe_for
+from gguf2ir.tokenizer.huggingface import CONFIG_NAME, tokenizer_config, write_tokenizer_json
+from gguf2ir.tokenizer.recipe import Recipe, recipe_for
 from gguf2ir.tokenizer.vocabulary import Vocabulary
 
 
@@ -22,11 +24,14 @@ from gguf2ir.tokenizer.vocabulary import Vocabulary
 class TokenizerReport:
     """What the manifest records about the tokenizer."""
 
-    kind: str
+    kind: str  # "supplied" with --tokenizer
     pre_tokenizer: str | None
     bos_token_id: int | None
     eos_token_id: int | None
     pad_token_id: int
+    checked_texts: int
+    differing_texts: int
+    chat_templates: dict[str, str]  # by name: "unchanged", "rewritten" or "left out"
 
 
 def write_tokenizer(
@@ -40,23 +45,45 @@ def write_tokenizer(
     tokenizer: str | None = None,
     chat_template: Path | None = None,
 ) -> TokenizerReport:
+    """`tokenizer` and `chat_template` replace those of the file."""
+    from gguf2ir.tokenizer.check import Check, check_tokenizer
+    from gguf2ir.tokenizer.supplied import SuppliedTokenizer
+
     vocabulary = Vocabulary(model.metadata, llama.call(token_roles))
+    is_comparable = bool(vocabulary.tokens)
+    supplied = None if tokenizer is None else SuppliedTokenizer(tokenizer)
+    if supplied:
+        vocabulary = supplied.matched(vocabulary)
     context_length = context_length or model.integer(f"{model.architecture}.context_length")
-    recipe, framing = recipe_for(vocabulary), framing_for(vocabulary, task, context_length)
-    roles = vocabulary.roles
-    ids = {"bos_token_id": roles.bos, "eos_token_id": roles.eos, "pad_token_id": vocabulary.pad}
-    save(tokenizer_model(vocabulary, recipe, framing), folder / "openvino_tokenizer.xml", ids)
-    save(detokenizer_model(vocabulary, recipe), folder / "openvino_detokenizer.xml", ids)
-    (folder / "tokenizer.json").write_bytes(
-        json.dumps(tokenizer_json(vocabulary, recipe, framing), ensure_ascii=False).encode()
+    framing = framing_for(vocabulary, task, context_length)
+
+    with ThreadPoolExecutor(1) as pool:
+        templates = None
+        if task == GENERATION:
+            templates = pool.submit(write_templates, folder, vocabulary, chat_template, reporter)
+            config = generation_config(vocabulary, context_length, model.generation_overrides, reporter)
+            write_json(folder / "generation_config.json", config)
+        elif chat_template:
+            reporter.notice(f"The model's task is {task}, which has no use for --chat-template.")
+        if supplied:
+            recipe = None
+            supplied.write(folder, vocabulary, framing)
+        else:
+            _write_own(folder, vocabulary, recipe := recipe_for(vocabulary), framing)
+        check = check_tokenizer(folder, llama, vocabulary, recipe, framing, reporter) if is_comparable else Check(0, 0)
+    return TokenizerReport(
+        kind=recipe.kind.value if recipe else "supplied",
+        pre_tokenizer=recipe.pre_tokenizer if recipe else None,
+        **vocabulary.role_ids,  # type: ignore[arg-type]
+        checked_texts=check.texts,
+        differing_texts=check.differing,
+        chat_templates=templates.result() if templates else {},
     )
-    write_json(folder / "tokenizer_config.json", tokenizer_config(vocabulary, framing))
-    if task == GENERATION:
-        config = generation_config(vocabulary, context_length, model.generation_overrides, reporter)
-        write_json(folder / "generation_config.json", config)
-        if template := chat_template.read_bytes() if chat_template else model.text("tokenizer.chat_template").encode():
-            (folder / "chat_template.jinja").write_bytes(template)
-    found = compare(folder, llama, vocabulary, framing, recipe.strips_first_space)
-    for difference in (*found.encoding[:1], *found.decoding[:1], *found.tokenizer_json[:1]):
-        reporter.notice(f"The tokenizer differs from llama.cpp: {difference}.")
-    return TokenizerReport(recipe.kind.value, recipe.pre_tokenizer, roles.bos, roles.eos, vocabulary.pad)
+
+
+def _write_own(folder: Path, vocabulary: Vocabulary, recipe: Recipe, framing: Framing) -> None:
+    from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models, tokenizer_model
+
+    save_models(tokenizer_model(vocabulary, recipe, framing), detokenizer_model(vocabulary, recipe), folder, vocabulary)
+    write_tokenizer_json(folder, vocabulary, recipe, framing)
+    write_json(folder / CONFIG_NAME, tokenizer_config(vocabulary, framing))

@@ -1,8 +1,10 @@
 """What goes around a text for a task: special tokens, padding and the length limit."""
 
+import re
 from dataclasses import dataclass
 
-from gguf2ir.tokenizer.vocabulary import Vocabulary
+from gguf2ir.errors import SourceError
+from gguf2ir.tokenizer.vocabulary import Kind, Vocabulary
 
 GENERATION, RERANK = "text-generation", "rerank"
 
@@ -17,15 +19,40 @@ class Framing:
     after_pair: list[int]
     pad_right: bool
     max_length: int | None
-    pair_template: str | None = None
+    takes_pairs: bool = False
+    pair_template: list[str] | None = None  # Its parts, among them "{query}" and "{document}".
+
+    @property
+    def parses_control(self) -> bool:
+        """llama.cpp's server takes the name of a control token in a query or a document as plain text."""
+        return not self.takes_pairs or self.pair_template is not None
 
 
 def framing_for(vocabulary: Vocabulary, task: str, max_length: int | None) -> Framing:
-    before, after = vocabulary.frame
-    if task != RERANK:
-        return Framing(before, after, after, after, task != GENERATION, max_length)
-    if template := vocabulary.metadata.get("tokenizer.chat_template.rerank"):
-        return Framing([], [], [], [], True, max_length, template)
-    before, between, after_pair = vocabulary.pair_frame
+    roles = vocabulary.roles
+    if task == RERANK:
+        return _pair_framing(vocabulary, max_length)
+    if vocabulary.kind is Kind.WORDPIECE:  # llama.cpp ignores the flags for this kind.
+        before, after = _token(roles.bos, "BOS"), _token(roles.sep, "separator")
+    else:
+        before, after = _token(roles.bos, "BOS", roles.add_bos), _token(roles.eos, "EOS", roles.add_eos)
+    return Framing(before, after, after, after, pad_right=task != GENERATION, max_length=max_length)
+
+
+def _pair_framing(vocabulary: Vocabulary, max_length: int | None) -> Framing:
+    """A query and a document as llama.cpp's server joins them."""
+    if template := vocabulary.templates.get("rerank"):
+        return Framing([], [], [], [], True, max_length, True, re.split("({query}|{document})", template))
+    roles = vocabulary.roles
+    end = _token(roles.sep if roles.eos is None else roles.eos, "EOS", roles.add_eos)
+    between = end + _token(roles.sep, "separator", roles.add_sep)
     # GenAI makes a pair by appending to the form of a single text.
-    return Framing(before, after if between[: len(after)] == after else [], between, after_pair, True, max_length)
+    return Framing(_token(roles.bos, "BOS", roles.add_bos), between[:1], between, end, True, max_length, True)
+
+
+def _token(token: int | None, role: str, wanted: bool = True) -> list[int]:
+    if not wanted:
+        return []
+    if token is None:
+        raise SourceError(f"The vocabulary asks for a {role} token but does not name one; convert the model again.")
+    return [token]

@@ -1,11 +1,14 @@
 """tokenizer.json and tokenizer_config.json, for transformers and for servers."""
 
 import base64
+import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gguf2ir.tokenizer.framing import Framing
+from gguf2ir.tokenizer.merges import merges_from_scores
 from gguf2ir.tokenizer.patterns import code_points
 from gguf2ir.tokenizer.recipe import (
     CharacterMap,
@@ -21,15 +24,16 @@ from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Kind, Vocabulary
 
 Json = dict[str, Any]
 
+JSON_NAME, CONFIG_NAME = "tokenizer.json", "tokenizer_config.json"
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _SYLLABLES_PER_CONSONANT = 588
 
 
-def tokenizer_json(vocabulary: Vocabulary, recipe: Recipe, framing: Framing) -> Json:
+def write_tokenizer_json(folder: Path, vocabulary: Vocabulary, recipe: Recipe, framing: Framing) -> None:
     tokens = wordpiece_spelling(vocabulary) if recipe.kind is Kind.WORDPIECE else vocabulary.tokens
     normalizers = [step for normalizer in recipe.normalizers for step in _normalizers(normalizer)]
     pre_tokenizers = _pre_tokenizers(recipe)
-    return {
+    document = {
         "version": "1.0",
         "truncation": None,
         "padding": None,
@@ -51,6 +55,8 @@ def tokenizer_json(vocabulary: Vocabulary, recipe: Recipe, framing: Framing) -> 
         "decoder": _decoder(recipe),
         "model": _model(tokens, vocabulary, recipe),
     }
+    text = json.dumps(document, ensure_ascii=False, check_circular=False, separators=(",", ":"))
+    (folder / JSON_NAME).write_bytes(text.encode())
 
 
 def tokenizer_config(vocabulary: Vocabulary, framing: Framing) -> Json:
@@ -143,6 +149,7 @@ def _model(tokens: list[str], vocabulary: Vocabulary, recipe: Recipe) -> Json:
             "vocab": {token: number for number, token in enumerate(tokens)},
         }
     is_bpe = recipe.kind is Kind.BPE
+    merges = recipe.merges if is_bpe else merges_from_scores(vocabulary)
     return {
         "type": "BPE",
         "unk_token": tokens[unknown] if recipe.has_unknown_token or not is_bpe else None,
@@ -150,24 +157,12 @@ def _model(tokens: list[str], vocabulary: Vocabulary, recipe: Recipe) -> Json:
         "byte_fallback": not recipe.byte_level and not recipe.has_unknown_token,
         "ignore_merges": len(recipe.whole_words) == len(tokens),
         "vocab": vocabulary.ids,
-        "merges": list(zip(recipe.merges.left, recipe.merges.right, strict=True))
-        if is_bpe
-        else _merges_from_scores(vocabulary),
+        "merges": _spelled(merges, tokens),
     }
 
 
-def _merges_from_scores(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """Every way to make a token from two others, best score first.
-
-    Between equal scores llama.cpp takes the leftmost pair, so a run of spaces grows from its start. Putting longer
-    tokens and longer left parts first has the same effect.
-    """
-    tokens, ids = vocabulary.tokens, vocabulary.ids
-    lengths = np.fromiter(map(len, tokens), np.int32, len(tokens))
-    ranked = map(tokens.__getitem__, np.lexsort((-lengths, -vocabulary.scores)).tolist())
-    return [
-        (token[:at], token[at:])
-        for token in ranked
-        for at in range(len(token) - 1, 0, -1)
-        if token[at:] in ids and token[:at] in ids
-    ]
+def _spelled(merges: np.ndarray, tokens: list[str]) -> list[Any]:
+    """A line of text is much faster to write and to read than a pair, but its parts can hold no space."""
+    parts = np.array(tokens, object)[merges[:, :2]]
+    lines = (parts[:, 0] + " " + parts[:, 1]).tolist()
+    return lines if "".join(lines).count(" ") == len(lines) else parts.tolist()

@@ -1,16 +1,18 @@
 """The steps that turn text into a vocabulary's tokens. The IR and tokenizer.json are both built from them."""
 
-import operator
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.tokenizer.merges import stored_merges
 from gguf2ir.tokenizer.patterns import SPACE, code_points
 from gguf2ir.tokenizer.pretokenizers import ANY_WORD, PRE_TOKENIZERS, Preparation, Spelling
-from gguf2ir.tokenizer.vocabulary import BYTE_ALPHABET, SPACE_MARK, Kind, Vocabulary
+from gguf2ir.tokenizer.vocabulary import BYTE_ALPHABET, KINDS, SPACE_MARK, Kind, Vocabulary
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,6 @@ class Split:
 Normalizer = Replace | Prepend | Fold | Compose | CharacterMap
 
 
-@dataclass(frozen=True)
-class Merges:
-    """Pairs in order of priority."""
-
-    left: list[str]
-    right: list[str]
-
-
 @dataclass
 class Recipe:
     """Special tokens are cut out first. The text between them is normalized, split, and given to the model."""
@@ -74,7 +68,7 @@ class Recipe:
     spelling: Spelling = Spelling.MARKED_SPACES
     marks_start: bool = False  # A space goes before the whole input, unless it starts with one or a special token.
     strips_first_space: bool = False  # In decoding.
-    merges: Merges = Merges([], [])
+    merges: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.int64))  # As merges.py gives them.
     whole_words: list[int] = field(default_factory=list)
     has_unknown_token: bool = False
 
@@ -91,22 +85,28 @@ _PREPARATIONS: dict[Preparation, list[Normalizer]] = {
     Preparation.DROP_JOINER_AFTER_BRACKET: [Replace(r"(?<=[\[<])\x{200C}", "")],
     Preparation.LOWER_AND_SQUEEZE: [Replace(f"[{SPACE}]+", " "), Replace("İ", "i\u0307"), Fold(lowercase=True)],
 }
-_ADVICE = "pass the model's Hugging Face tokenizer with --tokenizer DIR_OR_REPO"
+ADVICE = "pass the model's Hugging Face tokenizer with --tokenizer DIR_OR_REPO"
+
+
+def require_supported(metadata: Mapping[str, Any]) -> None:
+    """Refuse a GGUF whose tokenizer has no recipe."""
+    model_name = metadata.get("tokenizer.ggml.model", "none")
+    if model_name in ("none", "no_vocab"):
+        raise UnsupportedModelError(f"This GGUF has no vocabulary; {ADVICE}.")
+    if model_name not in KINDS:
+        raise UnsupportedModelError(f"gguf2ir cannot express a tokenizer of the kind {model_name!r}; {ADVICE}.")
+    if KINDS[model_name] is Kind.BPE and (name := _pre_tokenizer_name(metadata)) not in PRE_TOKENIZERS:
+        raise UnsupportedModelError(f"gguf2ir does not know the pre-tokenizer {name!r}; {ADVICE}.")
 
 
 def recipe_for(vocabulary: Vocabulary) -> Recipe:
-    match vocabulary.kind:
-        case Kind.BPE:
-            return _bpe(vocabulary)
-        case Kind.SENTENCEPIECE:
-            return _sentencepiece(vocabulary)
-        case Kind.WORDPIECE:
-            return _wordpiece(vocabulary)
-        case Kind.UNIGRAM:
-            return _unigram(vocabulary)
-    if not vocabulary.tokens:
-        raise UnsupportedModelError(f"This GGUF has no vocabulary; {_ADVICE}.")
-    raise UnsupportedModelError(f"gguf2ir cannot express a tokenizer of the kind {vocabulary.model_name!r}; {_ADVICE}.")
+    require_supported(vocabulary.metadata)
+    makers = {Kind.BPE: _bpe, Kind.SENTENCEPIECE: _sentencepiece, Kind.WORDPIECE: _wordpiece, Kind.UNIGRAM: _unigram}
+    return makers[KINDS[vocabulary.model_name]](vocabulary)
+
+
+def _pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:
+    return "gemma4" if metadata["tokenizer.ggml.model"] == "gemma4" else metadata.get("tokenizer.ggml.pre") or "default"
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> Recipe:
@@ -140,9 +140,7 @@ def _unigram(vocabulary: Vocabulary) -> Recipe:
 
 
 def _bpe(vocabulary: Vocabulary) -> Recipe:
-    name = "gemma4" if vocabulary.model_name == "gemma4" else vocabulary.setting("pre") or "default"
-    if name not in PRE_TOKENIZERS:
-        raise UnsupportedModelError(f"gguf2ir does not know the pre-tokenizer {name!r}; {_ADVICE}.")
+    name = _pre_tokenizer_name(vocabulary.metadata)
     pre = PRE_TOKENIZERS[name]
     marks_start = vocabulary.setting("metaspace_prepend_scheme") == "first"
     recipe = Recipe(
@@ -153,7 +151,7 @@ def _bpe(vocabulary: Vocabulary) -> Recipe:
         spelling=pre.spelling,
         marks_start=marks_start,
         strips_first_space=marks_start or bool(vocabulary.setting("add_space_prefix", False)),
-        merges=_usable_merges(vocabulary),
+        merges=stored_merges(vocabulary),
         has_unknown_token=pre.has_unknown_token,
     )
     recipe.normalizers += _PREPARATIONS[pre.preparation]
@@ -170,27 +168,6 @@ def _bpe(vocabulary: Vocabulary) -> Recipe:
     elif pre.whole_words:
         recipe.whole_words = list(compress(ids, map(re.compile(pre.whole_words).fullmatch, vocabulary.tokens)))
     return recipe
-
-
-def _usable_merges(vocabulary: Vocabulary) -> Merges:
-    """The merges that can happen and give a token. Both engines fail to load with any other."""
-    lines = list(dict.fromkeys(vocabulary.setting("merges", [])))
-    parts = " ".join(lines).split(" ")
-    if len(parts) == 2 * len(lines) and all(parts):
-        left, right = parts[::2], parts[1::2]
-    else:  # A part may begin with a space.
-        pairs = [(line[:at], line[at + 1 :]) for line in lines if (at := line.find(" ", 1)) > 0]
-        left, right = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-
-    characters = [token for token in vocabulary.tokens if len(token) == 1]
-    while True:
-        joined = list(map(operator.add, left, right))
-        reachable = {*characters, *joined}
-        if vocabulary.ids.keys() >= reachable and reachable.issuperset(left) and reachable.issuperset(right):
-            return Merges(left, right)
-        reachable &= vocabulary.ids.keys()
-        usable = [reachable.issuperset(merge) for merge in zip(left, right, joined, strict=True)]
-        left, right = list(compress(left, usable)), list(compress(right, usable))
 
 
 def _characters_without_token(vocabulary: Vocabulary) -> str:

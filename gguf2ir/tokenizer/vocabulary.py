@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from gguf2ir.errors import SourceError
 from gguf2ir.llama.vocabulary import TokenRoles
 
 SPACE_MARK = "▁"
@@ -49,7 +48,7 @@ class Attribute(IntFlag):
 HIDDEN = Attribute.CONTROL | Attribute.UNKNOWN
 SPECIAL = HIDDEN | Attribute.USER_DEFINED
 
-_KINDS = {
+KINDS = {
     "gpt2": Kind.BPE,
     "gemma4": Kind.BPE,
     "whitespace": Kind.BPE,
@@ -57,7 +56,8 @@ _KINDS = {
     "bert": Kind.WORDPIECE,
     "t5": Kind.UNIGRAM,
 }
-_DEFAULT_UNKNOWN = {Kind.SENTENCEPIECE: 0, Kind.WORDPIECE: 100, Kind.UNIGRAM: 2}
+_DEFAULT_UNKNOWN: dict[Kind | None, int] = {Kind.SENTENCEPIECE: 0, Kind.WORDPIECE: 100, Kind.UNIGRAM: 2}
+_TEMPLATE_KEY = "tokenizer.chat_template"
 _UNSPELLABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -77,7 +77,7 @@ class Vocabulary:
         self.metadata = metadata
         self.roles = roles
         self.model_name: str = self.setting("model", "none")
-        self.kind = _KINDS.get(self.model_name)
+        self.kind = KINDS.get(self.model_name)
         self.tokens = _spellable(self.setting("tokens", []))
 
     def setting(self, name: str, default: Any = None) -> Any:
@@ -89,6 +89,11 @@ class Vocabulary:
     @cached_property
     def ids(self) -> dict[str, int]:
         return dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Of each token, in characters."""
+        return np.fromiter(map(len, self.tokens), np.int32, len(self.tokens))
 
     @cached_property
     def scores(self) -> np.ndarray:
@@ -110,7 +115,7 @@ class Vocabulary:
 
     @property
     def unknown(self) -> int | None:
-        candidates = (self.setting("unknown_token_id"), self.kind and _DEFAULT_UNKNOWN.get(self.kind))
+        candidates = (self.setting("unknown_token_id"), _DEFAULT_UNKNOWN.get(self.kind))
         return next((int(token) for token in candidates if token is not None and token < len(self.tokens)), None)
 
     @property
@@ -121,19 +126,15 @@ class Vocabulary:
         return (hidden or self.having(HIDDEN) or named or [0])[0]
 
     @property
-    def frame(self) -> tuple[list[int], list[int]]:
-        """The tokens that go before and after a text when special tokens are added."""
-        roles = self.roles
-        if self.kind is Kind.WORDPIECE:
-            return _required(roles.bos, "BOS"), _required(roles.sep, "separator")
-        return _required(roles.bos, "BOS", roles.add_bos), _required(roles.eos, "EOS", roles.add_eos)
+    def role_ids(self) -> dict[str, int | None]:
+        return {"bos_token_id": self.roles.bos, "eos_token_id": self.roles.eos, "pad_token_id": self.pad}
 
-    @property
-    def pair_frame(self) -> tuple[list[int], list[int], list[int]]:
-        """The tokens that llama.cpp's server puts before, between and after a query and a document."""
-        roles = self.roles
-        end = _required(roles.sep if roles.eos is None else roles.eos, "EOS", roles.add_eos)
-        return _required(roles.bos, "BOS", roles.add_bos), end + _required(roles.sep, "separator", roles.add_sep), end
+    @cached_property
+    def templates(self) -> dict[str, str]:
+        """The chat templates by name. The unnamed one is "default"."""
+        keys = (key for key in self.metadata if key == _TEMPLATE_KEY or key.startswith(f"{_TEMPLATE_KEY}."))
+        texts = {key[len(_TEMPLATE_KEY) + 1 :] or "default": self.metadata[key] for key in keys}
+        return {name: text for name, text in texts.items() if isinstance(text, str) and text.strip()}
 
     def pieces(self, byte_level: bool) -> list[bytes]:
         """The bytes that each token stands for in decoded text."""
@@ -155,14 +156,6 @@ def _spellable(tokens: list[str]) -> list[str]:
         return tokens
     cut = (token.partition("\0")[0] for token in tokens)
     return [token if token and not _UNSPELLABLE.search(token) else f"[EMPTY_{i}]" for i, token in enumerate(cut)]
-
-
-def _required(token: int | None, role: str, wanted: bool = True) -> list[int]:
-    if not wanted:
-        return []
-    if token is None:
-        raise SourceError(f"The vocabulary asks for a {role} token but does not name one; convert the model again.")
-    return [token]
 
 
 def _without_space_marks(tokens: list[str]) -> list[bytes]:

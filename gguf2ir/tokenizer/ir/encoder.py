@@ -24,7 +24,7 @@ from gguf2ir.tokenizer.ir.ops import (
 )
 from gguf2ir.tokenizer.patterns import longest_of
 from gguf2ir.tokenizer.recipe import CharacterMap, Compose, Fold, Normalizer, Prepend, Recipe, Replace, Split
-from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Vocabulary
+from gguf2ir.tokenizer.vocabulary import SPACE_MARK, SpecialToken, Vocabulary
 
 _ASCII_SPACES = r"[\t-\r ]*"
 
@@ -47,9 +47,9 @@ class _Pieces:
         return self.first, self.stop, *self.texts, self.is_special
 
 
-def encode(texts: Strings, vocabulary: Vocabulary, recipe: Recipe) -> Rows:
+def encode(texts: Strings, vocabulary: Vocabulary, recipe: Recipe, specials: list[SpecialToken]) -> Rows:
     # Several ops go wrong when all texts are empty, so one more rides along until the end.
-    pieces = _cut_special_tokens(joined(texts, strings(["a"])), vocabulary, recipe)
+    pieces = _cut_special_tokens(joined(texts, strings(["a"])), specials, recipe)
     for normalizer in recipe.normalizers:
         pieces = replace(pieces, texts=_normalize(pieces, normalizer))
     for split in recipe.splits:
@@ -68,9 +68,9 @@ def encode(texts: Strings, vocabulary: Vocabulary, recipe: Recipe) -> Rows:
     return Rows(take(begins, but_last(pieces.first)), take(begins, but_last(pieces.stop)), ids)
 
 
-def _cut_special_tokens(texts: Strings, vocabulary: Vocabulary, recipe: Recipe) -> _Pieces:
+def _cut_special_tokens(texts: Strings, specials: list[SpecialToken], recipe: Recipe) -> _Pieces:
     by_stripping = defaultdict(list)
-    for token in vocabulary.special_tokens:
+    for token in specials:
         by_stripping[token.strip_left, token.strip_right].append(token.text)
     choices = [
         f"{_ASCII_SPACES * left}({longest_of(tokens)}){_ASCII_SPACES * right}"

@@ -1,8 +1,6 @@
 """Whole tokenizer models, in the shapes into which OpenVINO GenAI splices its options."""
 
 import json
-import re
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +22,6 @@ from gguf2ir.tokenizer.ir.ops import (
     length,
     named,
     replaced,
-    strings,
     take,
     text_input,
 )
@@ -42,7 +39,8 @@ def tokenizer_model(vocabulary: Vocabulary, recipe: Recipe, framing: Framing) ->
     else:
         inputs = [text_input("string_input_1"), text_input("string_input_2")]
         texts = _fill_in(framing.pair_template, *inputs)
-    rows = encode(texts, vocabulary, recipe)
+    specials = [token for token in vocabulary.special_tokens if framing.parses_control or not token.hidden]
+    rows = encode(texts, vocabulary, recipe, specials)
 
     truncates = op.read_value(op.constant(np.array(False)), "truncation", ov.Type.boolean, ov.PartialShape([]))
     room = min(framing.max_length or _UNLIMITED, _UNLIMITED) - len(framing.before) - len(framing.after)
@@ -62,19 +60,16 @@ def tokenizer_model(vocabulary: Vocabulary, recipe: Recipe, framing: Framing) ->
     model.add_sinks([op.assign(truncates, "truncation")])
     if framing.pair_template is None:
         pair = [*framing.before, _TEXT, *framing.between, _TEXT, *framing.after_pair]
-        forms = {
-            name: {"ids": form, "type_ids": [0] * len(form)} for name, form in (("single", single), ("pair", pair))
-        }
+        forms = {"single": {"ids": single}, "pair": {"ids": pair, "type_ids": [0] * len(pair)}}
         model.set_rt_info(json.dumps(forms), "processed_post_processor_template")
     return model
 
 
-def _fill_in(template: str, queries: ov.Node, documents: ov.Node) -> Strings:
+def _fill_in(parts: list[str], queries: ov.Node, documents: ov.Node) -> Strings:
     """The template with each pair put in. A lone query serves all documents; with no documents, it stands alone."""
-    parts = re.split("({query}|{document})", template)
     query_count, document_count = length(queries.output(0)), length(documents.output(0))
     given = Strings(*op.string_tensor_unpack(op.concat([queries, documents], 0)).outputs())
-    table = joined(strings([*parts, ""]), given)
+    table = joined(byte_strings(part.encode() for part in (*parts, "")), given)
 
     row = op.unsqueeze(counting(op.maximum(query_count, document_count)), integers(1))
     query = op.add(op.minimum(row, op.subtract(query_count, integers(1))), integers(len(parts) + 1))
@@ -102,15 +97,16 @@ def detokenizer_model(vocabulary: Vocabulary, recipe: Recipe) -> ov.Model:
     return ov.Model([named(op.string_tensor_pack(*texts), "string_output")], [ids], "detokenizer")
 
 
-def save(model: ov.Model, path: Path, facts: Mapping[str, int | str | None]) -> None:
-    """Write a tokenizer or detokenizer. GenAI takes `facts` from the model in preference to any other file."""
-    model.set_rt_info(openvino_tokenizers.__version__, "openvino_tokenizers_version")
-    for name, value in facts.items():
-        if value is not None:
-            model.set_rt_info(value, name)
-    for number, node in enumerate(model.get_ordered_ops()):  # OpenVINO's own names count all nodes of the process.
-        node.friendly_name = f"{node.get_type_name()}_{number}"
-    for number, port in enumerate(model.inputs):
-        if port.get_any_name().startswith("Parameter_"):
-            port.set_names({f"input_{number}"})
-    ov.save_model(model, path, compress_to_fp16=False)
+def save_models(tokenizer: ov.Model, detokenizer: ov.Model, folder: Path, vocabulary: Vocabulary) -> None:
+    facts = {"openvino_tokenizers_version": openvino_tokenizers.__version__, **vocabulary.role_ids}
+    for name, model in (("tokenizer", tokenizer), ("detokenizer", detokenizer)):
+        for key, value in facts.items():  # GenAI prefers these to what any other file says.
+            if value is not None:
+                model.set_rt_info(value, key)
+        # OpenVINO's own names count all the nodes of the process, and the same input should give the same bytes.
+        for number, node in enumerate(model.get_ordered_ops()):
+            node.friendly_name = f"{node.get_type_name()}_{number}"
+        for number, port in enumerate(model.inputs):
+            if port.get_any_name().startswith("Parameter_"):
+                port.set_names({f"input_{number}"})
+        ov.save_model(model, folder / f"openvino_{name}.xml", compress_to_fp16=False)

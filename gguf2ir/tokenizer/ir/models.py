@@ -1,8 +1,9 @@
 """The step that turns each piece of text into ids, one function for each kind of vocabulary."""
 
-import operator
 import struct
 
+import numpy as np
+import openvino as ov
 import openvino.opset15 as op
 
 from gguf2ir.tokenizer.ir.ops import (
@@ -14,9 +15,11 @@ from gguf2ir.tokenizer.ir.ops import (
     extension,
     integers,
     length,
+    packed,
     strings,
     take,
 )
+from gguf2ir.tokenizer.merges import reachable_tokens
 from gguf2ir.tokenizer.recipe import Recipe, wordpiece_spelling
 from gguf2ir.tokenizer.vocabulary import BYTE_TOKENS, Attribute, Kind, Vocabulary
 
@@ -43,12 +46,13 @@ _BPE_OPTIONS = {"unk_token": "(there is no unknown token)", "cache_capacity": 20
 _WORDPIECE_OPTIONS = {"suffix_indicator": "##", "max_bytes_per_word": 2**31 - 1}
 
 
-def _bpe_tables(vocabulary: Vocabulary, recipe: Recipe) -> list[object]:
+def _bpe_tables(vocabulary: Vocabulary, recipe: Recipe) -> list[ov.Output]:
     # The op starts from the longest tokens that no merge makes, where BPE starts from characters. So it sees no others.
-    merges = recipe.merges
-    merged = set(map(operator.add, merges.left, merges.right))
-    tokens = (token if len(token) == 1 or token in merged else "" for token in vocabulary.tokens)
-    tables: list[object] = [*strings(tokens), *strings(merges.left), *strings(merges.right)]
+    begins, ends, text = packed(vocabulary.tokens)
+    data, merges = blob(text), recipe.merges
+    tables = [integers(begins), integers(np.where(reachable_tokens(vocabulary, merges), ends, begins)), data]
+    for part in (merges[:, 0], merges[:, 1]):
+        tables += [integers(begins[part]), integers(ends[part]), data]
 
     # Lone bytes match where no character does. The op's own byte fallback would also match the text "<0x41>".
     fallback = {}

@@ -55,8 +55,16 @@ def byte_strings(values: Iterable[bytes]) -> Strings:
     return Strings(integers(ends - lengths), integers(ends), blob(b"".join(values)))
 
 
+def packed(values: Iterable[str]) -> tuple[np.ndarray, np.ndarray, bytes]:
+    """The begins, ends and data of strings that hold no NUL."""
+    data = "\0".join((*values, "")).encode()
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0)
+    return np.concatenate(([0], ends + 1))[:-1], ends, data
+
+
 def strings(values: Iterable[str]) -> Strings:
-    return byte_strings(map(str.encode, values))
+    begins, ends, data = packed(values)
+    return Strings(integers(begins), integers(ends), blob(data))
 
 
 def length(vector: ov.Output) -> ov.Output:

@@ -1,0 +1,86 @@
+"""The conversations on which a chat template is proved."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """A template whose output lacks one of `must_show` has no place for that, and GenAI then makes one."""
+
+    feature: str
+    messages: list[Json]
+    must_show: tuple[str, ...]
+    tools: list[Json] | None = None
+    variables: Json = field(default_factory=dict)
+    add_generation_prompt: bool = True
+
+
+def _tool(name: str, description: str, properties: Json, required: list[str]) -> Json:
+    parameters = {"type": "object", "properties": properties, "required": required}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def _tool_turns(calls: dict[str, Json], as_text: bool) -> list[Json]:
+    request: Json = {"role": "assistant", "content": "", "tool_calls": []}
+    results = []
+    for number, (name, arguments) in enumerate(calls.items()):
+        function = {"name": name, "arguments": json.dumps(arguments) if as_text else arguments}
+        request["tool_calls"].append({"id": f"call0000{number}", "type": "function", "function": function})
+        results.append({"role": "tool", "tool_call_id": f"call0000{number}", "name": name, "content": "18 °C, dry"})
+    return [request, *results]
+
+
+_SYSTEM = {"role": "system", "content": "Be brief.\nUse 'metric' units. "}
+_QUESTION = {"role": "user", "content": ' How warm is it in "Zürich" <today>?\n'}
+_ANSWER = {"role": "assistant", "content": "Mild, I'd say.\n\nTake a coat 🧥"}
+_FOLLOW_UP = {"role": "user", "content": "And in 東京?"}
+_THOUGHT_INSIDE = _ANSWER | {"content": "<think>\nIt is spring.\n</think>\n\nMild."}
+_THOUGHT_APART = _ANSWER | dict.fromkeys(("reasoning_content", "thinking"), "It is spring.")
+_TURNS = [_QUESTION, _ANSWER, _FOLLOW_UP]
+
+_WEATHER_PARAMETERS = {
+    "city": {"type": "string", "description": 'Its name, such as "Zürich".'},
+    "unit": {"type": "string", "description": "The scale.", "enum": ["celsius", "fahrenheit"], "default": "celsius"},
+    "hours": {"type": "array", "description": "When.", "items": {"type": "integer"}},
+    "margin": {"type": "number", "description": "In degrees.", "default": 0.5},
+    "windChill": {"type": "boolean", "description": "Whether to allow for wind."},
+    "area": {"type": "object", "description": "Where.", "properties": {"km": {"type": "integer"}}, "required": ["km"]},
+}
+_TOOLS = [
+    _tool("get_weather", "Look up a city's weather.\nIt may be <1 h old.", _WEATHER_PARAMETERS, ["city"]),
+    _tool("get_time", "The time now.", {}, []),
+]
+_ONE_CALL = {"get_weather": {"city": "Bern", "hours": [9, 12], "margin": 1.5, "windChill": True, "area": {"km": 5}}}
+_TWO_CALLS = {"get_weather": {"city": "Genève", "unit": None}, "get_time": {}}
+
+PLAIN_CHAT, TOOL_CALLS = "a plain chat", "tool calls"
+_ASKED, _BRIEFED, _CALLED = ("How warm",), ("How warm", "Be brief"), ("Bern", "18 °C")
+
+CONVERSATIONS = (
+    Conversation(PLAIN_CHAT, [_QUESTION], _ASKED),
+    Conversation("several turns", _TURNS, _ASKED),
+    Conversation("several turns", [*_TURNS, _ANSWER], _ASKED, add_generation_prompt=False),
+    Conversation("a system prompt", [_SYSTEM, _QUESTION], _BRIEFED),
+    Conversation("a system prompt", [_SYSTEM, *_TURNS], _BRIEFED),
+    *(
+        Conversation(f"thinking {state}", messages, _ASKED, variables={"enable_thinking": on, "thinking": on})
+        for state, on in (("on", True), ("off", False))
+        for messages in ([_QUESTION], [_QUESTION, _THOUGHT_INSIDE, _FOLLOW_UP, _THOUGHT_APART, _QUESTION])
+    ),
+    Conversation("tools", [_QUESTION], ("get_time",), _TOOLS),
+    Conversation("tools", [_SYSTEM, *_TURNS], ("get_time", *_BRIEFED), _TOOLS),
+)
+
+
+def tool_conversations(arguments_as_text: bool) -> tuple[Conversation, ...]:
+    """Most templates take a call's arguments as an object, and a few as JSON text."""
+    one, two = (_tool_turns(calls, arguments_as_text) for calls in (_ONE_CALL, _TWO_CALLS))
+    return (
+        Conversation(TOOL_CALLS, [_QUESTION, *one], _CALLED),
+        Conversation(TOOL_CALLS, [_QUESTION, *one], ("get_time", *_CALLED), _TOOLS),
+        Conversation(TOOL_CALLS, [_QUESTION, *one, _ANSWER, _FOLLOW_UP, *two], ("The time now", *_CALLED), _TOOLS),
+    )

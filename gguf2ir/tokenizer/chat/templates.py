@@ -1,0 +1,108 @@
+"""Choose a model's chat templates, have each proved, and write them."""
+
+import json
+import re
+from pathlib import Path
+
+from gguf2ir.errors import OptionError
+from gguf2ir.progress import Reporter
+from gguf2ir.tokenizer.chat.conversations import PLAIN_CHAT
+from gguf2ir.tokenizer.chat.sandbox import Request, RunawayError, Verdict, prove_in_sandbox
+from gguf2ir.tokenizer.vocabulary import Vocabulary
+
+_DEFAULT = "default"
+_ADVICE = "pass another with --chat-template FILE"
+# llama.cpp takes the word "chatml" for this format.
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_templates(
+    folder: Path, vocabulary: Vocabulary, replacement: Path | None, reporter: Reporter
+) -> dict[str, str]:
+    """Returns what became of each template."""
+    templates = dict(vocabulary.templates)
+    if replacement:
+        templates[_DEFAULT] = _read(replacement)
+    elif templates.get(_DEFAULT, "chatml") == "chatml" and "tool_use" in templates:  # As llama.cpp does.
+        templates[_DEFAULT] = templates["tool_use"]
+    elif templates.get(_DEFAULT) == "chatml":
+        templates[_DEFAULT] = _CHATML
+    elif _DEFAULT not in templates:
+        reporter.notice(
+            "The GGUF has no chat template, so a prompt is continued as plain text. If the model is made for chat, "
+            "pass its template with --chat-template FILE."
+        )
+
+    roles = vocabulary.roles
+    named = {"bos_token": roles.bos, "eos_token": roles.eos, "pad_token": vocabulary.pad}
+    tokens = {name: "" if token is None else vocabulary.tokens[token] for name, token in named.items()}
+    add_bos = roles.add_bos and vocabulary.special_text(roles.bos) is not None
+    if templates and roles.add_bos and not add_bos:
+        reporter.notice("The BOS token is not a control token, so no text stands for it and chat prompts will lack it.")
+
+    outcomes = {}
+    for name, source in templates.items():
+        request = Request(re.sub("\r\n?", "\n", source), tokens, add_bos)  # Jinja2 does this, and minja does not.
+        form = _proved_form(request, name, replacement if name == _DEFAULT else None, reporter)
+        outcomes[name] = "left out" if form is None else "unchanged" if form == request.source else "rewritten"
+        if form is not None:
+            _write(_path(folder, name), form)
+        if name == _DEFAULT and form != request.source:
+            _write(folder / "chat_template.original.jinja", source)
+    return outcomes
+
+
+def _proved_form(request: Request, name: str, file: Path | None, reporter: Reporter) -> str | None:
+    subject = "The chat template" if name == _DEFAULT else f"The chat template {name[:40]!r}"
+    try:
+        verdict = prove_in_sandbox(request)
+    except RunawayError as error:
+        verdict = Verdict(request.source, unusable=f"it {error}")
+    if verdict.unusable:
+        if file:
+            raise OptionError(f"{file} is not a usable Jinja chat template: {verdict.unusable}.")
+        reporter.notice(f"{subject} was left out ({verdict.unusable}); {_ADVICE}.")
+        return None
+    # Other templates serve special tasks, and take inputs that only their authors know.
+    if name in (_DEFAULT, "tool_use") and (problem := _problem(verdict)):
+        reporter.notice(f"{subject} {problem}.")
+    return verdict.source
+
+
+def _problem(verdict: Verdict) -> str | None:
+    if verdict.unproved:
+        return f"could not be checked, since even Jinja2 makes no prompt from a plain chat with it ({verdict.unproved})"
+    if not verdict.failures:
+        return None
+    features = PLAIN_CHAT if PLAIN_CHAT in verdict.failures else " or ".join(verdict.failures)
+    cause = next(iter(verdict.failures.values()))
+    return f"does not render in OpenVINO GenAI as in Jinja2 with {features} ({cause}); if you need that, {_ADVICE}"
+
+
+def _read(path: Path) -> str:
+    """A .json file holds the template under "chat_template", as tokenizer_config.json does."""
+    try:
+        text = path.read_text("utf-8-sig")
+        template = json.loads(text)["chat_template"] if path.suffix.lower() == ".json" else text
+        return template if isinstance(template, str) else {x["name"]: x["template"] for x in template}[_DEFAULT]
+    except UnicodeDecodeError as error:
+        raise OptionError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
+    except OSError as error:
+        raise OptionError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, LookupError, TypeError) as error:
+        raise OptionError(f'{path} is not JSON with a default "chat_template"; give the .jinja file.') from error
+
+
+def _path(folder: Path, name: str) -> Path:
+    """Where transformers looks. The name comes from the file, so only harmless characters are kept."""
+    if name == _DEFAULT:
+        return folder / "chat_template.jinja"
+    return folder / "additional_chat_templates" / f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:100]}.jinja"
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(text.encode())

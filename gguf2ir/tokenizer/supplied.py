@@ -1,0 +1,99 @@
+"""A Hugging Face tokenizer in place of the GGUF's own. Only this module uses transformers, which is slow to import."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gguf2ir.errors import OptionError
+from gguf2ir.llama.vocabulary import TokenRoles
+from gguf2ir.tokenizer.framing import Framing
+from gguf2ir.tokenizer.ir.graphs import save_models
+from gguf2ir.tokenizer.recipe import wordpiece_spelling
+from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Attribute, Kind, Vocabulary
+
+_ADVICE = "give the tokenizer of the model that this GGUF was made from"
+
+
+class SuppliedTokenizer:
+    def __init__(self, name: str) -> None:
+        logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
+        from transformers import AutoTokenizer
+
+        self._name = name
+        path = Path(name).expanduser()
+        place = path.parent if path.is_file() else path if path.is_dir() else name
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        except Exception as error:  # transformers lets through whatever its parsers and clients raise.
+            raise OptionError(
+                f"Cannot load a tokenizer from {name} ({_first_line(error)}); "
+                "give a folder or a Hub repository that has tokenizer.json."
+            ) from error
+
+    def matched(self, own: Vocabulary) -> Vocabulary:
+        """The vocabulary to go by: the GGUF's, if it has one. Each id must mean the same in both."""
+        theirs = {number: text for text, number in self._tokenizer.get_vocab().items()}
+        size = len(own.roles.attributes)
+        added = self._tokenizer.added_tokens_decoder
+        if beyond := [number for number in theirs if number >= size > 0 and number not in added]:
+            raise OptionError(f"{self._name} has {max(beyond) + 1:,} tokens and the model {size:,}; {_ADVICE}.")
+        if not own.tokens:
+            return self._vocabulary(own, [theirs.get(number, "") for number in range(size or max(theirs) + 1)])
+
+        spellings = wordpiece_spelling(own) if own.kind is Kind.WORDPIECE else own.tokens
+        in_use = own.having(Attribute.NORMAL | Attribute.BYTE | Attribute.CONTROL)
+        for number in sorted({*in_use, *(number for number in theirs if number < size)}):
+            text = theirs.get(number)
+            # llama.cpp's converter writes the spaces in an added token plainly.
+            if text is None or {text, text.replace(SPACE_MARK, " ")}.isdisjoint(
+                (own.tokens[number], spellings[number])
+            ):
+                found = "missing" if text is None else repr(text)
+                raise OptionError(
+                    f"The vocabulary of {self._name} does not match the model's: token {number} is {found} there and "
+                    f"{own.tokens[number]!r} in the GGUF; {_ADVICE}."
+                )
+        return own
+
+    def write(self, folder: Path, vocabulary: Vocabulary, framing: Framing) -> None:
+        from openvino_tokenizers import convert_tokenizer
+
+        tokenizer = self._tokenizer
+        tokenizer.chat_template = None  # The GGUF's template is written separately.
+        tokenizer.padding_side = "right" if framing.pad_right else "left"
+        tokenizer.model_max_length = framing.max_length or tokenizer.model_max_length
+        for role, token in (("bos", vocabulary.roles.bos), ("eos", vocabulary.roles.eos), ("pad", vocabulary.pad)):
+            if text := vocabulary.special_text(token):
+                setattr(tokenizer, f"{role}_token", text)
+        try:
+            encoder, decoder = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
+        except Exception as error:  # It has no error type of its own.
+            raise OptionError(f"openvino-tokenizers cannot convert {self._name} ({_first_line(error)}).") from error
+        save_models(encoder, decoder, folder, vocabulary)
+        tokenizer.save_pretrained(folder)
+
+    def _vocabulary(self, own: Vocabulary, tokens: list[str]) -> Vocabulary:
+        """This tokenizer as llama.cpp would describe it."""
+        tokenizer = self._tokenizer
+        attributes = np.full(len(tokens), Attribute.NORMAL.value)
+        for number, token in tokenizer.added_tokens_decoder.items():
+            attributes[number : number + 1] = Attribute.CONTROL if token.special else Attribute.USER_DEFINED
+        bos, eos, frame = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.encode("")
+        roles = TokenRoles(
+            attributes,
+            end_of_generation=() if eos is None else (eos,),
+            bos=bos,
+            eos=eos,
+            sep=tokenizer.sep_token_id,
+            pad=tokenizer.pad_token_id,
+            add_bos=frame[:1] == [bos],
+            add_eos=frame[-1:] == [eos],
+            add_sep=False,
+        )
+        return Vocabulary({**own.metadata, "tokenizer.ggml.tokens": tokens}, roles)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(" .:")
