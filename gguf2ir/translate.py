@@ -1,8 +1,6 @@
 """From a loaded GGUF model to its graph, and on to an OpenVINO model."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import openvino as ov
 
@@ -16,10 +14,8 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.lower.backends import Backend, Support
 from gguf2ir.lower.lowering import lower
 from gguf2ir.source import GgufModel
+from gguf2ir.tasks import detect_task, stated_pooling, task_notices
 from gguf2ir.weights import WeightStore, profile_for_device
-
-_POOLINGS: dict[int, Pooling] = {1: "MEAN", 2: "CLS", 3: "LAST_TOKEN"}
-_RANKING = 4
 
 
 @dataclass(frozen=True)
@@ -43,8 +39,8 @@ def translate(
     subject = _subject(store, llama, context_length)
     graph = lift(subject)
     lowered = lower(graph, store)
-    pooling = _POOLINGS.get(subject.settings.get("pooling_type", 0)) if graph.task == "embedding" else None
-    notices = _context_notices(subject, context_length) + lowered.notices
+    pooling = stated_pooling(model) if graph.task == "embedding" else None
+    notices = task_notices(model, graph.task) + _context_notices(subject, context_length) + lowered.notices
     return Translation(lowered.model, graph, graph.task, pooling, subject.context_length, lowered.backends, notices)
 
 
@@ -53,7 +49,7 @@ def _subject(store: WeightStore, llama: LlamaProcess, context_length: int | None
     window, vocabulary_size = llama.call(tracing.window_and_vocabulary_size)
     prefix = f"{model.architecture}."
     settings = {key.removeprefix(prefix): model.metadata[key] for key in model.metadata if key.startswith(prefix)}
-    task = _task(model, settings)
+    task = detect_task(model, llama)
     trained = settings["context_length"]
     natural = settings.get(ORIGINAL_CONTEXT, trained) if LONG_FACTORS in model.tensors else trained
     return Subject(
@@ -64,15 +60,8 @@ def _subject(store: WeightStore, llama: LlamaProcess, context_length: int | None
         settings=settings,
         weight_shapes={name: tensor.shape for name, tensor in model.tensors.items()},
         read_weight=store.values,
-        record=lambda probes: llama.call(tracing.record, probes, frozenset(model.tensors), task != "text-generation"),
+        record=lambda probes: llama.call(tracing.record, probes, frozenset(model.tensors), task),
     )
-
-
-def _task(model: GgufModel, settings: Mapping[str, Any]) -> Task:
-    pooling = settings.get("pooling_type")
-    if pooling == _RANKING or "cls.output.weight" in model.tensors:
-        return "rerank"
-    return "embedding" if pooling in _POOLINGS else "text-generation"
 
 
 def _context_notices(subject: Subject, asked: int | None) -> list[str]:

@@ -11,6 +11,7 @@ import llama_cpp as ll
 import numpy as np
 
 from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.graph.nodes import Task
 from gguf2ir.lift.traces import Leaf, Probe, Trace, TracedTensor
 from gguf2ir.llama import ggml
 from gguf2ir.llama.session import Session
@@ -32,14 +33,16 @@ class Recorder:
         self._context: Any = None
 
     @contextmanager
-    def opened(self, embeddings: bool) -> Iterator[None]:
+    def opened(self, task: Task) -> Iterator[None]:
         params = ll.llama_context_default_params()
         params.n_ctx = 256
         params.n_batch = params.n_ubatch = _BATCH_SIZE
         params.n_seq_max, params.kv_unified = 2, True
         params.n_threads = params.n_threads_batch = 1
         params.flash_attn_type = ll.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        params.embeddings = embeddings
+        params.embeddings = task != "text-generation"
+        if task == "rerank":  # Most rerankers state no pooling, and llama.cpp would leave their heads out.
+            params.pooling_type = ll.LLAMA_POOLING_TYPE_RANK
         params.cb_eval = self._callback
         with self._session.context(params) as self._context:
             yield

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from gguf2ir.graph.nodes import Task
 from gguf2ir.lift.traces import Probe, Trace
 
 if TYPE_CHECKING:
@@ -15,9 +16,15 @@ def window_and_vocabulary_size(session: "Session") -> tuple[int, int]:
     return ll.llama_model_n_swa(session.model), ll.llama_vocab_n_tokens(session.vocab)
 
 
-def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str], embeddings: bool) -> list[Trace]:
+def is_diffusion(session: "Session") -> bool:
+    import llama_cpp as ll
+
+    return bool(ll.llama_model_is_diffusion(session.model))
+
+
+def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str], task: Task) -> list[Trace]:
     from gguf2ir.llama.recorder import Recorder
 
     recorder = Recorder(session, weights)
-    with recorder.opened(embeddings):
+    with recorder.opened(task):
         return [recorder.record(probe) for probe in probes]

@@ -10,7 +10,8 @@ from gguf2ir.graph.nodes import Graph
 from gguf2ir.lower import rules  # noqa: F401  (registers them)
 from gguf2ir.lower.backends import Backend, Support
 from gguf2ir.lower.context import Context, lower_op
-from gguf2ir.lower.tensors import folded, reshape
+from gguf2ir.lower.rules.indexing import pooled
+from gguf2ir.lower.tensors import Value, folded, ints, reshape, unsqueeze
 from gguf2ir.weights import WeightStore
 
 
@@ -34,8 +35,7 @@ def lower(graph: Graph, store: WeightStore) -> Lowered:
         is_computed_constant = not node.per_token and not isinstance(node.op, ops.Constant)
         context.values[node] = folded(value) if is_computed_constant else value
 
-    output = context.values[graph.output]
-    result = opset.result(reshape(output, (0, 1)) if graph.task == "rerank" else output)
+    result = opset.result(_output(graph, context))
     result.output(0).set_names({"last_hidden_state" if graph.task == "embedding" else "logits"})
     model = ov.Model([result], context.sinks, [*context.inputs.parameters, *store.placeholders])
     store.finish(model)
@@ -44,3 +44,13 @@ def lower(graph: Graph, store: WeightStore) -> Lowered:
         context.backends.exclude("npu", "the model has no attention layer")
     backends = context.backends.support if context.inputs.stateful else {}
     return Lowered(model, backends, list(dict.fromkeys(context.notices)))
+
+
+def _output(graph: Graph, context: Context) -> Value:
+    output, inputs = context.values[graph.output], context.inputs
+    if graph.task == "rerank":
+        return reshape(output, (0, 1))
+    if graph.task == "embedding":  # The pipeline takes slot 0 for the first token, even if it pads on the left.
+        is_padding = unsqueeze(opset.equal(inputs.attention_mask, ints([[0]])), 2)
+        return opset.select(is_padding, pooled(output, "CLS", inputs), output)
+    return output

@@ -54,11 +54,12 @@ def _is_affine_in(node: Node, source: Node) -> bool:
 
 
 def _relevance_logit(scores: Node) -> Node:
-    """llama.cpp's score is its first output. The pipeline applies a sigmoid, so a probability becomes a logit."""
-    places = build.places(scores.shape)
+    """The pipeline applies a sigmoid, so the probability of the first of two answers becomes a logit."""
     if isinstance(scores.op, ops.Softmax) and scores.size == 2:
-        relevant, other = (build.rearrange(scores.inputs[0], place) for place in places[:, None])
+        relevant, other = (build.rearrange(scores.inputs[0], place) for place in build.places(scores.shape)[:, None])
         return build.binary("sub", relevant, other)
-    if isinstance(scores.op, ops.Softmax):
-        raise UnsupportedModelError(f"This model has {scores.size} classes, and TextRerankPipeline takes one score.")
-    return build.rearrange(scores, places[:1])
+    if scores.size > 1:
+        raise UnsupportedModelError(
+            f"This model sorts texts into {scores.size} classes, and TextRerankPipeline takes one score for each."
+        )
+    return scores

@@ -6,6 +6,7 @@ import openvino.opset13 as opset
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, axis_of, leading, lower_op
+from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.tensors import Value, cut, ints, repeat_to, unsqueeze
 
 
@@ -34,12 +35,15 @@ def _put(op: ops.Put, node: Node, context: Context) -> Value:
 
 @lower_op.register
 def _pool(op: ops.Pool, node: Node, context: Context) -> Value:
-    """A weighted sum of the tokens, so that padding may lie on either side."""
-    inputs = context.inputs
+    return pooled(context.shaped(node.inputs[0], (node.size,)), op.kind, context.inputs)
+
+
+def pooled(x: Value, kind: ops.Pooling, inputs: Inputs) -> Value:
+    """[B, T, n] -> [B, 1, n]: a weighted sum of the tokens, so that padding may lie on either side."""
     chosen = inputs.attention_mask
-    if op.kind != "MEAN":
-        wanted = ints([[1]]) if op.kind == "CLS" else cut(inputs.tokens_so_far, 1, -1)
+    if kind != "MEAN":
+        wanted = ints([[1]]) if kind == "CLS" else cut(inputs.tokens_so_far, 1, -1)
         chosen = opset.select(opset.equal(inputs.tokens_so_far, wanted), chosen, ints([[0]]))
     weights = opset.convert(unsqueeze(chosen, 1), ov.Type.f32)
     weights = opset.divide(weights, opset.reduce_sum(weights, ints([2]), keep_dims=True))
-    return opset.matmul(weights, context.shaped(node.inputs[0], (node.size,)), False, False)
+    return opset.matmul(weights, x, False, False)
