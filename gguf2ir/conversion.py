@@ -69,6 +69,12 @@ class Conversion:
         return [asdict(each) | {"shape": list(each.shape), "roles": list(each.roles)} for each in self.plan().tensors]
 
 
+def bytes_beside_weights(model: GgufModel) -> int:
+    """About what the graph takes, and the tokenizer's files, which hold the vocabulary several times over."""
+    metadata_bytes = sum(map(len, model.header.spans.values()))
+    return 8000 * len(model.tensors) + 5 * metadata_bytes // 2 + 250_000
+
+
 def plan_conversion(model: GgufModel, llama: LlamaProcess, settings: Settings, reporter: Reporter) -> Conversion:
     from gguf2ir.translate import translate
     from gguf2ir.weights import Adapter, WeightStore, adapter_deltas

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gguf2ir.conversion import Conversion, plan_conversion
+from gguf2ir.conversion import Conversion, bytes_beside_weights, plan_conversion
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.config import CONFIG_NAME, model_config
 from gguf2ir.folder.manifest import MODEL_NAME, describe_source, write_json, write_manifest
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 
     from gguf2ir.tokenizer import TokenizerReport
 
-# Room for the graph and the tokenizer files, which hold the vocabulary several times over.
-_BYTES_PER_TENSOR, _COPIES_OF_METADATA, _SPARE_BYTES = 16_000, 6, 2**20
 _USUAL_NAMES = (MODEL_NAME, "openvino_model.bin", CONFIG_NAME, "generation_config.json", "tokenizer.json")
 
 
@@ -109,19 +107,24 @@ class _Export:
     chat_template: Path | None
 
     def write_tokenizer_only(self, context_length: int | None) -> ExportResult:
-        self.staging.require_room(self._bytes_beside_weights())
+        self._require_room(weight_bytes=0)
         report = self._write_tokenizer("text-generation", context_length)
         return self._finish({}, {"tokenizer": asdict(report)})
 
     def write_model(self, settings: Settings, verify: bool) -> ExportResult:
+        from gguf2ir.tokenizer import require_supported
+
         conversion = plan_conversion(self.model, self.llama, settings, self.reporter)
+        if self.tokenizer is None:
+            require_supported(self.model.metadata)  # before the weights are written, not after
         translation, folder = conversion.translation, self.staging.folder
-        self.staging.require_room(conversion.store.plan().total_bytes + self._bytes_beside_weights())
+        self._require_room(conversion.store.plan().total_bytes)
         with ThreadPoolExecutor(1) as pool:
             tokenizer = pool.submit(self._write_tokenizer, translation.task, translation.context_length)
             if settings.quality != "fast":
                 tokenizer.result()  # Its refusal should not wait for an hour of calibration.
-            conversion.store.save(translation.model, folder / MODEL_NAME, self.reporter, conversion.calibration())
+            calibration = conversion.calibration()
+            conversion.store.save(translation.model, folder / MODEL_NAME, self.reporter, calibration)
         report = tokenizer.result()
         token_ids = {name: getattr(report, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         write_json(folder / CONFIG_NAME, model_config(self.model, translation.context_length, token_ids))
@@ -154,9 +157,8 @@ class _Export:
     def _verify(self, conversion: Conversion) -> dict[str, Any] | None:
         return None
 
-    def _bytes_beside_weights(self) -> int:
-        metadata_bytes = len(self.model.header.metadata_span)
-        return _BYTES_PER_TENSOR * len(self.model.tensors) + _COPIES_OF_METADATA * metadata_bytes + _SPARE_BYTES
+    def _require_room(self, weight_bytes: int) -> None:
+        self.staging.require_room(weight_bytes + 2 * bytes_beside_weights(self.model))  # twice, as it is an estimate
 
     def _finish(self, facts: dict[str, Any], details: dict[str, Any]) -> ExportResult:
         """Write the manifest. `facts` go into the result too, and `details` do not."""

@@ -1,10 +1,10 @@
-"""`inspect`: what an export would do, found by doing all of it but the weights and the tokenizer."""
+"""`inspect`: what an export would do, found by doing all of it but the writing."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from gguf2ir.conversion import plan_conversion
+from gguf2ir.conversion import bytes_beside_weights, plan_conversion
 from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.folder.config import model_sizes
 from gguf2ir.loading import load_source
@@ -32,7 +32,11 @@ def inspect(
             chosen_device, chosen_profile = settings.target(reporter)
             facts = _describe(model) | {"device": chosen_device, "profile": chosen_profile.name}
             conversion = plan_conversion(model, llama, settings, reporter)
-            facts |= conversion.facts() | {"size_bytes": conversion.plan().total_bytes, "tensors": conversion.tensors()}
+            from gguf2ir.tokenizer import require_supported
+
+            require_supported(model.metadata)
+            size = conversion.plan().total_bytes + bytes_beside_weights(model)
+            facts |= conversion.facts() | {"size_bytes": size, "tensors": conversion.tensors()}
     except (SourceError, UnsupportedModelError) as error:
         if not facts:
             raise

@@ -12,6 +12,7 @@ from gguf2ir.installation import check_installation
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel, bundle, ollama, resolve
+from gguf2ir.source.copying import copy_model, is_misaligned
 
 if TYPE_CHECKING:
     from gguf2ir.folder.staging import Staging
@@ -39,15 +40,17 @@ def load_source(
         )
         if staging:
             staging.keep(model.paths)
-        is_bundle = bundle.is_bundle(model)
+        is_bundle = False
         if not vocab_only:
             if not model.tensors:
                 raise SourceError(f"{model.origin} has a vocabulary and no weights; export it with --tokenizer-only.")
             bundle.require_known_settings(model)
-            if is_bundle:
+            tensors = bundle.text_tensors(model, reporter)
+            is_bundle = len(tensors) < len(model.tensors)
+            if is_bundle or is_misaligned(model):
                 if staging:
-                    staging.require_room(sum(tensor.nbytes for tensor in bundle.text_tensors(model)))
-                model = stack.enter_context(bundle.text_model(model, scratch / "text.gguf", reporter, preview=preview))
+                    staging.require_room(sum(tensor.nbytes for tensor in tensors))
+                model = stack.enter_context(copy_model(model, tensors, scratch / "copy", reporter, preview=preview))
         reporter.progress("Loading the model")
         llama = stack.enter_context(LlamaProcess(model.paths, vocab_only=vocab_only))
         if is_bundle or model.origin.startswith(ollama.PREFIX):

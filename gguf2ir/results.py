@@ -48,7 +48,7 @@ class Inspection:
     task: str | None = None
     pooling: str | None = None
     context_length: int | None = None
-    size_bytes: int | None = None  # of the exported weights
+    size_bytes: int | None = None  # of the whole folder; an estimate
     bits_per_weight: float | None = None
     tensors: list[dict[str, Any]] = field(default_factory=list)  # what becomes of each, as in the manifest
     backends: dict[str, dict[str, Any]] = field(default_factory=dict)

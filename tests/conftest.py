@@ -20,6 +20,20 @@ def sample():
 
 
 @pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory):
+    """A two-layer Llama with noise for weights. Tests must not change it."""
+    from tests.support.tiny_models import write_tiny_model
+
+    return write_tiny_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf", file_type="Q8_0")
+
+
+@pytest.fixture(scope="session")
+def tiny_export(tiny_gguf, tmp_path_factory):
+    """The folder that `tiny_gguf` gives for the CPU. Tests must not change it."""
+    return gguf2ir.export(tiny_gguf, tmp_path_factory.mktemp("tiny-export")).output
+
+
+@pytest.fixture(scope="session")
 def exported(sample, tmp_path_factory):
     """`exported("Q4_0", "NPU")` is a folder with the sample exported for that device. Tests must not change it."""
 

@@ -10,10 +10,12 @@ from typing import Any
 
 import click
 
-from gguf2ir.cli.terminal import echo
+from gguf2ir.cli.terminal import ProgressDisplay, echo
 from gguf2ir.devices import parse_device
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.manifest import read_manifest
+from gguf2ir.installation import check_installation
+from gguf2ir.progress import Progress
 
 
 @click.command("chat", short_help="Talk with an exported model.")
@@ -58,6 +60,8 @@ def chat_command(
                 conversation.answer(line)
             except KeyboardInterrupt:
                 echo("Stopped.", err=True)
+            except OptionError as error:
+                echo(f"{error} If the conversation has grown too long, /clear starts afresh.", err=True)
 
 
 class _Conversation:
@@ -119,8 +123,6 @@ def _load_pipeline(folder: Path, device: str | None, properties: dict[str, Any])
     if manifest.get("task") != "text-generation":
         content = f"a model for the task {manifest['task']!r}" if manifest.get("task") else "only a tokenizer"
         raise OutputError(f"{folder} holds {content}, which cannot chat; export a chat model.")
-    from gguf2ir.installation import check_installation
-
     check_installation()
     import openvino as ov
     import openvino_genai as genai
@@ -137,7 +139,9 @@ def _load_pipeline(folder: Path, device: str | None, properties: dict[str, Any])
             echo(f"OpenVINO finds no {wanted}, so the model runs on the CPU.", err=True)
             wanted = "CPU"
     try:
-        return genai.LLMPipeline(folder, wanted, **properties)
+        with ProgressDisplay() as display:
+            display(Progress(f"Compiling the model for the {wanted}"))
+            return genai.LLMPipeline(folder, wanted, **properties)
     except RuntimeError as error:
         raise OutputError(f"OpenVINO cannot load {folder} on the {wanted}: {_last_line(error)}.") from error
 

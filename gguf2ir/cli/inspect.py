@@ -74,7 +74,8 @@ def _echo_plan(inspection: Inspection) -> None:
     verdict = "will export" if inspection.exportable else "will not export"
     echo(f"It {verdict} for the {inspection.device}, with the profile {inspection.profile}")
     if inspection.size_bytes is not None:
-        echo_row("Weights", f"{format_bytes(inspection.size_bytes)}, {inspection.bits_per_weight:.2f} bits per weight")
+        size = format_bytes(inspection.size_bytes)
+        echo_row("Size", f"about {size}, {inspection.bits_per_weight:.2f} bits per weight")
         groups = defaultdict(list)
         for tensor in inspection.tensors:
             remarks = ", exact" * tensor["exact"] + " (fall-back)" * bool(tensor["fallback"])

@@ -93,10 +93,9 @@ class Metadata(Mapping[str, Any]):
 @dataclass(frozen=True)
 class Header:
     version: int
-    alignment: int
     metadata: Metadata
     tensors: dict[str, TensorInfo]
-    metadata_span: range  # where in the file the keys and their values lie
+    spans: dict[str, range]  # where in the file each key lies, with its value
 
 
 class UnfinishedHeaderError(SourceError):
@@ -120,17 +119,18 @@ class _Parser:
         tensor_count = self._count("tensors", MAX_TENSORS)
         key_count = self._count("metadata keys", MAX_KEYS)
         values: dict[str, Any] = {}
-        start = self._position
+        spans = {}
         for _ in range(key_count):
+            start = self._position
             key = self._string("bytes in a metadata key", MAX_KEY_BYTES)
             if key in values:
                 self._damaged(f"it has the key {key[:80]!r} twice")
             values[key] = self._value(key)
-        span = range(start, self._position)
+            spans[key] = range(start, self._position)
         alignment = values.get("general.alignment", DEFAULT_ALIGNMENT)
         if type(alignment) is not int or not 0 < alignment <= MAX_HEADER_BYTES or alignment.bit_count() != 1:
             self._damaged("general.alignment is not a sensible power of two")
-        return Header(version, alignment, Metadata(values), self._tensors(tensor_count, alignment), span)
+        return Header(version, Metadata(values), self._tensors(tensor_count, alignment), spans)
 
     def _version(self) -> int:
         if self._data[:4] != MAGIC:

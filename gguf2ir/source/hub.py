@@ -1,5 +1,6 @@
 """Models on the Hugging Face Hub. Tokens, the cache, retries and offline mode are huggingface_hub's."""
 
+import errno
 import io
 import re
 from collections.abc import Iterator
@@ -169,6 +170,8 @@ def _advice(error: BaseException, text: str, address: HubAddress, file: str) -> 
             return f"The Hub denies access to {repository}; check your token with `hf auth whoami`."
         case hub_errors.HfHubHTTPError():
             return f"The Hub answered with status {error.response.status_code} for {repository}; try again later."
+        case OSError(errno=errno.ENOSPC):
+            return f"The disk of the Hub's cache, {hub.constants.HF_HUB_CACHE}, is full; make room, or set HF_HOME."
     if not isinstance(error, _UNREACHABLE):
         return f"Cannot download {address.spell(file)} ({' '.join(str(error).split()).rstrip('.')})."
     if hub.is_offline_mode():

@@ -61,6 +61,12 @@ def contents(path):
         return dict(model.metadata), tensors
 
 
+def edited(path, metadata=None, tensors=None, version=3):
+    """The bytes of a file with some keys and tensors added or replaced, or left out where they are None."""
+    parts = (old | (new or {}) for old, new in zip(contents(path), (metadata, tensors), strict=True))
+    return gguf_bytes(*({key: item for key, item in part.items() if item is not None} for part in parts), version)
+
+
 def split_files(stem, metadata, tensors, count):
     """The parts that llama-gguf-split would write, by name."""
     names = list(tensors)
