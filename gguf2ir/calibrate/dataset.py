@@ -1,0 +1,106 @@
+"""Calibration text from the user's file: plain text, or JSON Lines."""
+
+import heapq
+import json
+import random
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gguf2ir.errors import OptionError
+
+Conversation = tuple[tuple[str, str], ...]  # (role, content)
+Passage = str | Conversation
+
+_JSON_LINES = (".jsonl", ".ndjson")
+_PASSAGE_CHARACTERS = 2000
+_KEPT_CHARACTERS = 400_000  # several times what any level uses, in any script
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+_FORMS = 'a string, or an object with "text", with "messages", or with other strings'
+
+
+def read_dataset(path: Path) -> list[Passage]:
+    """A seeded random choice of passages from all over the file, which may be larger than memory."""
+    if path.suffix.lower() == ".json":
+        raise OptionError(f"The dataset {path} must be text, or JSON Lines in a file named *.jsonl.")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            passages = _choose(_records(file, path) if path.suffix.lower() in _JSON_LINES else _passages(file))
+    except OSError as error:
+        raise OptionError(f"Cannot read the dataset {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise OptionError(f"The dataset {path} is not UTF-8 text; save it as UTF-8.") from error
+    if not passages:
+        raise OptionError(f"The dataset {path} holds no text.")
+    return passages
+
+
+def _choose(passages: Iterable[Passage]) -> list[Passage]:
+    lots = random.Random(0)
+    kept: list[tuple[float, int, int, Passage]] = []
+    total = 0
+    for index, passage in enumerate(passages):
+        size = len(passage) if isinstance(passage, str) else sum(len(content) for _, content in passage)
+        size = min(size, _PASSAGE_CHARACTERS)
+        heapq.heappush(kept, (lots.random(), index, size, passage))
+        total += size
+        while total > _KEPT_CHARACTERS:
+            total -= heapq.heappop(kept)[2]
+    return [passage for *_, passage in sorted(kept, reverse=True)]
+
+
+def _passages(lines: Iterable[str]) -> Iterator[str]:
+    """The text in pieces, which end at the end of a line unless that is very long."""
+    passage = ""
+    for line in lines:
+        for start in range(0, len(line), _PASSAGE_CHARACTERS):
+            passage = (passage + line[start : start + _PASSAGE_CHARACTERS]).lstrip()
+            if len(passage) >= _PASSAGE_CHARACTERS:
+                yield passage
+                passage = ""
+    if passage:
+        yield passage.rstrip()
+
+
+def _records(lines: Iterable[str], path: Path) -> Iterator[Passage]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            content = _content(json.loads(line))
+        except json.JSONDecodeError as error:
+            raise OptionError(f"Line {number} of the dataset {path} is not JSON: {error.msg}.") from error
+        if content is None:
+            raise OptionError(f"Line {number} of the dataset {path} holds no text; each line must be {_FORMS}.")
+        if isinstance(content, str):
+            yield from _passages([content])
+        elif content:
+            yield content
+
+
+def _content(record: Any) -> Passage | None:
+    if isinstance(record, str):
+        return record
+    if not isinstance(record, dict):
+        return None
+    if isinstance(turns := record.get("messages", record.get("conversations")), list):
+        return _conversation(turns)
+    if isinstance(record.get("text"), str):
+        return record["text"]
+    strings = [value for value in record.values() if isinstance(value, str)]
+    return "\n\n".join(strings) if strings else None
+
+
+def _conversation(turns: list[Any]) -> Conversation | None:
+    if not all(isinstance(turn, dict) for turn in turns):
+        return None
+    messages = []
+    for turn in turns:
+        role, content = str(turn.get("role", turn.get("from", "user"))), turn.get("content", turn.get("value"))
+        if isinstance(content, list):  # parts, of which some may be images
+            content = "".join(
+                part["text"] for part in content if isinstance(part, dict) and isinstance(part.get("text"), str)
+            )
+        if isinstance(content, str) and content.strip():
+            messages.append((_ROLES.get(role, role), content))
+    return tuple(messages)

@@ -1,0 +1,51 @@
+"""`--quality good`: scales that spare the columns with large activations."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gguf2ir.calibrate.grid import fit_grid
+from gguf2ir.calibrate.pieces import Rounded, matrix_count, pieces
+from gguf2ir.progress import Reporter
+from gguf2ir.source import GgufModel
+from gguf2ir.weights import Job
+
+# With fewer tokens a matrix is rounded plainly. With more, this many of an even spread are mixed in.
+MIN_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Importance:
+    """What the columns of a tensor were multiplied with."""
+
+    mean_squares: np.ndarray  # [matrices, columns]
+    tokens: np.ndarray  # [matrices]
+
+
+def trusted(mean_squares: np.ndarray, tokens: int) -> np.ndarray | None:
+    """The importance of each column, with a column that was quiet by chance still cared for. None if it is unknown."""
+    if tokens < MIN_TOKENS or not 0 < mean_squares.max() < np.inf:
+        return None
+    return mean_squares + mean_squares.mean() * np.float32(MIN_TOKENS / tokens)
+
+
+def round_by_importance(
+    model: GgufModel, jobs: Sequence[Job], importance: Mapping[str, Importance], reporter: Reporter
+) -> Iterator[Rounded]:
+    jobs = [job for job in jobs if job.matrix.tensor in importance]
+    done, total = 0, sum(math.prod(job.shape) for job in jobs)
+    for job in jobs:
+        rows, entry = job.read(model), importance[job.matrix.tensor]
+        if len(entry.tokens) != matrix_count(job):
+            continue
+        for matrix, (mean_squares, tokens) in enumerate(zip(entry.mean_squares, entry.tokens, strict=True)):
+            columns = trusted(mean_squares, tokens)
+            for start, stop in pieces(job, matrix):
+                reporter.progress("Fitting scales", done, total)
+                done += (stop - start) * rows.columns
+                if columns is not None:
+                    values = rows.values(start, stop)
+                    grid = fit_grid(values, columns, job.layout)
+                    yield job, start, grid.quantized(grid.nearest(values))
