@@ -70,6 +70,9 @@ class Context:
 
         A size of 0 is an axis that grows. The NPU pipeline finds states by these ids.
         """
+        zeros = opset.broadcast(floats(0), opset.concat([self.inputs.batch_size, ints(shape)], 0))
+        if not self.inputs.stateful:
+            return zeros, lambda present: None
         number = self.states[kind]
         self.states[kind] += 1
         info = VariableInfo()
@@ -80,7 +83,6 @@ class Context:
         else:
             info.variable_id = f"cache_params.past.{kind}.{number}cache_params.present.{kind}.{number}"
         variable = Variable(info)
-        zeros = opset.broadcast(floats(0), opset.concat([self.inputs.batch_size, ints(shape)], 0))
         past = opset.gather(opset.read_value(zeros, variable), self.inputs.beam_idx, ints(0))
         assign = opset.assign(past, variable)  # It can be made only from a node, and a Loop has several outputs.
         self.sinks.append(assign)

@@ -26,7 +26,7 @@ def _convolution(op: ops.CausalConv, node: Node, context: Context) -> Value:
     x, kernel = context.operands(node)
     channels, width = node.inputs[1].shape
     past, store = context.state("conv", (channels, width))
-    if context.store.profile.device == "NPU":
+    if context.inputs.stateful and context.store.profile.device == "NPU":
         context.backends.exclude("pa", "the convolutions are arranged for the NPU")
         history = opset.concat([past, transpose(x, (0, 2, 1))], -1)
         places = context.once((op, width), lambda: _places_without_gap(width, context))

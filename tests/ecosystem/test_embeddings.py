@@ -1,0 +1,74 @@
+"""Exports in TextEmbeddingPipeline, against llama.cpp."""
+
+import numpy as np
+import pytest
+from openvino_genai import TextEmbeddingPipeline
+
+import gguf2ir
+from tests.ecosystem.pooled import llama_embeddings
+from tests.support.sample_encoders import write_sample_encoder
+from tests.support.tiny_encoders import CLS, EMBEDDERS, LAST, MEAN, write_tiny_encoder
+
+POOLINGS = {MEAN: "MEAN", CLS: "CLS", LAST: "LAST_TOKEN"}
+TEXTS = ["the cat is on the mat, and the rat is in the hat.", "a", "what is the capital of france?"]
+REAL_TEXTS = [*TEXTS, "", "Ünïcode, 東京 and 🙂: 3.14!", "A longer passage about nothing in particular. " * 50]
+IN_F32 = {"INFERENCE_PRECISION_HINT": "f32"}
+
+
+def embed(folder, texts, pooling, properties=IN_F32, **options):
+    pooling_type = getattr(TextEmbeddingPipeline.PoolingType, POOLINGS[pooling])
+    config = TextEmbeddingPipeline.Config(pooling_type=pooling_type, normalize=False, **options)
+    return np.array(TextEmbeddingPipeline(folder, "CPU", config, **properties).embed_documents(texts))
+
+
+def relative_error(actual, expected):
+    return (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+
+
+def least_cosine(a, b):
+    return ((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min()
+
+
+@pytest.fixture(scope="module")
+def minilm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("minilm")
+    source = write_sample_encoder(folder / "model.gguf", "embedding")
+    return gguf2ir.export(source, folder / "out"), llama_embeddings(source, REAL_TEXTS, MEAN)
+
+
+def test_minilm_is_an_embedder_with_mean_pooling(minilm):
+    result, _ = minilm
+    assert (result.task, result.pooling, result.context_length, result.notices) == ("embedding", "MEAN", 512, [])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("properties", [IN_F32, {}], ids=["f32", "default-precision"])
+def test_minilm_matches_llama_cpp_in_a_padded_batch(minilm, side, properties):
+    result, expected = minilm
+    assert least_cosine(embed(result.output, REAL_TEXTS, MEAN, properties, padding_side=side), expected) >= 0.9999
+
+
+def test_minilm_matches_llama_cpp_with_the_static_shapes_that_an_npu_needs(minilm):
+    result, expected = minilm
+    actual = embed(result.output, TEXTS[:1], MEAN, batch_size=1, max_length=64, pad_to_max_length=True)
+    assert least_cosine(actual, expected[:1]) >= 0.9999
+
+
+def test_a_text_beyond_the_context_is_cut(minilm):
+    result, _ = minilm
+    too_long, fitting = embed(result.output, ["word " * 510 + "other " * 300, "word " * 510], MEAN)
+    np.testing.assert_allclose(too_long, fitting, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_each_kind_matches_llama_cpp_on_either_padding_side(name, tmp_path):
+    encoder = EMBEDDERS[name]
+    source = write_tiny_encoder(tmp_path / "model.gguf", encoder)
+    result = gguf2ir.export(source, tmp_path / "out", verify=False)
+    assert (result.task, result.pooling) == ("embedding", POOLINGS.get(encoder.pooling))
+    assert any("how to pool" in notice for notice in result.notices) == (encoder.pooling is None)
+    for pooling in [encoder.pooling] if encoder.pooling else [CLS, MEAN]:
+        expected = llama_embeddings(source, TEXTS, pooling)
+        for side in ("left", "right"):
+            # ggml looks GELU up in a table of 16-bit floats.
+            assert relative_error(embed(result.output, TEXTS, pooling, padding_side=side), expected) < 1e-3
