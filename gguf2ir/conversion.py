@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from gguf2ir.llama.adapters import load_adapters
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.settings import Settings
@@ -77,17 +76,15 @@ def bytes_beside_weights(model: GgufModel) -> int:
 
 def plan_conversion(model: GgufModel, llama: LlamaProcess, settings: Settings, reporter: Reporter) -> Conversion:
     from gguf2ir.translate import translate
-    from gguf2ir.weights import Adapter, WeightStore, adapter_deltas
+    from gguf2ir.weights import Adapter, WeightStore, merge_adapters
 
     device, profile = settings.target(reporter)
     adapters = (*map(Adapter, model.adapter_paths), *settings.adapters)
-    store = WeightStore(model, profile, adapter_deltas(model, adapters, reporter))
+    store = WeightStore(model, profile, merge_adapters(model, llama, adapters, reporter))
     reporter.progress("Translating the graph")
     translation = translate(model, llama, store, context_length=settings.context_length)
     for notice in translation.notices:
         reporter.notice(notice)
-    if adapters:  # From here on llama.cpp computes as the merged model does, for calibration and verification.
-        llama.call(load_adapters, [(str(adapter.path), adapter.scale) for adapter in adapters])
     npu = translation.backends.get("npu")
     if device.startswith("NPU") and npu and not npu.supported:
         reporter.notice("This model will not run on the NPU; load it on the CPU or GPU, or export it for one of them.")

@@ -2,11 +2,11 @@
 
 from gguf2ir.weights.calibration import Calibration, Job
 from gguf2ir.weights.layout import Layout
-from gguf2ir.weights.lora import Adapter, adapter_deltas, parse_adapter
+from gguf2ir.weights.lora import Adapter, merge_adapters, parse_adapter
 from gguf2ir.weights.matrix import Matrix, Role
 from gguf2ir.weights.plan import Plan, TensorPlan
 from gguf2ir.weights.profile import Profile, load_profile, profile_for_device, profile_names
-from gguf2ir.weights.quantize import Quantized, quantize, storable
+from gguf2ir.weights.quantize import Quantized, quantize, reciprocal, storable
 from gguf2ir.weights.rows import Rows
 from gguf2ir.weights.store import WeightStore
 
@@ -23,11 +23,12 @@ __all__ = [
     "Rows",
     "TensorPlan",
     "WeightStore",
-    "adapter_deltas",
     "load_profile",
+    "merge_adapters",
     "parse_adapter",
     "profile_for_device",
     "profile_names",
     "quantize",
+    "reciprocal",
     "storable",
 ]

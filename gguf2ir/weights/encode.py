@@ -12,8 +12,8 @@ from gguf2ir.weights.quantize import Quantized, quantize
 from gguf2ir.weights.rows import Rows
 
 _INFINITY_BITS = {"f16": 0x7C00, "bf16": 0x7F80}
-# Weights in a step, so that the arrays of one step stay in a core's cache.
-_STEP_AS_BYTES, _STEP_AS_FLOATS = 1 << 20, 1 << 17
+# Weights in a step: few enough to stay in the cache, and enough that threads seldom wait for the interpreter.
+_STEP_AS_BYTES, _STEP_AS_FLOATS = 1 << 21, 1 << 18
 
 
 class BeyondHalfError(Exception):

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gguf2ir.errors import OptionError
+from gguf2ir.llama.adapters import load_adapters
+from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel, open_gguf
 from gguf2ir.weights.rows import Delta, Rows
@@ -43,8 +45,23 @@ def parse_adapter(given: str | os.PathLike[str]) -> Adapter:
     return Adapter(path.absolute(), scale)
 
 
-def adapter_deltas(model: GgufModel, adapters: Sequence[Adapter], reporter: Reporter) -> dict[str, list[Delta]]:
-    """What the adapters add to each tensor. Refuses an adapter that was made for another model."""
+def merge_adapters(
+    model: GgufModel, llama: LlamaProcess, adapters: Sequence[Adapter], reporter: Reporter
+) -> dict[str, list[Delta]]:
+    """What the adapters add to each tensor. From here on `llama` applies them too, to calibrate and to verify."""
+    deltas = _deltas(model, adapters, reporter)
+    if not deltas:
+        return {}
+    adapted = llama.call(load_adapters, [(str(adapter.path), adapter.scale) for adapter in adapters])
+    if ignored := [target for target in deltas if target not in adapted]:
+        reporter.notice(
+            f"llama.cpp applies no adapter to {len(ignored)} of the {len(deltas)} adapted matrices, such as "
+            f"{ignored[0]}, so these are not merged either."
+        )
+    return {target: changes for target, changes in deltas.items() if target in adapted}
+
+
+def _deltas(model: GgufModel, adapters: Sequence[Adapter], reporter: Reporter) -> dict[str, list[Delta]]:
     deltas: dict[str, list[Delta]] = defaultdict(list)
     for adapter in adapters:
         file = open_gguf(adapter.path)

@@ -25,7 +25,7 @@ class Quantized:
 
 
 def quantize(values: np.ndarray, layout: Layout) -> Quantized:
-    """Codes for finite f32 `values` [rows, columns]. It is fastest on about 100,000 weights at a time."""
+    """Codes for finite f32 `values` [rows, columns]. It is fastest on about 250,000 weights at a time."""
     groups = values.reshape(-1, layout.group)
     zero_points = None
     if layout.symmetric:
@@ -52,7 +52,8 @@ def storable(scales: np.ndarray, layout: Layout) -> np.ndarray:
     return from_half(to_half(scales))
 
 
-def _reciprocal(scales: np.ndarray) -> np.ndarray:
+def reciprocal(scales: np.ndarray) -> np.ndarray:
+    """Zero for a scale of zero, so that its group's codes are too."""
     return np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) >= np.finfo(np.float32).tiny)
 
 
@@ -69,7 +70,7 @@ def _symmetric(groups: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndarr
     # With so few codes as int4 has, the scale's sign gives the largest weight the code -8, which has no positive twin.
     scales = np.where(most > -least, most, least) / low if layout.bits == 4 else np.maximum(most, -least) / high
     scales = storable(scales, layout)
-    codes = groups * _reciprocal(scales)[:, None]
+    codes = groups * reciprocal(scales)[:, None]
     np.rint(codes, out=codes)
     return codes.clip(low, high, out=codes).astype(np.int8), scales
 
@@ -84,8 +85,8 @@ def _asymmetric(groups: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndar
         scales = storable(scales, layout)
     else:
         scales = storable(scales, layout)
-        zero_points = np.rint(-least * _reciprocal(scales)).clip(0, top)
-    codes = across * _reciprocal(scales)
+        zero_points = np.rint(-least * reciprocal(scales)).clip(0, top)
+    codes = across * reciprocal(scales)
     np.rint(codes, out=codes)
     codes += zero_points
     return codes.clip(0, top, out=codes).astype(np.uint8).T.copy(), scales, zero_points
@@ -93,7 +94,7 @@ def _asymmetric(groups: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndar
 
 def _refit(across: np.ndarray, steps: np.ndarray, least: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
     """The best of a few grids for each column, each with an integer zero point and its least-squares scale."""
-    inverse = _reciprocal(steps)
+    inverse = reciprocal(steps)
     weights = across * inverse  # in steps of the grid that spans the group, so that no square can overflow
     centre = least * inverse + top / 2
     best_gain = np.full_like(steps, -1)

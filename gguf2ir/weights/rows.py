@@ -59,14 +59,14 @@ class Rows:
         traits = ggml.type_traits(self.info.type_id)
         assert traits is not None
         stored = self._model.tensor_bytes(self.info.name).reshape(self._stored_count, -1)
-        chosen = stored[start:stop] if self._order is None else stored[self._indices(start, stop)]
+        chosen = stored[start:stop] if self._order is None else stored[self.indices(start, stop)]
         return chosen.reshape(-1, traits.block_bytes)
 
     def values(self, start: int, stop: int) -> np.ndarray:
         """The rows as f32, which may be a read-only view of the file. They are all finite."""
         values = self.dequantize(self.blocks(start, stop)).reshape(-1, self.columns)
         for delta in self.deltas:
-            values = values + delta.rows(self._indices(start, stop))
+            values = values + delta.rows(self.indices(start, stop))
         self.peak(values)
         return values
 
@@ -97,12 +97,15 @@ class Rows:
             "Get it again, or choose another quantization."
         )
 
-    def _indices(self, start: int, stop: int) -> np.ndarray:
+    def indices(self, start: int, stop: int) -> np.ndarray:
+        """Where these rows lie in the tensor."""
         wanted = np.arange(start, min(stop, self.count))
         if self._order is None:
             return wanted
         matrix, row = np.divmod(wanted, self.height)
         return matrix * self._stored_height + self._order[row]
+
+    _indices = indices
 
 
 class InterleavedRows(Rows):

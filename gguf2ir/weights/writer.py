@@ -1,6 +1,5 @@
 """Stream packed weights to their places in the .bin file, on all cores, a few megabytes at a time."""
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 import openvino as ov
 
+from gguf2ir.cores import usable_cores
 from gguf2ir.progress import Reporter
 from gguf2ir.weights.bits import HALF_MIN_NORMAL
 from gguf2ir.weights.encode import BeyondHalfError, Encoded, encode, encode_quantized, step_rows
@@ -17,14 +17,12 @@ from gguf2ir.weights.quantize import Quantized
 from gguf2ir.weights.serialize import serialize
 from gguf2ir.weights.stored import Stored
 
-STAGE = "weights"
+_STAGE = "Writing the weights"
+# Each thread takes up to 20 MB, and this many outrun any disk.
+_MOST_THREADS = 24
 _ALIGNMENT = 64
 # Below this, f16 has so few values that a group's codes no longer use their range.
 _FAINT_SCALE = 2.0**-20
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _keep_scratch_memory() -> None:
@@ -147,11 +145,11 @@ class Writer:
             finally:
                 stopped.set()
 
-        self._reporter.progress(STAGE, self._done, self._total)
-        cores = usable_cores()
-        with ThreadPoolExecutor(cores, "gguf2ir-weights") as pool:
+        self._reporter.progress(_STAGE, self._done, self._total)
+        threads = min(usable_cores(), _MOST_THREADS)
+        with ThreadPoolExecutor(threads, "gguf2ir-weights") as pool:
             try:
-                for worker in [pool.submit(work) for _ in range(cores)]:
+                for worker in [pool.submit(work) for _ in range(threads)]:
                     worker.result()
             finally:
                 stopped.set()  # on Ctrl-C too
@@ -166,7 +164,7 @@ class Writer:
             slot.beyond_half = True
         with self._lock:
             self._done += (stop - start) * slot.stored.rows.columns
-            self._reporter.progress(STAGE, self._done, self._total)
+            self._reporter.progress(_STAGE, self._done, self._total)
 
     def _put(self, slot: _Slot, start: int, encoded: Encoded) -> None:
         with self._lock:

@@ -59,8 +59,10 @@ def test_groups_that_are_all_offset(tmp_path, type_name, profile, role):
 @pytest.mark.parametrize("profile", ["cpu", "cpu-fast", "gpu", "npu", "npu-fp16"])
 @pytest.mark.parametrize(
     ("type_name", "factor"),
-    [("F32", 1e-9), ("BF16", 1e-30), ("BF16", 1e30), ("F32", 1e7), ("Q8_0", 1e7), ("Q6_K", 1e7), ("Q4_K", 3e6)]
-    + [("Q6_K", 5e-3), ("Q4_K", 1e-3), ("Q4_0", 1e-5), ("MXFP4", 1e-12), ("MXFP4", 1e12)],
+    [
+        *[("F32", 1e-9), ("BF16", 1e-30), ("Q6_K", 5e-3), ("Q4_K", 1e-3), ("Q4_0", 1e-5), ("MXFP4", 1e-12)],
+        *[("F32", 1e7), ("BF16", 1e30), ("Q6_K", 1e7), ("Q4_K", 3e6), ("Q8_0", 1e7), ("MXFP4", 1e12)],
+    ],
 )
 def test_scales_beyond_f16_come_out_right(tmp_path, profile, type_name, factor):
     actual, expected, bound = exported(tmp_path, noise(*SHAPE) * factor, type_name, profile)
