@@ -26,6 +26,7 @@ class Context:
     def __init__(self, graph: Graph, store: WeightStore) -> None:
         self.store = store
         self.names = Names(graph, store.model.tensors)
+        self.readers = graph.count_readers()
         self.inputs = Inputs(stateful=graph.task == "text-generation")
         self.backends = Backends()
         self.notices: list[str] = []

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Node
+from gguf2ir.lower.row_order import matrices_in_doubt
 from gguf2ir.source.header import TensorInfo
 from gguf2ir.weights import Matrix, Role
 
@@ -36,6 +37,7 @@ _LAYER_TENSOR = re.compile(r"blk\.(\d+)\.(.+?)(\.weight)?")
 class Names:
     def __init__(self, graph: Graph, tensors: Mapping[str, TensorInfo]) -> None:
         self._tensors = tensors
+        self._in_doubt = matrices_in_doubt(graph)
         self.head = _head(graph.output) if graph.task == "text-generation" else None
 
     def matrix(self, rows: ops.Rows, role: Role | None = None) -> Matrix:
@@ -45,8 +47,9 @@ class Names:
         return Matrix(rows.tensor, role, rows.order)
 
     def module(self, tensor: str) -> str:
+        """Where an adapter might fit wrongly, the GGUF's own name: GenAI then warns that it left a tensor unused."""
         match = _LAYER_TENSOR.fullmatch(tensor)
-        if not match:
+        if not match or tensor in self._in_doubt:
             return tensor.removesuffix(".weight")
         layer, kind = match[1], match[2]
         down = self._tensors.get(f"blk.{layer}.ffn_down.weight")

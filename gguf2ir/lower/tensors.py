@@ -59,6 +59,18 @@ def repeat_to(value: Value, sizes: Value) -> Value:
     return opset.broadcast(value, sizes, broadcast_spec="BIDIRECTIONAL")
 
 
+def pick(data: Value, ids: Value, axis: int) -> Value:
+    """Gather along `axis`, with `ids` of the data's rank whose axes of size 1 stand for all.
+
+    Gather's own `batch_dims` would do, but the CPU plugin reads out of bounds with it when shapes are static.
+    """
+    sizes = [
+        1 if number == axis or size.is_dynamic else size.get_length()
+        for number, size in enumerate(output_of(data).get_partial_shape())
+    ]
+    return opset.gather_elements(data, repeat_to(ids, ints(sizes)), axis)
+
+
 def swap_heads_and_tokens(value: Value) -> Value:
     """Between [B, T, H, S] and [B, H, T, S]. Two swaps cancel, since the plugins' patterns allow nothing between."""
     node = output_of(value).get_node()

@@ -27,10 +27,10 @@ _SETTINGS = {
 }
 
 
-def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False, settings=None, tensors=None):
+def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False, repeat=1, settings=None, tensors=None):
     """Write a model of a kind in `ARCHITECTURES`, in any of llama-quantize's types, and return its path.
 
-    `settings` adds or replaces metadata, without the architecture's prefix. `tensors` adds or replaces tensors by
+    `repeat` multiplies the layers. `settings` adds or replaces metadata, without the architecture's prefix. `tensors` adds or replaces tensors by
     their whole names: an array, a shape to be filled, or None to leave the tensor out.
     """
     if file_type != "F32":
@@ -38,18 +38,19 @@ def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False,
 
         floats = path.with_suffix(".f32")
         quantize(
-            write_tiny_model(floats, kind, seed=seed, tied=tied, settings=settings, tensors=tensors), path, file_type
+            write_tiny_model(floats, kind, seed=seed, tied=tied, repeat=repeat, settings=settings, tensors=tensors), path, file_type
         )
         floats.unlink()
         return path
     architecture = ARCHITECTURES[kind]
     writer = gguf.GGUFWriter(path, kind)
-    writer.add_block_count(len(architecture.layers))
+    writer.add_block_count(len(architecture.layers) * repeat)
     for key, value in (_SETTINGS | architecture.settings | (settings or {})).items():
+        value = value * repeat if key == "attention.head_count_kv" and isinstance(value, list) else value
         value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{kind}.{key}", value, value_type)
     _add_vocabulary(writer)
-    for name, content in (_shapes(kind, tied) | (tensors or {})).items():
+    for name, content in (_shapes(kind, tied, repeat) | (tensors or {})).items():
         if content is not None:
             writer.add_tensor(name, _noise(name, content, seed) if isinstance(content, tuple) else content)
     writer.write_header_to_file()
@@ -59,11 +60,11 @@ def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False,
     return path
 
 
-def _shapes(kind, tied):
+def _shapes(kind, tied, repeat):
     architecture = ARCHITECTURES[kind]
     matrices = ["token_embd"] if tied or kind in _ALWAYS_TIED else ["token_embd", "output"]
     shapes = dict.fromkeys(matrices, (VOCABULARY, WIDTH)) | architecture.outer
-    for number, layer in enumerate(architecture.layers):
+    for number, layer in enumerate(architecture.layers * repeat):
         shapes |= {f"blk.{number}.{name}": shape for name, shape in layer.items()}
     bare = (".bias", "ssm_a", "ssm_d")
     return {name if name.endswith(bare) else f"{name}.weight": shape for name, shape in shapes.items()}

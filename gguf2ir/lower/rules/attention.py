@@ -1,5 +1,6 @@
 """Attention and its cache, in the chain of ops that the plugins fuse and that PagedAttention replaces."""
 
+import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
 from openvino.utils.node_factory import NodeFactory
@@ -47,7 +48,7 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     queries, cached, *sinks = context.operands(node)
     heads = node.shape[0]
     queries = swap_heads_and_tokens(queries)
-    keys, values = (_for_each_head(x, source, heads) for x, source in zip(cached, node.inputs[1].inputs, strict=True))
+    keys, values = _for_each_head(cached, node, context)
     mask = context.once((op.mask, op.slopes), lambda: build_mask(op.mask, op.slopes, context.inputs))
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in sinks]
     if op.softcap:
@@ -61,11 +62,22 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     return swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
 
 
-def _for_each_head(x: Value, source: Node, heads: int) -> Value:
-    groups, size = source.shape
-    if groups == heads:
-        return x
-    return reshape(repeat_to(unsqueeze(x, 2), ints((1, 1, heads // groups, 1, 1))), (0, heads, -1, size))
+def _for_each_head(cached: tuple[Value, Value], attention: Node, context: Context) -> list[Value]:
+    cache, heads = attention.inputs[1], attention.shape[0]
+    # The NPU pipeline runs like layers as one function, and fails if only some of them pass their cache on.
+    # Spelling one constant in three ways sets apart the layers that keep, lend and borrow a cache.
+    if context.readers[cache] > 1:
+        is_lender = context.once(cache, lambda: attention) is attention
+        axis = np.array(2 if is_lender else [2], np.int32)
+    elif cache.shape[0] < heads:
+        axis = np.array(2, np.int64)
+    else:
+        return list(cached)
+    repeats = (1, 1, heads // cache.shape[0], 1, 1)
+    return [
+        reshape(repeat_to(opset.unsqueeze(x, axis), ints(repeats)), (0, heads, -1, source.shape[1]))
+        for x, source in zip(cached, cache.inputs, strict=True)
+    ]
 
 
 def _tie_to_mask(queries: Value, context: Context) -> Value:

@@ -10,7 +10,7 @@ from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, lower_op
 from gguf2ir.lower.rules.arithmetic import activate
 from gguf2ir.lower.rules.matrices import into_tokens
-from gguf2ir.lower.tensors import Value, cut, floats, ints, repeat_to, reshape, size_along, transpose, unsqueeze
+from gguf2ir.lower.tensors import Value, cut, floats, ints, pick, repeat_to, reshape, size_along, transpose, unsqueeze
 from gguf2ir.weights import Role
 
 # Stands for a zero that a pattern needs: the plugins remove the addition of a true one before they look.
@@ -95,4 +95,4 @@ def _expert_linear(op: ops.ExpertLinear, node: Node, context: Context) -> Value:
         _project(_for_each_expert(reshape(x, (-1, width)), op.count, width), context, op.stack), (1, 0, 2)
     )
     choices = reshape(ids, (-1, node.inputs[1].size * width // node.inputs[0].size))
-    return into_tokens(opset.gather(every, choices, ints(1), batch_dims=1), node, x)
+    return into_tokens(pick(every, unsqueeze(choices, 2), 1), node, x)

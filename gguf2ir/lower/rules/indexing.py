@@ -7,7 +7,7 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, axis_of, leading, lower_op
 from gguf2ir.lower.inputs import Inputs
-from gguf2ir.lower.tensors import Value, cut, ints, repeat_to, unsqueeze
+from gguf2ir.lower.tensors import Value, cut, ints, pick, repeat_to, unsqueeze
 
 
 @lower_op.register
@@ -21,9 +21,10 @@ def _take(op: ops.Take, node: Node, context: Context) -> Value:
     if not data.per_token and len(ids.shape) == 1:
         return opset.gather(*context.operands(node), ints(0))
     axis = axis_of(node, len(ids.shape) - 1)
+    table, chosen = context.spread(node)
     if node.shape == ids.shape:
-        return opset.gather_elements(*context.spread(node), axis)
-    return opset.gather(*context.spread(node), ints(axis), batch_dims=axis)
+        return opset.gather_elements(table, chosen, axis)
+    return pick(table, unsqueeze(chosen, -1), axis)
 
 
 @lower_op.register

@@ -12,6 +12,7 @@ from gguf2ir.lower.tensors import (
     cut,
     floats,
     ints,
+    pick,
     reshape,
     size_along,
     transpose,
@@ -30,7 +31,7 @@ def _convolution(op: ops.CausalConv, node: Node, context: Context) -> Value:
         context.backends.exclude("pa", "the convolutions are arranged for the NPU")
         history = opset.concat([past, transpose(x, (0, 2, 1))], -1)
         places = context.once((op, width), lambda: _places_without_gap(width, context))
-        history = opset.gather(history, places, ints(2), batch_dims=1)
+        history = pick(history, unsqueeze(places, 1), 2)
     else:
         context.backends.limit(
             "npu", "a prompt that the NPU reads in several chunks needs an export made with --device NPU"
