@@ -22,8 +22,11 @@ def deinterleave_rope(graph: Graph) -> None:
     for node in graph.nodes():
         if isinstance(node.op, ops.Attention):
             attentions[node.inputs[1]].append(node)
+    orders = {key_values: _half_split_order(key_values.inputs[0]) for key_values in attentions}
+    # Converters move the rows of all layers alike, those without RoPE too.
+    by_head_size = {len(order): order for order in orders.values() if order is not None}
     for key_values, users in attentions.items():
-        order = _half_split_order(key_values.inputs[0])
+        order = by_head_size.get(key_values.inputs[0].shape[-1]) if orders[key_values] is None else orders[key_values]
         if order is not None:
             for node in (key_values, *users):
                 features, *others = node.inputs
