@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import traceback
-from typing import Any
+from typing import Any, BinaryIO
 
 from gguf2ir.errors import Gguf2irError, InstallationError
 
@@ -16,12 +16,13 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever C code prints must not reach the replies.
-    paths, vocab_only = pickle.load(sys.stdin.buffer)
-    session, failure = _open_session(paths, vocab_only)
-
-    # Windows stalls the loading of some libraries while a thread reads standard input, so this starts after the load.
+    # Windows stalls the loading of some libraries while a thread reads standard input, so the pipe moves elsewhere.
+    incoming = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+    paths, vocab_only = pickle.load(incoming)
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_receive_until_parent_leaves, args=(requests,), daemon=True).start()
+    threading.Thread(target=_receive_until_parent_leaves, args=(incoming, requests), daemon=True).start()
+    session, failure = _open_session(paths, vocab_only)
     while True:
         request = requests.get()
         pickle.dump((None, failure) if failure else _run(request, session), replies, pickle.HIGHEST_PROTOCOL)
@@ -39,10 +40,10 @@ def _open_session(paths: list[str], vocab_only: bool) -> tuple[Any, Gguf2irError
         return None, InstallationError(f"Cannot start llama.cpp ({error}); reinstall llama-cpp-python.")
 
 
-def _receive_until_parent_leaves(requests: "queue.SimpleQueue[bytes]") -> None:
+def _receive_until_parent_leaves(incoming: BinaryIO, requests: "queue.SimpleQueue[bytes]") -> None:
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(incoming))
     finally:
         os._exit(0)
 

@@ -113,7 +113,7 @@ def open_runner(capacity: int) -> Iterator[NodeRunner]:
         base.ggml_backend_dev_backend_reg(device), b"ggml_backend_set_n_threads"
     )
     ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(setter)(backend, thread_count())
-    context = base.ggml_init(ggml._InitParams(base.ggml_graph_overhead_custom(capacity, False), None, True))
+    context = base.ggml_init(ggml.InitParams(base.ggml_graph_overhead_custom(capacity, False), None, True))
     try:
         yield NodeRunner(backend, base.ggml_new_graph_custom(context, capacity, False))
     finally:

@@ -52,7 +52,7 @@ class RawTypeTraits(ctypes.Structure):
     )
 
 
-class _InitParams(ctypes.Structure):
+class InitParams(ctypes.Structure):
     _fields_ = (("mem_size", ctypes.c_size_t), ("mem_buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
 
 
@@ -86,7 +86,7 @@ def base() -> ctypes.CDLL:
         raise InstallationError(f"Cannot load ggml ({error}); reinstall llama-cpp-python.") from error
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     for name, result, arguments in (
-        ("ggml_init", pointer, [_InitParams]),
+        ("ggml_init", pointer, [InitParams]),
         ("ggml_free", None, [pointer]),
         ("ggml_new_tensor_2d", pointer, [pointer, ctypes.c_int, size, size]),
         ("ggml_view_1d", pointer, [pointer, pointer, size, ctypes.c_size_t]),
@@ -101,7 +101,7 @@ def base() -> ctypes.CDLL:
 
 
 def _check_tensor_layout(library: ctypes.CDLL) -> None:
-    context = library.ggml_init(_InitParams(1 << 16, None, False))
+    context = library.ggml_init(InitParams(1 << 16, None, False))
     matrix = library.ggml_new_tensor_2d(context, 0, 3, 5)
     view = Tensor.from_address(library.ggml_set_name(library.ggml_view_1d(context, matrix, 2, 8), b"probe"))
     seen = (tuple(view.ne), view.nb[1], view.op_params[0], view.src[0], view.view_src, view.view_offs, view.name)

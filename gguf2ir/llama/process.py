@@ -21,9 +21,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # The child takes the parent's import path, so that it finds the same packages and not the working folder's.
-_BOOTSTRAP = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from gguf2ir.llama.child import serve; serve()"
-)
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from gguf2ir.llama.child import serve; serve()"
 
 
 class LlamaProcess:
@@ -31,7 +29,7 @@ class LlamaProcess:
 
     def __init__(self, paths: Sequence[Path], vocab_only: bool = False) -> None:
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP],
+            [sys.executable, "-P", "-c", _BOOTSTRAP, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -43,7 +41,6 @@ class LlamaProcess:
         self._listener = threading.Thread(target=self._last_words.extend, args=(self._child.stderr,), daemon=True)
         self._listener.start()
         self._lock = threading.Lock()
-        self._send(sys.path)
         self._send(([os.fspath(path) for path in paths], vocab_only))
 
     def call(

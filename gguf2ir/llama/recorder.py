@@ -33,7 +33,7 @@ class Recorder:
         self._context: Any = None
 
     @contextmanager
-    def opened(self, task: Task) -> Iterator[None]:
+    def opened(self, task: Task) -> Iterator[Any]:
         params = ll.llama_context_default_params()
         params.n_ctx = 256
         params.n_batch = params.n_ubatch = _BATCH_SIZE
@@ -45,7 +45,7 @@ class Recorder:
             params.pooling_type = ll.LLAMA_POOLING_TYPE_RANK
         params.cb_eval = self._callback
         with self._session.context(params) as self._context:
-            yield
+            yield self._context
 
     def record(self, probe: Probe) -> Trace:
         memory = ll.llama_get_memory(self._context)

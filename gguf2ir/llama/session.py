@@ -65,7 +65,7 @@ class Session:
         if re.search(r"unknown (model architecture|pre-tokenizer|tokenizer)", cause):
             return UnsupportedModelError(
                 f"llama-cpp-python {ll.__version__} does not know this model ({cause}); "
-                "upgrade with `pip install --upgrade gguf2ir llama-cpp-python`."
+                "upgrade gguf2ir, which brings a newer llama-cpp-python."
             )
         return SourceError(
             f"llama.cpp cannot load this model ({cause}); check that the file is a whole model, "

@@ -1,9 +1,13 @@
 """Which of GenAI's ways to run a model suit this one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Graph, Node
+
 Backend = Literal["sdpa", "pa", "npu"]
+_NO_ATTENTION = "the model has no attention layer"
 
 
 @dataclass(frozen=True)
@@ -12,17 +16,45 @@ class Support:
     note: str = ""  # why not, or else a limit
 
 
-@dataclass
-class Backends:
-    support: dict[Backend, Support] = field(
-        default_factory=lambda: {"sdpa": Support(), "pa": Support(), "npu": Support()}
-    )
+def judge_backends(graph: Graph, device: str) -> dict[Backend, Support]:
+    """For an export made for `device`. Only a model that generates text has backends."""
+    if graph.task != "text-generation":
+        return {}
+    nodes = graph.nodes()
+    kinds = {type(node.op) for node in nodes}
+    backends: dict[Backend, Support] = {"sdpa": Support(), "pa": Support(), "npu": Support()}
+    if device == "CPU" and any(isinstance(node.op, ops.Experts) and fuses_only_on_cpu(node.op) for node in nodes):
+        backends["sdpa"] = Support(note="its experts are arranged for the CPU; for a GPU, export with --device GPU")
+    if ops.Attention not in kinds:
+        return backends | {"pa": Support(False, _NO_ATTENTION), "npu": Support(False, _NO_ATTENTION)}
+    if obstacle := next(filter(None, (_beyond_paged_attention(node, device) for node in nodes)), None):
+        backends["pa"] = Support(False, f"it cannot express {obstacle}")
+    if ops.CausalConv in kinds and device != "NPU":
+        backends["npu"] = Support(note="prompts that it reads in several chunks need an export with --device NPU")
+    return backends
 
-    def exclude(self, backend: Backend, reason: str) -> None:
-        if self.support[backend].supported:
-            self.support[backend] = Support(False, reason)
 
-    def limit(self, backend: Backend, note: str) -> None:
-        current = self.support[backend]
-        if current.supported and note not in current.note:
-            self.support[backend] = Support(True, f"{current.note}; {note}".removeprefix("; "))
+def fuses_only_on_cpu(experts: ops.Experts) -> bool:
+    """The GPU's and NPU's kernels for a clamped swish know one set of limits, and might take any other for it."""
+    activation = experts.activation
+    if isinstance(activation, ops.Gated):
+        return False
+    limit = activation.high
+    return activation != ops.ClampedSwish(activation.beta, limit, -limit, limit, shift=1)
+
+
+def _beyond_paged_attention(node: Node, device: str) -> str | None:
+    match node.op:
+        case ops.Attention(softcap=float()):
+            return "capped attention scores"
+        case ops.Attention(mask=ops.Mask(chunk=int())):
+            return "chunked attention"
+        case ops.Attention(mask=ops.Mask(window=int()), slopes=tuple()):
+            return "ALiBi within a window"
+        case ops.DeltaNet() if node.inputs[3].shape[-1] > 1:
+            return "a delta net with a decay for each channel"
+        case ops.SelectiveScan() if node.inputs[2].shape[-1] > 1:
+            return "a state space model with a decay for each state"
+        case ops.CausalConv() if device == "NPU":
+            return "convolutions arranged for the NPU"
+    return None

@@ -11,7 +11,7 @@ from openvino.op.util import Variable, VariableInfo
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Node, Shape
-from gguf2ir.lower.backends import Backends
+from gguf2ir.lower.backends import judge_backends
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.names import Names
 from gguf2ir.lower.tensors import Value, floats, ints, output_of, repeat_to, reshape, size_along
@@ -28,12 +28,16 @@ class Context:
         self.names = Names(graph, store.model.tensors)
         self.readers = graph.count_readers()
         self.inputs = Inputs(stateful=graph.task == "text-generation")
-        self.backends = Backends()
+        self.backends = judge_backends(graph, store.profile.device)
         self.notices: list[str] = []
         self.values: dict[Node, Value] = {}
         self.sinks: list[ov.Node] = []
         self.states: Counter[StateKind] = Counter()
         self._shared: dict[Hashable, Any] = {}
+
+    @property
+    def suits_paged_attention(self) -> bool:
+        return "pa" in self.backends and self.backends["pa"].supported
 
     def operands(self, node: Node) -> list[Value]:
         return [self.values[source] for source in node.inputs]

@@ -11,30 +11,38 @@ from gguf2ir.lower.tensors import Value, floats, ints, output_of, unsqueeze
 Step = Callable[..., tuple[Value, Value]]
 
 
-def scan(step: Step, state: Value, sequences: Sequence[Value], axis: int, like: Value) -> tuple[Value, Value]:
-    """The last state and all outputs, which have the shape of `like`.
+def scan(
+    step: Step, state: Value, sequences: Sequence[Value], axis: int, buffer_like: Value | None = None
+) -> tuple[Value, Value]:
+    """The last state and all outputs.
 
     `step(state, *slices)` gives the next state and one token's output; slices and output keep `axis`, with size 1.
-    The order of inputs and results, and the buffer for the outputs, are those that the plugins' fusions expect.
+    The plugins fuse only a loop that writes its outputs into a buffer, shaped as `buffer_like`, and that has this
+    order of inputs and results. Unfused, such a loop copies the whole buffer at each step.
     """
-    shape = opset.shape_of(like)
-    buffer = opset.broadcast(floats(0), shape)
     token = ov.op.Parameter(ov.Type.i32, ov.PartialShape([]))
     slices = [_parameter(sequence, single_axis=axis) for sequence in sequences]
-    state_before, buffer_before = _parameter(state), _parameter(like)
+    state_before = _parameter(state)
     state_after, output = step(state_before, *slices)
-    buffer_after = opset.scatter_update(buffer_before, unsqueeze(token, 0), output, ints(axis))
-    results = [ov.op.Constant(np.array([True])), state_after, buffer_after]
+    carried = [(state_before, state, state_after)]
+    if buffer_like is not None:
+        buffer = _parameter(buffer_like)
+        output = opset.scatter_update(buffer, unsqueeze(token, 0), output, ints(axis))
+        carried.append((buffer, opset.broadcast(floats(0), opset.shape_of(buffer_like)), output))
 
-    count = opset.convert(opset.gather(shape, ints(axis), ints(0)), ov.Type.i32)
+    count = opset.convert(opset.gather(opset.shape_of(sequences[-1]), ints(axis), ints(0)), ov.Type.i32)
     loop = opset.loop(count, ov.op.Constant(np.array(True)))
-    loop.set_function(ov.Model(results, [token, *slices, state_before, buffer_before], "step"))
+    results = [ov.op.Constant(np.array([True])), state_after, output]
+    loop.set_function(ov.Model(results, [token, *slices, *(parameter for parameter, _, _ in carried)], "step"))
     for parameter, sequence in zip(slices, sequences, strict=True):
         loop.set_sliced_input(parameter, output_of(sequence), 0, 1, 1, -1, axis)
-    loop.set_merged_input(state_before, output_of(state), output_of(state_after))
-    loop.set_merged_input(buffer_before, output_of(buffer), output_of(buffer_after))
+    for parameter, first, following in carried:
+        loop.set_merged_input(parameter, output_of(first), output_of(following))
     loop.set_special_body_ports([0, 0])
-    outputs = loop.get_iter_value(output_of(buffer_after), -1)
+    if buffer_like is None:
+        outputs = loop.get_concatenated_slices(output_of(output), 0, 1, 1, -1, axis)
+    else:
+        outputs = loop.get_iter_value(output_of(output), -1)
     return loop.get_iter_value(output_of(state_after), -1), outputs
 
 

@@ -17,7 +17,7 @@ from gguf2ir.weights import WeightStore
 
 @dataclass(frozen=True)
 class Lowered:
-    """The model's matrices are placeholders until the store writes them. Only a generating model has backends."""
+    """The model's matrices are placeholders until the store writes them."""
 
     model: ov.Model
     backends: dict[Backend, Support]
@@ -39,11 +39,7 @@ def lower(graph: Graph, store: WeightStore) -> Lowered:
     result.output(0).set_names({"last_hidden_state" if graph.task == "embedding" else "logits"})
     model = ov.Model([result], context.sinks, [*context.inputs.parameters, *store.placeholders])
     store.finish(model)
-    if not context.states["key"]:
-        context.backends.exclude("pa", "the model has no attention layer")
-        context.backends.exclude("npu", "the model has no attention layer")
-    backends = context.backends.support if context.inputs.stateful else {}
-    return Lowered(model, backends, list(dict.fromkeys(context.notices)))
+    return Lowered(model, context.backends, list(dict.fromkeys(context.notices)))
 
 
 def _output(graph: Graph, context: Context) -> Value:

@@ -1,7 +1,6 @@
 """Attention and its cache, in the chain of ops that the plugins fuse and that PagedAttention replaces."""
 
 import numpy as np
-import openvino as ov
 import openvino.opset13 as opset
 from openvino.utils.node_factory import NodeFactory
 
@@ -19,7 +18,6 @@ from gguf2ir.lower.tensors import (
     reshape,
     swap_heads_and_tokens,
     transpose,
-    unsqueeze,
 )
 
 _OPSET = NodeFactory("opset13")
@@ -52,12 +50,7 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     mask = context.once((op.mask, op.slopes), lambda: build_mask(op.mask, op.slopes, context.inputs))
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in sinks]
     if op.softcap:
-        context.backends.exclude("pa", "it cannot cap attention scores")
         return swap_heads_and_tokens(_capped_attention(op, queries, keys, values, mask, *sinks))
-    if op.mask.chunk or (op.mask.window and op.slopes):
-        kind = "chunked attention" if op.mask.chunk else "ALiBi within a window"
-        queries = _tie_to_mask(queries, context)
-        context.backends.exclude("pa", f"it has no {kind}")
     operands = [output_of(value) for value in (queries, keys, values, mask, floats(op.scale), *sinks)]
     return swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
 
@@ -78,12 +71,6 @@ def _for_each_head(cached: tuple[Value, Value], attention: Node, context: Contex
         reshape(repeat_to(opset.unsqueeze(x, axis), ints(repeats)), (0, heads, -1, source.shape[1]))
         for x, source in zip(cached, cache.inputs, strict=True)
     ]
-
-
-def _tie_to_mask(queries: Value, context: Context) -> Value:
-    """Multiply by a one that comes from the mask. PagedAttention has no such input, so it fails to load."""
-    one = opset.convert(opset.reduce_max(context.inputs.attention_mask, ints((0, 1)), keep_dims=True), ov.Type.f32)
-    return opset.multiply(queries, unsqueeze(one, (0, 1)))
 
 
 def _capped_attention(

@@ -7,6 +7,7 @@ import openvino.opset13 as opset
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
+from gguf2ir.lower.backends import fuses_only_on_cpu
 from gguf2ir.lower.context import Context, lower_op
 from gguf2ir.lower.rules.arithmetic import activate
 from gguf2ir.lower.rules.matrices import into_tokens
@@ -56,12 +57,7 @@ def _run_all(op: ops.Experts, x: Value, context: Context) -> Value:
     """[experts, rows, in] -> [experts, rows, out]."""
     activation = op.activation
     if isinstance(activation, ops.ClampedSwish):
-        # The GPU's and NPU's kernels for this form are made for one activation, and might take any other for it.
-        limit = activation.high
-        if activation == ops.ClampedSwish(activation.beta, limit, -limit, limit, shift=1):
-            return _with_joint_gate_and_up(op, activation, x, context)
-        if context.store.profile.device == "CPU":
-            context.backends.limit("sdpa", "its experts are arranged for the CPU; for a GPU, export it for the GPU")
+        if context.store.profile.device == "CPU" or not fuses_only_on_cpu(op):
             return _with_joint_gate_and_up(op, replace(activation, shift=activation.shift or _ALMOST_ZERO), x, context)
         context.notices.append(_ALL_EXPERTS_RUN)
     gate, up = _project(x, context, op.gate, bias=op.gate_bias), _project(x, context, op.up, bias=op.up_bias)

@@ -1,17 +1,27 @@
 """Lookups and matrix products. The weight store supplies each matrix, compressed."""
 
+import openvino as ov
 import openvino.opset13 as opset
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, lower_op
-from gguf2ir.lower.tensors import Value, ints, output_of, reshape, size_along, transpose
+from gguf2ir.lower.tensors import Value, ints, output_of, rank_of, reshape, size_along, transpose
 from gguf2ir.weights import Role
 
 
 @lower_op.register
 def _lookup(op: ops.Lookup, node: Node, context: Context) -> Value:
-    return context.store.lookup(*context.operands(node), context.names.matrix(op.matrix, Role.embedding))
+    rows = context.store.lookup(*context.operands(node), context.names.matrix(op.matrix, Role.embedding))
+    if context.inputs.stateful and not context.suits_paged_attention:
+        return _tied_to_mask(rows, context)
+    return rows
+
+
+def _tied_to_mask(x: Value, context: Context) -> Value:
+    """Times a one that comes from the mask. PagedAttention has no mask, so it fails to load and GenAI falls back."""
+    one = opset.reduce_max(context.inputs.attention_mask, ints((0, 1)), keep_dims=False)
+    return opset.multiply(x, reshape(opset.convert(one, ov.Type.f32), (1,) * rank_of(x)))
 
 
 @lower_op.register

@@ -28,14 +28,10 @@ def _convolution(op: ops.CausalConv, node: Node, context: Context) -> Value:
     channels, width = node.inputs[1].shape
     past, store = context.state("conv", (channels, width))
     if context.inputs.stateful and context.store.profile.device == "NPU":
-        context.backends.exclude("pa", "the convolutions are arranged for the NPU")
         history = opset.concat([past, transpose(x, (0, 2, 1))], -1)
         places = context.once((op, width), lambda: _places_without_gap(width, context))
         history = pick(history, unsqueeze(places, 1), 2)
     else:
-        context.backends.limit(
-            "npu", "a prompt that the NPU reads in several chunks needs an export made with --device NPU"
-        )
         history = opset.concat([past, transpose(_without_padding(x, context), (0, 2, 1))], -1)
     store(cut(history, 2, -width))
     filtered = opset.group_convolution(history, reshape(kernel, (channels, 1, 1, width)), [1], [0], [0], [1])
@@ -62,16 +58,16 @@ def _delta_net(op: ops.DeltaNet, node: Node, context: Context) -> Value:
     heads, size = node.shape
     queries, keys, values = (transpose(x, _HEADS_FIRST) for x in context.operands(node)[:3])
     decay, beta = (_without_padding(context.shaped(x, (x.size,)), context) for x in node.inputs[3:])
-    if node.inputs[3].size == heads:
+    one_decay_a_head = node.inputs[3].size == heads
+    if one_decay_a_head:
         decay = transpose(decay, (0, 2, 1))
     else:
-        context.backends.exclude("pa", "it has no delta net with a decay for each channel")
         decay = transpose(reshape(decay, (0, 0, heads, size)), _HEADS_FIRST)
     head_size = opset.convert(opset.gather(opset.shape_of(queries), ints(3), ints(0)), ov.Type.f32)
     queries = opset.divide(queries, opset.power(head_size, floats(0.5)))
     past, store = context.state("ssm", (heads, size, size))
     sequences = (queries, keys, values, decay, transpose(beta, (0, 2, 1)))
-    present, outputs = scan(_delta_step, past, sequences, axis=2, like=values)
+    present, outputs = scan(_delta_step, past, sequences, axis=2, buffer_like=values if one_decay_a_head else None)
     store(present)
     return transpose(outputs, _HEADS_FIRST)
 
@@ -98,16 +94,27 @@ def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Valu
         reshape(opset.tile(unsqueeze(by_group, 3), ints((1, 1, 1, heads // groups, 1))), (0, 0, heads, width))
         for by_group in projections
     )
-    if node.inputs[2].size == heads:
-        decay = reshape(opset.exp(opset.multiply(reshape(rates, (heads,)), step)), (0, 0, 0, 1, 1))
-    else:
-        context.backends.exclude("pa", "it has no state space model with a decay for each state")
-        decay = unsqueeze(opset.exp(opset.multiply(reshape(rates, (1, 1, heads, width)), unsqueeze(step, -1))), 3)
-    update = opset.multiply(unsqueeze(opset.multiply(unsqueeze(step, -1), write), -2), unsqueeze(x, -1))
     past, store = context.state("ssm", (heads, size, width))
-    present, outputs = scan(_state_space_step, past, (decay, update, unsqueeze(read, -2)), axis=1, like=x)
+    sequences: tuple[Value, ...]
+    if context.suits_paged_attention:
+        # Its fusion wants each token's whole update made before the loop, which unfused would take much memory.
+        decay = reshape(opset.exp(opset.multiply(reshape(rates, (heads,)), step)), (0, 0, 0, 1, 1))
+        sequences = (decay, _update(step, write, x), unsqueeze(read, -2))
+        present, outputs = scan(_state_space_step, past, sequences, axis=1, buffer_like=x)
+    else:
+        decay = opset.exp(opset.multiply(reshape(rates, (1, 1, heads, -1)), unsqueeze(step, -1)))
+        sequences = (unsqueeze(decay, -2), unsqueeze(read, -2), step, write, x)
+        present, outputs = scan(_frugal_state_space_step, past, sequences, axis=1)
     store(present)
     return outputs
+
+
+def _update(step: Value, write: Value, x: Value) -> Value:
+    return opset.multiply(unsqueeze(opset.multiply(unsqueeze(step, -1), write), -2), unsqueeze(x, -1))
+
+
+def _frugal_state_space_step(state: Value, decay: Value, read: Value, *factors: Value) -> tuple[Value, Value]:
+    return _state_space_step(state, decay, _update(*factors), read)
 
 
 def _state_space_step(state: Value, *slices: Value) -> tuple[Value, Value]:
