@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gguf2ir.conversion import Conversion, bytes_beside_weights, plan_conversion
+from gguf2ir.conversion import bytes_beside_weights, plan_conversion
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.config import CONFIG_NAME, model_config
 from gguf2ir.folder.manifest import MODEL_NAME, describe_source, write_json, write_manifest
@@ -107,8 +107,10 @@ class _Export:
     chat_template: Path | None
 
     def write_tokenizer_only(self, context_length: int | None) -> ExportResult:
+        from gguf2ir.tasks import detect_task
+
         self._require_room(weight_bytes=0)
-        report = self._write_tokenizer("text-generation", context_length)
+        report = self._write_tokenizer(detect_task(self.model, self.llama), context_length)
         return self._finish({}, {"tokenizer": asdict(report)})
 
     def write_model(self, settings: Settings, verify: bool) -> ExportResult:
@@ -127,17 +129,16 @@ class _Export:
             conversion.store.save(translation.model, folder / MODEL_NAME, self.reporter, calibration)
         report = tokenizer.result()
         token_ids = {name: getattr(report, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        write_json(folder / CONFIG_NAME, model_config(self.model, translation.context_length, token_ids))
-        facts = conversion.facts() | {
-            "quality": settings.quality,
-            "verification": self._verify(conversion) if verify else None,
-        }
+        config = model_config(self.model, translation.task, translation.context_length, token_ids)
+        write_json(folder / CONFIG_NAME, config)
+        facts = conversion.facts() | {"quality": settings.quality}
         details = {
             "exact": conversion.plan().exact,
             "adapters": [{"name": adapter.path.name, "scale": adapter.scale} for adapter in conversion.adapters],
             "tokenizer": asdict(report),
             "tensors": conversion.tensors(),
         }
+        facts["verification"] = self._verify(facts | details) if verify else None
         return self._finish(facts, details)
 
     def _write_tokenizer(self, task: str, context_length: int | None) -> "TokenizerReport":
@@ -154,8 +155,11 @@ class _Export:
             chat_template=self.chat_template,
         )
 
-    def _verify(self, conversion: Conversion) -> dict[str, Any] | None:
-        return None
+    def _verify(self, manifest: dict[str, Any]) -> dict[str, Any] | None:
+        from gguf2ir.verification.export import Export
+        from gguf2ir.verification.quick import quick_check
+
+        return quick_check(self.model, self.llama, Export.described_by(manifest, self.staging.folder), self.reporter)
 
     def _require_room(self, weight_bytes: int) -> None:
         self.staging.require_room(weight_bytes + 2 * bytes_beside_weights(self.model))  # twice, as it is an estimate

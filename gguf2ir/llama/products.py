@@ -1,0 +1,120 @@
+"""Takes the products with weights out of llama.cpp's hands, and computes them in f32. Runs in the child process.
+
+ggml rounds the activations of such a product to the weights' own precision, often 8 bits, and that noise would hide a
+small fault. All other nodes, and the graph itself, remain llama.cpp's.
+"""
+
+import ctypes
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import llama_cpp as ll
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from gguf2ir.cores import usable_cores
+from gguf2ir.llama import ggml
+from gguf2ir.llama.reference import Rounding
+
+_WEIGHTS_AT_A_TIME = 1 << 18  # as many as stay in a core's cache
+_LEAST_ROWS = 128  # Fewer would make BLAS spend its time on arranging the activations.
+_ToFloat = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+_at = ggml.Tensor.from_address
+
+
+def weight_of(node: int) -> str | None:
+    """The name of the matrix that a node multiplies with or looks rows up in, if it does either."""
+    if ggml.op_name(node) not in ("MUL_MAT", "MUL_MAT_ID", "GET_ROWS"):
+        return None
+    matrix = _at(_at(node).src[0])
+    owner = _at(matrix.view_src) if matrix.view_src else matrix
+    name = owner.name.decode(errors="replace")
+    return name if not owner.op and name.endswith((".weight", ".lora_a", ".lora_b")) else None
+
+
+def view(address: int) -> np.ndarray:
+    """An f32 or i32 tensor's memory, with four axes in NumPy's order."""
+    tensor = _at(address)
+    span = 4 + sum((size - 1) * stride for size, stride in zip(tensor.ne, tensor.nb, strict=True))
+    element = np.int32 if tensor.type == ll.GGML_TYPE_I32 else np.float32
+    return np.ndarray(tensor.ne[::-1], element, (ctypes.c_char * span).from_address(tensor.data), 0, tensor.nb[::-1])
+
+
+class Products:
+    """`roundings` names the weights that are to be rounded first, as a lossy profile rounds them."""
+
+    def __init__(self, roundings: Mapping[str, Rounding], pool: ThreadPoolExecutor) -> None:
+        self._roundings, self._pool = roundings, pool
+
+    def takes(self, node: int) -> bool:
+        if not (name := weight_of(node)) or 0 in _at(node).ne:
+            return False
+        matrix, operand = map(_at, _at(node).src[:2])
+        if ggml.op_name(node) == "GET_ROWS":
+            return name in self._roundings and _at(node).type == ll.GGML_TYPE_F32
+        return operand.type == ll.GGML_TYPE_F32 and (matrix.type != ll.GGML_TYPE_F32 or matrix.nb[0] == 4)
+
+    def compute(self, node: int) -> None:
+        matrix, operand, choices = _at(node).src[:3]
+        rounding = self._roundings.get(weight_of(node) or "")
+        x, result, stack = view(operand), view(node), _at(matrix)
+        match ggml.op_name(node):
+            case "GET_ROWS":
+                for place, row in np.ndenumerate(x[0]):
+                    start = stack.data + place[0] * stack.nb[3] + place[1] * stack.nb[2] + int(row) * stack.nb[1]
+                    result[place] = _rows(stack, start, 1, rounding)
+            case "MUL_MAT":
+                for outer, inner in np.ndindex(x.shape[:2]):  # Each matrix of a stack serves a run of heads.
+                    start = stack.data + outer * stack.ne[3] // x.shape[0] * stack.nb[3]
+                    start += inner * stack.ne[2] // x.shape[1] * stack.nb[2]
+                    result[outer, inner] = self._product(x[outer, inner], stack, start, rounding)
+            case "MUL_MAT_ID":
+                experts = view(choices)[0, 0]
+                for expert in np.unique(experts).tolist():
+                    tokens, slots = np.nonzero(experts == expert)
+                    chosen, start = x[0, tokens, slots % x.shape[2]], stack.data + expert * stack.nb[2]
+                    result[0, tokens, slots] = self._product(chosen, stack, start, rounding)
+
+    def _product(self, x: np.ndarray, matrix: ggml.Tensor, start: int, rounding: Rounding | None) -> np.ndarray:
+        columns, height = matrix.ne[:2]
+        product, step = np.empty((height, len(x)), np.float32), max(_WEIGHTS_AT_A_TIME // columns, _LEAST_ROWS)
+        transposed = np.ascontiguousarray(x.T)
+
+        def fill(first: int) -> None:
+            rows = _rows(matrix, start + first * matrix.nb[1], min(step, height - first), rounding)
+            np.matmul(rows, transposed, out=product[first : first + step])
+
+        list((self._pool.map if height > step else map)(fill, range(0, height, step)))
+        return product.T
+
+
+@contextmanager
+def open_products(roundings: Mapping[str, Rounding]) -> Iterator[Products]:
+    """Unpacking takes as long as multiplying, so each thread does both, and BLAS starts none of its own."""
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(usable_cores()) as pool:
+        yield Products(roundings, pool)
+
+
+def _rows(matrix: ggml.Tensor, start: int, count: int, rounding: Rounding | None) -> np.ndarray:
+    """`count` rows from the address `start` on, unpacked by ggml itself."""
+    traits = ggml.base().ggml_get_type_traits(matrix.type).contents
+    rows = np.empty((count, matrix.ne[0]), np.float32)
+    is_packed = matrix.nb[1] == matrix.ne[0] // traits.blck_size * traits.type_size
+    for number, run in enumerate([rows] if is_packed else rows):
+        if matrix.type == ll.GGML_TYPE_F32:
+            ctypes.memmove(run.ctypes.data, start + number * matrix.nb[1], run.nbytes)
+        else:
+            _ToFloat(traits.to_float)(start + number * matrix.nb[1], run.ctypes.data, run.size)
+    return _rounded(rows, rounding) if rounding else rows
+
+
+def _rounded(rows: np.ndarray, rounding: Rounding) -> np.ndarray:
+    """To the nearest of the symmetric codes. No quantizer worth using does worse."""
+    fits = rounding.group and not rows.shape[1] % rounding.group
+    groups = rows.reshape(-1, rounding.group) if fits else rows
+    steps = np.abs(groups).max(1, keepdims=True) / np.float32(2 ** (rounding.bits - 1) - 0.5)
+    steps[steps == 0] = 1
+    np.rint(np.divide(groups, steps, out=groups), out=groups)
+    groups *= steps
+    return rows

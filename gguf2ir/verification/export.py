@@ -1,0 +1,55 @@
+"""What the manifest says of the folder that is to be verified."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from gguf2ir.folder.manifest import MODEL_NAME
+from gguf2ir.llama.reference import Rounding
+
+_F16_BITS = 11  # that are significant
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path
+    task: str
+    pooling: str | None
+    context_length: int
+    device: str
+    profile: str
+    backends: tuple[str, ...]  # those that are said to run it
+    roundings: dict[str, Rounding]  # of the tensors that do not hold the source's values
+
+    @classmethod
+    def described_by(cls, manifest: Mapping[str, Any], folder: Path) -> Self:
+        rounded = (tensor for tensor in manifest["tensors"] if not tensor["exact"])
+        return cls(
+            folder,
+            manifest["task"],
+            manifest["pooling"],
+            int(manifest["context_length"]),
+            manifest["device"],
+            manifest["profile"],
+            tuple(name for name, backend in manifest["backends"].items() if backend["supported"]),
+            {tensor["name"].partition("#")[0]: _rounding(tensor["layout"]) for tensor in rounded},
+        )
+
+    @property
+    def model_path(self) -> Path:
+        return self.folder / MODEL_NAME
+
+    @property
+    def generates(self) -> bool:
+        return self.task == "text-generation"
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.roundings
+
+
+def _rounding(layout: str) -> Rounding:
+    bits, group = re.match(r"[iu](\d+)", layout), re.search(r"groups of (\d+)", layout)
+    return Rounding(int(bits[1]) if bits else _F16_BITS, int(group[1]) if group else 0)

@@ -1,0 +1,58 @@
+"""Whether a run lies further from llama.cpp than rounding can explain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gguf2ir.verification.measures import Comparison
+from gguf2ir.verification.oracle import Oracle
+from gguf2ir.verification.setups import Setup
+
+LEAST_LIMIT = 1e-5  # f32 arithmetic in another order comes to about 1e-11.
+_DEVICE_NOISE = 0.05  # Devices compute in 16 bits by default, and round activations and the cache to 8.
+# The fewer numbers an error is averaged over, the more it varies between two roundings that are equally good.
+_TIMES_THE_CONTROL = {"text-generation": 3, "embedding": 4, "rerank": 30}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On one passage."""
+
+    comparison: Comparison
+    error: float
+    limit: float
+
+    @property
+    def excess(self) -> float:
+        return self.error / self.limit
+
+
+def typical_error(errors: np.ndarray, has_experts: bool) -> float:
+    """A near tie between two experts may fall either way, so with experts the worst quarter does not count."""
+    return float(np.sort(errors)[: len(errors) - has_experts * (len(errors) // 4)].mean())
+
+
+def allowed_error(control_errors: np.ndarray, oracle: Oracle) -> float:
+    return max(_TIMES_THE_CONTROL[oracle.export.task] * typical_error(control_errors, oracle.has_experts), LEAST_LIMIT)
+
+
+def judge(comparisons: Sequence[Comparison], oracle: Oracle, setup: Setup) -> Verdict:
+    """The passage that decides. The comparisons must be finite.
+
+    A tie between experts early in a passage moves all that follows, whereas a fault shows in every passage. So with
+    experts the best passage of each length speaks for the others.
+    """
+    verdicts = [_verdict(comparison, oracle, setup) for comparison in comparisons]
+    if oracle.has_experts:
+        kinds = (
+            [each for each in verdicts if each.comparison.passage.is_past_window is kind] for kind in (False, True)
+        )
+        verdicts = [min(kind, key=lambda verdict: verdict.excess) for kind in kinds if kind]
+    return max(verdicts, key=lambda verdict: verdict.excess)
+
+
+def _verdict(comparison: Comparison, oracle: Oracle, setup: Setup) -> Verdict:
+    limit = allowed_error(oracle.control(comparison.passage).errors[-len(comparison.errors) :], oracle)
+    error = typical_error(comparison.errors, oracle.has_experts)
+    return Verdict(comparison, error, limit if setup.is_precise else limit + _DEVICE_NOISE)

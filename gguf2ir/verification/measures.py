@@ -1,0 +1,96 @@
+"""How far one set of outputs lies from another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gguf2ir.verification.passages import Passage
+
+_FORBIDDEN = -1e4  # A logit below this stands for a token that the model may never write.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Each array has an entry for each token, or for each text of a batch."""
+
+    passage: Passage
+    errors: np.ndarray  # squared distance over squared size, which is what verdicts rest on; NaN if not finite
+    details: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.errors).all())
+
+
+def compare(task: str, passage: Passage, expected: np.ndarray, found: np.ndarray) -> Comparison:
+    """`found` may cover only the last of the tokens."""
+    expected = expected[-len(found) :]
+    if expected.shape != found.shape:
+        return Comparison(passage, np.full(len(found), np.inf))
+    with np.errstate(all="ignore"):
+        if task == "embedding":
+            lengths = np.linalg.norm(expected, axis=1) * np.linalg.norm(found, axis=1)
+            cosines = (expected.astype(float) * found).sum(1) / lengths
+            return Comparison(passage, relative_errors(expected, found), {"cosine": np.minimum(cosines, 1)})
+        if task == "rerank":  # A score near zero is no more exact than any other.
+            gaps = np.abs(found - expected)[:, 0]
+            details = {"score_difference": gaps, "same_top": np.array([expected.argmax() == found.argmax()])}
+            return Comparison(passage, gaps**2 / (1 + np.mean(expected**2)), details)
+        following = [*passage.rows[0][1:], None][-len(found) :]
+        errors, divergences, same_top, *surprises = np.array(list(map(_next_token, expected, found, following))).T
+        details = {"kl": divergences, "same_top": same_top}
+        return Comparison(
+            passage, errors, details | {"surprise": surprises[0][:-1], "surprise_found": surprises[1][:-1]}
+        )
+
+
+def relative_errors(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
+    squared_sizes = np.square(expected, dtype=float).sum(-1)
+    return np.square(found - expected, dtype=float).sum(-1) / np.maximum(squared_sizes, np.finfo(np.float32).tiny)
+
+
+def _next_token(expected: np.ndarray, found: np.ndarray, token: int | None) -> tuple[float, ...]:
+    allowed = ~((expected < _FORBIDDEN) & (found < _FORBIDDEN))
+    # Where only one side forbids a token, the difference is large and yet finite.
+    right, ours = np.maximum(expected, 2 * _FORBIDDEN), np.where(found < np.inf, found, np.nan)
+    ours = np.maximum(ours, 2 * _FORBIDDEN) if (expected < _FORBIDDEN).any() else ours
+    error = relative_errors(right[allowed] - right[allowed].mean(), ours[allowed] - ours[allowed].mean())
+    log_p, log_q = _log_softmax(right), _log_softmax(ours)
+    surprises = (0, 0) if token is None else (-log_p[token], -log_q[token])
+    return float(error), max(np.exp(log_p) @ (log_p - log_q), 0), right.argmax() == ours.argmax(), *surprises
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(float) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def figures(task: str, comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    """The numbers that users know, over all these passages. They must be finite."""
+
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([comparison.details[name] for comparison in comparisons])
+
+    count = sum(len(comparison.errors) for comparison in comparisons)
+    if task == "embedding":
+        return {
+            "texts": count,
+            "mean_cosine": joined("cosine").mean().item(),
+            "least_cosine": joined("cosine").min().item(),
+        }
+    agreement = {"top1_agreement": joined("same_top").mean().item()}
+    if task == "rerank":
+        return {"texts": count, "largest_score_difference": joined("score_difference").max().item()} | agreement
+    return {
+        "tokens": count,
+        "kl_divergence": joined("kl").mean().item(),
+        **agreement,
+        "perplexity": _perplexity(joined("surprise_found")),
+        "source_perplexity": _perplexity(joined("surprise")),
+    }
+
+
+def _perplexity(surprises: np.ndarray) -> float:
+    return float(np.exp(min(surprises.sum() / max(len(surprises), 1), 700)))  # Above that a float overflows.

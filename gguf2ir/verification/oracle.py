@@ -1,0 +1,74 @@
+"""llama.cpp on the source, as the truth and as the measure of how far from it a right export may lie."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from gguf2ir.errors import VerificationError
+from gguf2ir.folder.config import model_sizes
+from gguf2ir.lift.rules.rope import LONG_FACTORS, ORIGINAL_CONTEXT
+from gguf2ir.llama import reference, tracing
+from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.llama.reference import Evaluation, Rounding
+from gguf2ir.source import GgufModel
+from gguf2ir.verification.export import Export
+from gguf2ir.verification.measures import Comparison, compare
+from gguf2ir.verification.passages import Passage
+
+# Well above what an exact tensor loses to f16 scales, or ggml to its f16 table of GELU; far below any int8 layout.
+_EXACT_TENSOR = Rounding(bits=10, group=32)
+
+Inputs = dict[str, list[np.ndarray]]
+
+
+class Oracle:
+    def __init__(self, model: GgufModel, llama: LlamaProcess, export: Export) -> None:
+        self.export, self._llama = export, llama
+        self.window, self.vocabulary_size = llama.call(tracing.window_and_vocabulary_size)
+        self.parameters = sum(math.prod(tensor.shape) for tensor in model.tensors.values())
+        sizes = model_sizes(model)
+        self.has_experts = "num_experts" in sizes
+        # llama.cpp chooses LongRoPE's factors by the size of its cache, and the export by its context length.
+        original = model.integer(f"{model.architecture}.{ORIGINAL_CONTEXT}") or export.context_length
+        self._least_context = original + 1 if LONG_FACTORS in model.tensors and export.context_length > original else 0
+        cached = math.prod(sizes.get(name, 0) for name in ("num_hidden_layers", "num_key_value_heads", "head_dim"))
+        self.cache_bytes = 2 * 4 * cached * self._least_context
+        self._roundings = dict.fromkeys(model.tensors, _EXACT_TENSOR) | export.roundings
+        self._truths: dict[Passage, Evaluation] = {}
+        self._controls: dict[Passage, Comparison] = {}
+
+    def truth(self, passage: Passage) -> Evaluation:
+        """llama.cpp's graph in f32 arithmetic."""
+        if passage not in self._truths:
+            truth = self._evaluate(passage, {})
+            if not (truth.outputs < np.inf).all():  # Minus infinity is how a model forbids a token.
+                raise VerificationError(
+                    "llama.cpp's own outputs for this model are not finite; the file is damaged, so download it again."
+                )
+            self._truths[passage] = truth
+        return self._truths[passage]
+
+    def compare(self, passage: Passage, outputs: np.ndarray) -> Comparison:
+        return compare(self.export.task, passage, self.truth(passage).outputs, outputs)
+
+    def control(self, passage: Passage) -> Comparison:
+        """How far this model strays on these tokens when its weights are rounded as coarsely as the export's."""
+        if passage not in self._controls:
+            self._controls[passage] = self.compare(passage, self._evaluate(passage, self._roundings).outputs)
+        return self._controls[passage]
+
+    def unaltered(self, passage: Passage) -> Comparison:
+        """llama.cpp as its users run it, which rounds activations and its cache."""
+        return self.compare(passage, self._evaluate(passage, None).outputs)
+
+    def inputs(self, passage: Passage, tokens: int) -> tuple[Inputs, Inputs]:
+        """What each matrix multiplies at the last tokens, in the truth and in the control."""
+        return self._evaluate(passage, {}, tokens).inputs, self._evaluate(passage, self._roundings, tokens).inputs
+
+    def _evaluate(self, passage: Passage, roundings: Mapping[str, Rounding] | None, watched: int = 0) -> Evaluation:
+        export = self.export
+        request = reference.Request(
+            export.task, export.pooling, passage.rows, passage.scored, self._least_context, roundings, watched
+        )
+        return self._llama.call(reference.evaluate, request)

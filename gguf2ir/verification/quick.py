@@ -1,0 +1,84 @@
+"""The short check at the end of every export."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+from gguf2ir.errors import VerificationError
+from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.progress import Reporter
+from gguf2ir.source import GgufModel
+from gguf2ir.units import format_bytes
+from gguf2ir.verification import runners, wording, worker
+from gguf2ir.verification.export import Export
+from gguf2ir.verification.limits import LEAST_LIMIT, judge, typical_error
+from gguf2ir.verification.measures import Comparison, figures
+from gguf2ir.verification.oracle import Oracle
+from gguf2ir.verification.passages import Passage, Passages, read_text
+from gguf2ir.verification.setups import Setup
+
+_LENGTH, _PASSAGES = 64, 4
+_SPARE_BYTES = 2**29
+# By the fewest bits that a tensor is rounded to: an error below this needs no control run to explain it.
+_USUAL_ERRORS = {4: 0.2, 8: 0.003}
+_LATER = "run `gguf2ir verify` with more memory free"
+
+
+def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter: Reporter) -> dict[str, Any] | None:
+    """The measured loss, or None if memory is short. A mismatch raises `VerificationError`."""
+    oracle = Oracle(model, llama, export)
+    needed = export.model_path.with_suffix(".bin").stat().st_size + oracle.cache_bytes + _SPARE_BYTES
+    if needed > (free := psutil.virtual_memory().available):
+        reporter.notice(
+            f"The export was not checked, which takes {format_bytes(needed)} of memory, "
+            f"and {format_bytes(free)} is free; {_LATER}."
+        )
+        return None
+    reporter.progress("Comparing with llama.cpp")
+    try:
+        comparisons = _measure(oracle)
+    except MemoryError:
+        reporter.notice(f"The export was not checked, as memory ran out; {_LATER}.")
+        return None
+    except worker.RunError as error:
+        raise _failure(f"OpenVINO cannot run it ({error})") from error
+    loss = figures(export.task, comparisons)
+    if wording.is_ruined(loss):
+        reporter.notice(wording.RUINED)
+    # Rounded, so that the manifest does not depend on the order of additions.
+    return {"summary": wording.describe_loss(loss)} | {name: round(value, 4) for name, value in loss.items()}
+
+
+def _measure(oracle: Oracle) -> list[Comparison]:
+    """Does no more than the verdict needs: for most exports, one passage and no control."""
+    export = oracle.export
+    setup = Setup("sdpa" if export.generates else None)
+    passages = Passages(export, read_text(None, 0), oracle.vocabulary_size)
+    first, *others = passages.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES]
+    comparisons = _compare([first], oracle, setup)
+    bits = min((rounding.bits for rounding in export.roundings.values()), default=32)
+    if typical_error(comparisons[0].errors, oracle.has_experts) <= _USUAL_ERRORS.get(bits, LEAST_LIMIT):
+        return comparisons
+    if oracle.has_experts and judge(comparisons, oracle, setup).excess > 1:
+        comparisons += _compare(others, oracle, setup)
+    if (verdict := judge(comparisons, oracle, setup)).excess > 1:
+        raise _failure(wording.describe_mismatch(verdict))
+    return comparisons
+
+
+def _compare(passages: Sequence[Passage], oracle: Oracle, setup: Setup) -> list[Comparison]:
+    with worker.started(runners.outputs, oracle.export, setup, passages) as outputs:
+        for passage in passages:  # while the worker compiles
+            oracle.truth(passage)
+        comparisons = list(map(oracle.compare, passages, outputs()))
+    if not all(comparison.is_finite for comparison in comparisons):
+        raise _failure(wording.NOT_FINITE)
+    return comparisons
+
+
+def _failure(cause: str) -> VerificationError:
+    return VerificationError(
+        f"The export was not kept, as {cause}; to look into it, export with --no-verify "
+        "and run `gguf2ir verify --layers`."
+    )

@@ -1,0 +1,58 @@
+"""Figures and verdicts in plain words."""
+
+from bisect import bisect
+from collections.abc import Mapping
+from typing import Any
+
+from gguf2ir.verification.limits import Verdict
+
+_GRADES = ("none", "negligible", "slight", "noticeable", "heavy", "ruinous")
+_BOUNDS = {  # between the grades
+    "kl_divergence": (1e-4, 0.01, 0.1, 0.5, 1.5),
+    "cosine_distance": (1e-5, 0.001, 0.01, 0.05, 0.2),
+    "largest_score_difference": (0.01, 0.1, 0.5, 1.5, 4),
+}
+RUINED = (
+    "This profile ruins the model: expect nonsense from it. "
+    "Use --quality best, or a profile with smaller groups or more bits."
+)
+NOT_FINITE = "its outputs are not finite"
+
+
+def grade(figures: Mapping[str, Any]) -> str:
+    measures = {"cosine_distance": 1 - figures["mean_cosine"]} if "mean_cosine" in figures else figures
+    return next(_GRADES[bisect(bounds, measures[name])] for name, bounds in _BOUNDS.items() if name in measures)
+
+
+def is_ruined(figures: Mapping[str, Any]) -> bool:
+    return grade(figures) == _GRADES[-1]
+
+
+def describe_loss(figures: Mapping[str, Any]) -> str:
+    if "mean_cosine" in figures:
+        detail = f"the embeddings of {figures['texts']} texts have cosine {figures['mean_cosine']:.5f} to llama.cpp's"
+    elif "texts" in figures:
+        detail = f"{figures['texts']} scores lie within {small(figures['largest_score_difference'])} of llama.cpp's"
+    else:
+        detail = (
+            f"it picks llama.cpp's next token {figures['top1_agreement']:.0%} of the time "
+            f"(KL divergence {small(figures['kl_divergence'])}, on {figures['tokens']} tokens)"
+        )
+    return f"{grade(figures)}: {detail}"
+
+
+def describe_mismatch(verdict: Verdict) -> str:
+    place = " past the attention window" * verdict.comparison.passage.is_past_window
+    return (
+        f"its outputs{place} are {percent(verdict.error)} off llama.cpp's, "
+        f"where rounding explains up to {percent(verdict.limit)}"
+    )
+
+
+def percent(squared_error: float) -> str:
+    value = 100 * squared_error**0.5
+    return f"{value:.0f}%" if value >= 10 else f"{value:.2g}%" if value >= 0.001 else "under 0.001%"
+
+
+def small(number: float) -> str:
+    return f"{number:.3g}" if number >= 1e-4 else "under 0.0001"
