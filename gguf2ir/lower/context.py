@@ -33,6 +33,7 @@ class Context:
         self.values: dict[Node, Value] = {}
         self.sinks: list[ov.Node] = []
         self.states: Counter[StateKind] = Counter()
+        self.first_states: dict[StateKind, Value] = {}
         self._shared: dict[Hashable, Any] = {}
 
     @property
@@ -89,6 +90,7 @@ class Context:
             info.variable_id = f"cache_params.past.{kind}.{number}cache_params.present.{kind}.{number}"
         variable = Variable(info)
         past = opset.gather(opset.read_value(zeros, variable), self.inputs.beam_idx, ints(0))
+        self.first_states.setdefault(kind, past)
         assign = opset.assign(past, variable)  # It can be made only from a node, and a Loop has several outputs.
         self.sinks.append(assign)
         return past, lambda present: assign.input(0).replace_source_output(output_of(present))

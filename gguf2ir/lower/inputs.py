@@ -5,7 +5,7 @@ from functools import cached_property
 import openvino as ov
 import openvino.opset13 as opset
 
-from gguf2ir.lower.tensors import Value, cut, floats, ints, size_along, unsqueeze
+from gguf2ir.lower.tensors import Value, cut, floats, ints, repeat_to, reshape, size_along, unsqueeze
 
 
 class Inputs:
@@ -40,6 +40,19 @@ class Inputs:
     def of_new_tokens(self, by_slot: Value) -> Value:
         """[B, N] -> [B, T]."""
         return cut(by_slot, 1, self._first_new_slot)
+
+    def make_positions_optional(self, past_keys: Value) -> None:
+        """Count on from the cache's length if `position_ids` is empty, as Optimum leaves it for hybrid models."""
+        readers, shape = self.positions.output(0).get_target_inputs(), opset.shape_of(self.input_ids)
+        past, new = (
+            opset.gather(opset.shape_of(x), ints(axis), ints(0)) for x, axis in ((past_keys, 2), (self.input_ids, 1))
+        )
+        counted = repeat_to(opset.add(opset.range(ints(0), new, ints(1), "i64"), past), shape)
+        both = opset.concat([reshape(self.positions, (-1,)), reshape(counted, (-1,))], 0)
+        first = opset.slice(both, ints([0]), opset.reduce_prod(shape, ints([0]), keep_dims=True), ints([1]))
+        positions = opset.reshape(first, shape, special_zero=False)
+        for reader in readers:
+            reader.replace_source_output(positions.output(0))
 
     @cached_property
     def _first_new_slot(self) -> Value:

@@ -35,6 +35,8 @@ def lower(graph: Graph, store: WeightStore) -> Lowered:
         is_computed_constant = not node.per_token and not isinstance(node.op, ops.Constant)
         context.values[node] = folded(value) if is_computed_constant else value
 
+    if context.states["key"] and context.states["conv"]:
+        context.inputs.make_positions_optional(context.first_states["key"])
     result = opset.result(_output(graph, context))
     result.output(0).set_names({"last_hidden_state" if graph.task == "embedding" else "logits"})
     model = ov.Model([result], context.sinks, [*context.inputs.parameters, *store.placeholders])
