@@ -16,23 +16,32 @@ _JSON_LINES = (".jsonl", ".ndjson")
 _PASSAGE_CHARACTERS = 2000
 _KEPT_CHARACTERS = 400_000  # several times what any level uses, in any script
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
-_FORMS = 'a string, or an object with "text", with "messages", or with other strings'
+_FORMS = '; each line must be a string, or an object with "text", with "messages", or with other strings'
 
 
 def read_dataset(path: Path) -> list[Passage]:
     """A seeded random choice of passages from all over the file, which may be larger than memory."""
     if path.suffix.lower() == ".json":
         raise OptionError(f"The dataset {path} must be text, or JSON Lines in a file named *.jsonl.")
+    has_records = path.suffix.lower() in _JSON_LINES
     try:
         with path.open(encoding="utf-8-sig") as file:
-            passages = _choose(_records(file, path) if path.suffix.lower() in _JSON_LINES else _passages(file))
+            lines = _lines(file, path)
+            passages = _choose(_records(lines, path) if has_records else _passages(lines))
     except OSError as error:
         raise OptionError(f"Cannot read the dataset {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise OptionError(f"The dataset {path} is not UTF-8 text; save it as UTF-8.") from error
     if not passages:
-        raise OptionError(f"The dataset {path} holds no text.")
+        raise OptionError(f"The dataset {path} holds no text{_FORMS if has_records else ''}.")
     return passages
+
+
+def _lines(file: Iterable[str], path: Path) -> Iterator[str]:
+    for line in file:
+        if "\0" in line:
+            raise OptionError(f"The dataset {path} holds NUL characters, as UTF-16 does; save it as UTF-8.")
+        yield line
 
 
 def _choose(passages: Iterable[Passage]) -> list[Passage]:
@@ -70,30 +79,28 @@ def _records(lines: Iterable[str], path: Path) -> Iterator[Passage]:
             content = _content(json.loads(line))
         except json.JSONDecodeError as error:
             raise OptionError(f"Line {number} of the dataset {path} is not JSON: {error.msg}.") from error
-        if content is None:
-            raise OptionError(f"Line {number} of the dataset {path} holds no text; each line must be {_FORMS}.")
         if isinstance(content, str):
-            yield from _passages([content])
-        elif content:
-            yield content
+            yield from _passages([_encodable(content)])
+        else:
+            yield tuple((_encodable(role), _encodable(text)) for role, text in content)
 
 
-def _content(record: Any) -> Passage | None:
-    if isinstance(record, str):
-        return record
+def _encodable(text: str) -> str:
+    """JSON can hold half of a surrogate pair, as where a text was cut in the middle of an emoji."""
+    return text.encode(errors="replace").decode()
+
+
+def _content(record: Any) -> Passage:
+    """An empty string for a record without text: exported tables often have some."""
     if not isinstance(record, dict):
-        return None
+        return record if isinstance(record, str) else ""
     if isinstance(turns := record.get("messages", record.get("conversations")), list):
-        return _conversation(turns)
-    if isinstance(record.get("text"), str):
-        return record["text"]
-    strings = [value for value in record.values() if isinstance(value, str)]
-    return "\n\n".join(strings) if strings else None
+        return _conversation(turn for turn in turns if isinstance(turn, dict)) or ""
+    fields = [record["text"]] if "text" in record else record.values()
+    return "\n\n".join(field for field in fields if isinstance(field, str))
 
 
-def _conversation(turns: list[Any]) -> Conversation | None:
-    if not all(isinstance(turn, dict) for turn in turns):
-        return None
+def _conversation(turns: Iterable[dict[str, Any]]) -> Conversation:
     messages = []
     for turn in turns:
         role, content = str(turn.get("role", turn.get("from", "user"))), turn.get("content", turn.get("value"))

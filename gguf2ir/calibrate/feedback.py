@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 import scipy.linalg
 
-from gguf2ir.calibrate.grid import Grid, fit_grid, reciprocal
-from gguf2ir.weights import Layout, Quantized
+from gguf2ir.calibrate.grid import Grid, fit_grid
+from gguf2ir.weights import Layout, Quantized, reciprocal
 
 _BLOCK = 64  # columns whose errors are passed on in one matrix product
 _LEAST_DAMPING = 1e-5  # of the largest mean square: f32 could not factor the matrix with much less

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gguf2ir.weights import Layout, Quantized, storable
+from gguf2ir.cores import usable_cores
+from gguf2ir.weights import Layout, Quantized, reciprocal, storable
 
 _STEP_WEIGHTS = 1 << 16  # so that the arrays of one step stay in a core's cache
 _WIDE_GROUP = 128
@@ -38,10 +39,6 @@ class Grid:
         return Quantized(codes.astype(np.uint8, order="C"), self.scales, self.zero_points.astype(np.uint8))
 
 
-def reciprocal(scales: np.ndarray) -> np.ndarray:
-    return np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) >= np.finfo(np.float32).tiny)
-
-
 def fit_grid(values: np.ndarray, importance: np.ndarray, layout: Layout) -> Grid:
     """For finite f32 `values`, [rows, columns], and the positive importance of each column."""
     importance = importance.reshape(-1, layout.group)
@@ -51,7 +48,7 @@ def fit_grid(values: np.ndarray, importance: np.ndarray, layout: Layout) -> Grid
     def fit(start: int) -> tuple[np.ndarray, np.ndarray]:
         return _fit(values[start : start + step].reshape(-1, *importance.shape), importance, layout)
 
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         scales, zero_points = map(np.concatenate, zip(*pool.map(fit, range(0, len(values), step)), strict=True))
     return Grid(layout, storable(scales, layout), zero_points)
 

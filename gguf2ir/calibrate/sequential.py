@@ -49,7 +49,7 @@ class SequentialRounding:
             for start, stop in pieces(job, matrix):
                 target = values = job.read(self._model).values(start, stop)
                 if self._original and corrects:
-                    rows = self._rows(job, job.matrix)._indices(start, stop)
+                    rows = self._rows(job, job.matrix).indices(start, stop)
                     target = feedback.correction(inputs.shortfall(self._original, job.matrix.tensor, rows, values))
                     target += values
                 quantized = feedback.round(target, job.layout)
@@ -60,7 +60,7 @@ class SequentialRounding:
     def _stand_in(self, tensor: str) -> StandIn:
         stand_in, rows = self._rounded.replace(tensor), Rows(self._model, tensor)
         for start in range(0, rows.count, _COPIED_ROWS):
-            stand_in.write(rows._indices(start, start + _COPIED_ROWS), rows.values(start, start + _COPIED_ROWS))
+            stand_in.write(rows.indices(start, start + _COPIED_ROWS), rows.values(start, start + _COPIED_ROWS))
         return stand_in
 
     def _follow(self, job: Job, start: int, stop: int, error: np.ndarray, stand_ins: dict[str, StandIn]) -> None:
@@ -68,7 +68,7 @@ class SequentialRounding:
         step = len(sources(job))
         for turn, source in enumerate(sources(job)):
             rows, span = self._rows(job, source), (start // step, stop // step)
-            stand_ins[source.tensor].write(rows._indices(*span), rows.values(*span) + error[turn::step])
+            stand_ins[source.tensor].write(rows.indices(*span), rows.values(*span) + error[turn::step])
 
     def _rows(self, job: Job, source: Matrix) -> Rows:
         return Rows(self._model, source.tensor, source.rows, stacked=len(job.shape) == 3)

@@ -1,7 +1,6 @@
 """Computes chosen nodes of a graph that llama.cpp has built, on ggml's CPU backend. Runs in the child process."""
 
 import ctypes
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import llama_cpp as ll
 import numpy as np
 import psutil
 
+from gguf2ir.cores import usable_cores
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.llama import ggml
 from gguf2ir.llama.session import Session
@@ -22,8 +22,7 @@ _Q8_0_BLOCK = 32
 
 def thread_count() -> int:
     """One thread a core: ggml's threads wait for each other after every node, so more only slow it down."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(psutil.cpu_count(logical=False) or allowed, allowed)
+    return min(psutil.cpu_count(logical=False) or usable_cores(), usable_cores())
 
 
 def decode(session: Session, context: Any, tokens: np.ndarray, start: int) -> None:

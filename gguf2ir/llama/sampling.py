@@ -16,6 +16,7 @@ from gguf2ir.llama.session import Session
 _TOP_K = 200
 _SEED = 0
 _CACHE_BYTES = 2 << 30
+_LEAST_CONTEXT = 256  # llama.cpp gives no sequence a shorter cache
 
 
 def as_chat(session: Session, messages: Sequence[tuple[str, str]]) -> str:
@@ -57,7 +58,7 @@ def _cache_bytes(session: Session, length: int) -> int:
         for position in range(2):
             decode(session, context, np.zeros((1, 1), np.int32), position)
             sizes.append(ll.llama_state_seq_get_size(context, 0))
-    return max(1, sizes[0] + (sizes[1] - sizes[0]) * length)
+    return max(1, sizes[0] + (sizes[1] - sizes[0]) * max(length, _LEAST_CONTEXT))
 
 
 @contextmanager
