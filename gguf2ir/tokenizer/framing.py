@@ -1,7 +1,7 @@
 """What goes around a text for a task: special tokens, padding and the length limit."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from gguf2ir.errors import SourceError
 from gguf2ir.tokenizer.vocabulary import Kind, Vocabulary
@@ -11,15 +11,14 @@ GENERATION, RERANK = "text-generation", "rerank"
 
 @dataclass(frozen=True)
 class Framing:
-    """One text is `before` text `after`. Two are `before` text `between` text `after_pair`, or fill a template."""
+    """One text is `before` text `after`. A reranker's two have `between` between them, or fill a template."""
 
     before: list[int]
     after: list[int]
-    between: list[int]
-    after_pair: list[int]
     pad_right: bool
     max_length: int | None
     takes_pairs: bool = False
+    between: list[int] = field(default_factory=list)
     pair_template: list[str] | None = None  # Its parts, among them "{query}" and "{document}".
 
     @property
@@ -36,18 +35,18 @@ def framing_for(vocabulary: Vocabulary, task: str, max_length: int | None) -> Fr
         before, after = _token(roles.bos, "BOS"), _token(roles.sep, "separator")
     else:
         before, after = _token(roles.bos, "BOS", roles.add_bos), _token(roles.eos, "EOS", roles.add_eos)
-    return Framing(before, after, after, after, pad_right=task != GENERATION, max_length=max_length)
+    return Framing(before, after, task != GENERATION, max_length)
 
 
 def _pair_framing(vocabulary: Vocabulary, max_length: int | None) -> Framing:
     """A query and a document as llama.cpp's server joins them."""
+    bare = Framing([], [], pad_right=True, max_length=max_length, takes_pairs=True)
     if template := vocabulary.templates.get("rerank"):
-        return Framing([], [], [], [], True, max_length, True, re.split("({query}|{document})", template))
+        return replace(bare, pair_template=re.split("({query}|{document})", template))
     roles = vocabulary.roles
     end = _token(roles.sep if roles.eos is None else roles.eos, "EOS", roles.add_eos)
     between = end + _token(roles.sep, "separator", roles.add_sep)
-    # GenAI makes a pair by appending to the form of a single text.
-    return Framing(_token(roles.bos, "BOS", roles.add_bos), between[:1], between, end, True, max_length, True)
+    return replace(bare, before=_token(roles.bos, "BOS", roles.add_bos), between=between, after=end)
 
 
 def _token(token: int | None, role: str, wanted: bool = True) -> list[int]:

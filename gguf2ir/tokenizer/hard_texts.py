@@ -1,5 +1,6 @@
 """The texts on which each export's tokenizer is compared with llama.cpp."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 from gguf2ir.llama.process import LlamaProcess
@@ -41,19 +42,19 @@ def hard_texts(vocabulary: Vocabulary, llama: LlamaProcess) -> list[str]:
         texts.append(f"{token}a {token} b{token}{token}\n c  {token}")
     words = llama.call(spell, [[token] for token in _spread(vocabulary.having(Attribute.NORMAL), _SAMPLED_TOKENS)])
     texts += [separator.join(words).decode(errors="ignore") for separator in (b"", b"\n")]
-    if vocabulary.kind is Kind.SENTENCEPIECE and not vocabulary.ids.keys() >= set(BYTE_TOKENS):
-        return _spellable(texts, vocabulary)
-    return texts
+    return spellable(texts, vocabulary)
 
 
-def _spellable(texts: list[str], vocabulary: Vocabulary) -> list[str]:
-    """llama.cpp aborts on a character that has no token when the vocabulary lacks one of its bytes."""
+def spellable(texts: Sequence[str], vocabulary: Vocabulary) -> list[str]:
+    """With SentencePiece, llama.cpp aborts on a character that has no token if one of its bytes has none either."""
+    if vocabulary.kind is not Kind.SENTENCEPIECE or vocabulary.ids.keys() >= set(BYTE_TOKENS):
+        return list(texts)
 
     def known(character: str) -> bool:
         character = character.replace(" ", SPACE_MARK)
         return character in vocabulary.ids or all(BYTE_TOKENS[byte] in vocabulary.ids for byte in character.encode())
 
-    return ["".join(filter(known, text)) for text in texts] if known(" ") else [""]
+    return ["".join(filter(known, text)) for text in texts] if known(" ") else [""] * len(texts)
 
 
 def _spread(values: list[Item], count: int) -> list[Item]:

@@ -115,11 +115,12 @@ def _post_processor(tokens: list[str], framing: Framing) -> Json:
         return [{"SpecialToken": {"id": tokens[token], "type_id": 0}} for token in ids]
 
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    used = [*framing.before, *framing.after, *framing.between, *framing.after_pair]
+    between = framing.between if framing.takes_pairs else framing.after
+    used = [*framing.before, *between, *framing.after]
     return {
         "type": "TemplateProcessing",
         "single": [*fixed(framing.before), first, *fixed(framing.after)],
-        "pair": [*fixed(framing.before), first, *fixed(framing.between), second, *fixed(framing.after_pair)],
+        "pair": [*fixed(framing.before), first, *fixed(between), second, *fixed(framing.after)],
         "special_tokens": {tokens[i]: {"id": tokens[i], "ids": [i], "tokens": [tokens[i]]} for i in used},
     }
 

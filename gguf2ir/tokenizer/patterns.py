@@ -13,6 +13,13 @@ def code_points(ranges: str) -> str:
     return re.sub("[0-9A-F]+", r"\\x{\g<0>}", ranges).replace(" ", "")
 
 
+def characters(members: Iterable[str]) -> str:
+    """For use between brackets. Neighbours become ranges, to keep a large alphabet within PCRE2's size limit."""
+    codes = set(map(ord, members))
+    firsts, lasts = (sorted(code for code in codes if code + step not in codes) for step in (-1, 1))
+    return code_points(" ".join(f"{first:X}-{last:X}" for first, last in zip(firsts, lasts, strict=True)))
+
+
 def longest_of(texts: Collection[str]) -> str:
     """A pattern that finds `texts` as llama.cpp does: where two overlap, the longer one wins.
 

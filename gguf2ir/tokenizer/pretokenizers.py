@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from gguf2ir.tokenizer.patterns import SPACE, code_points
+from gguf2ir.tokenizer.vocabulary import Spelling
 
 _S, _NOT_S = f"[{SPACE}]", f"[^{SPACE}]"
 _L, _M, _N, _P, _SYMBOL = (rf"\p{{{category}}}" for category in "LMNPS")
@@ -67,14 +68,6 @@ _WORD_WITH_CONTRACTION = f"{_MARKED_WORD}(?:{_CONTRACTION})?"
 # The first group of a number stays with the text before it.
 _THOUSANDS = rf"\P{{N}}*+{_DIGITS_BY_THOUSANDS}|\P{{N}}+"
 _HALVING_GAP = "|".join(f"{_S}{{{count}}}(?!{_NOT_S})" for count in (512, 256, 128, 64, 32, 16, 8, 4, "1,2"))
-
-
-class Spelling(Enum):
-    """How the vocabulary writes text."""
-
-    BYTES = auto()  # One character for each byte.
-    MARKED_SPACES = auto()  # As it is, but a space is "▁". Unknown characters become <0xNN> tokens.
-    PLAIN = auto()
 
 
 class Preparation(Enum):

@@ -10,9 +10,9 @@ import numpy as np
 
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.tokenizer.merges import stored_merges
-from gguf2ir.tokenizer.patterns import SPACE, code_points
-from gguf2ir.tokenizer.pretokenizers import ANY_WORD, PRE_TOKENIZERS, Preparation, Spelling
-from gguf2ir.tokenizer.vocabulary import BYTE_ALPHABET, KINDS, SPACE_MARK, Kind, Vocabulary
+from gguf2ir.tokenizer.patterns import SPACE, characters, code_points
+from gguf2ir.tokenizer.pretokenizers import ANY_WORD, PRE_TOKENIZERS, Preparation
+from gguf2ir.tokenizer.vocabulary import BYTE_ALPHABET, BYTE_TOKENS, KINDS, SPACE_MARK, Kind, Spelling, Vocabulary
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,16 @@ def _unigram(vocabulary: Vocabulary) -> Recipe:
         normalizers += [Prepend(" "), Replace(" +", " "), Replace(r" \z", "")]
     elif prefix:  # Text that is all spaces gets none added.
         normalizers += [Prepend(" "), Replace(r"\A (?= *\z)", "")]
-    return Recipe(Kind.UNIGRAM, [*normalizers, _MARK_SPACES], strips_first_space=prefix)
+    # The IR adds up scores in f32, which is exact only for a short stretch. So cut where no token can span the cut.
+    spans_words = re.search(f"[^\0{SPACE_MARK}]{SPACE_MARK}", "\0".join(vocabulary.tokens))
+    splits = [] if spans_words or SPACE_MARK not in vocabulary.ids else [Split(f"{SPACE_MARK}+[^{SPACE_MARK}]*")]
+    return Recipe(Kind.UNIGRAM, [*normalizers, _MARK_SPACES], splits, strips_first_space=prefix)
 
 
 def _bpe(vocabulary: Vocabulary) -> Recipe:
     name = _pre_tokenizer_name(vocabulary.metadata)
     pre = PRE_TOKENIZERS[name]
-    marks_start = vocabulary.setting("metaspace_prepend_scheme") == "first"
+    marks_start = vocabulary.setting("metaspace.prepend_scheme") == "first"
     recipe = Recipe(
         Kind.BPE,
         normalizers=[_MARK_SPACES] if pre.spelling is Spelling.MARKED_SPACES else [],
@@ -159,7 +162,7 @@ def _bpe(vocabulary: Vocabulary) -> Recipe:
         recipe.splits.insert(0, Split(f"[{SPACE}]+", keep_matches=False))
         if vocabulary.setting("normalizer.lowercase", name != "whitespace"):
             recipe.normalizers.append(Fold(lowercase=True))
-    if recipe.byte_level and (lacking := _characters_without_token(vocabulary)):
+    if lacking := _characters_without_token(vocabulary, recipe):
         # llama.cpp drops them after merging and the other engines before, which would let their neighbours merge.
         recipe.splits.append(Split(f"[{lacking}]"))
     ids = range(len(vocabulary.tokens))
@@ -170,8 +173,13 @@ def _bpe(vocabulary: Vocabulary) -> Recipe:
     return recipe
 
 
-def _characters_without_token(vocabulary: Vocabulary) -> str:
-    """Those whose first byte has no token, for use between brackets."""
+def _characters_without_token(vocabulary: Vocabulary, recipe: Recipe) -> str:
+    """For use between brackets."""
+    if not recipe.byte_level:
+        if recipe.has_unknown_token or vocabulary.ids.keys() >= set(BYTE_TOKENS):
+            return ""
+        return "^" + characters(vocabulary.tokens[token] for token in np.flatnonzero(vocabulary.lengths == 1))
+    # The characters that each byte can start.
     starts = {byte: (byte, byte) for byte in range(0x80)}
     starts |= {0xC0 + n: (n << 6, (n << 6) + 0x3F) for n in range(2, 32)}
     starts |= {0xE0 + n: (max(n << 12, 0x800), 0xD7FF if n == 13 else (n << 12) + 0xFFF) for n in range(16)}

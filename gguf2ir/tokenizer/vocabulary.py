@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import IntFlag, StrEnum
+from enum import Enum, IntFlag, StrEnum, auto
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +30,14 @@ class Kind(StrEnum):
     SENTENCEPIECE = "SentencePiece"
     WORDPIECE = "WordPiece"
     UNIGRAM = "Unigram"
+
+
+class Spelling(Enum):
+    """How the vocabulary writes text."""
+
+    BYTES = auto()  # One character for each byte.
+    MARKED_SPACES = auto()  # As it is, but a space is "▁". Unknown characters become <0xNN> tokens.
+    PLAIN = auto()
 
 
 class Attribute(IntFlag):
@@ -136,9 +144,15 @@ class Vocabulary:
         texts = {key[len(_TEMPLATE_KEY) + 1 :] or "default": self.metadata[key] for key in keys}
         return {name: text for name, text in texts.items() if isinstance(text, str) and text.strip()}
 
-    def pieces(self, byte_level: bool) -> list[bytes]:
+    def pieces(self, spelling: Spelling) -> list[bytes]:
         """The bytes that each token stands for in decoded text."""
-        pieces = _from_byte_alphabet(self.tokens) if byte_level else _without_space_marks(self.tokens)
+        if spelling is Spelling.BYTES:
+            pieces = _from_byte_alphabet(self.tokens)
+        else:
+            text = "\0".join(self.tokens)
+            pieces = (
+                (text.replace(SPACE_MARK, " ") if spelling is Spelling.MARKED_SPACES else text).encode().split(b"\0")
+            )
         for token in np.flatnonzero(self.roles.attributes != Attribute.NORMAL).tolist():
             attributes, text = int(self.roles.attributes[token]), self.tokens[token]
             if attributes & SPECIAL.value:
@@ -156,10 +170,6 @@ def _spellable(tokens: list[str]) -> list[str]:
         return tokens
     cut = (token.partition("\0")[0] for token in tokens)
     return [token if token and not _UNSPELLABLE.search(token) else f"[EMPTY_{i}]" for i, token in enumerate(cut)]
-
-
-def _without_space_marks(tokens: list[str]) -> list[bytes]:
-    return "\0".join(tokens).replace(SPACE_MARK, " ").encode().split(b"\0")
 
 
 def _from_byte_alphabet(tokens: list[str]) -> list[bytes]:

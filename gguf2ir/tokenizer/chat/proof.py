@@ -1,7 +1,6 @@
 """Find a form of a template that GenAI renders as Jinja2 renders the original. This runs in the sandbox."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from os.path import commonprefix
 from pathlib import Path
 
@@ -37,12 +36,15 @@ def prove(request: Request, empty_folder: Path) -> Verdict:
         return Verdict(request.source, unusable=str(error))
     if not JINJA.parse(request.source).find(nodes.Name):
         return Verdict(request.source, unusable="it is fixed text")
+    if request.form is not None:
+        return reference.judge(request.form, empty_folder)
+    forms = _forms(request.source)
     if not reference.conversations:
         cause = reference.first_error or "the user's message does not appear"
-        return replace(reference.judge(next(_forms(request.source)), empty_folder), unproved=cause[:200])
+        return Verdict(reference.with_bos(next(forms)), unproved=cause[:200])
 
     best = None
-    for form in _forms(request.source):
+    for form in map(reference.with_bos, forms):
         verdict = reference.judge(form, empty_folder)
         if verdict.failures.keys() == {TOOL_CALLS}:
             verdict = min(verdict, reference.judge(_wrapped(form, _ANSWERING_PROBE), empty_folder), key=_faults)
@@ -92,22 +94,25 @@ class _Reference:
         self.conversations = self._shown(CONVERSATIONS)
         self.conversations += self._shown(tool_conversations(False)) or self._shown(tool_conversations(True))
 
+    def with_bos(self, form: str) -> str:
+        writes_bos = self._has_bos and all(self._has_bos)
+        return _wrapped(form, _WITH_BOS) if self._bos and not writes_bos else form
+
     def judge(self, form: str, empty_folder: Path) -> Verdict:
         """Both engines must render `form` rightly: transformers and servers read the same file."""
-        if self._bos and not (self._has_bos and all(self._has_bos)):
-            form = _wrapped(form, _WITH_BOS)
+        count = len(self.conversations)
         failures: dict[str, str] = {}
         try:
             engines: list[GenAI | Jinja] = [GenAI(form, self._request.tokens, empty_folder)]
             engines += [Jinja(form, self._request.tokens)] if form != self._request.source else []
         except RenderError as error:
-            return Verdict(form, {conversation.feature: str(error) for conversation in self.conversations})
+            return Verdict(form, count, {conversation.feature: str(error) for conversation in self.conversations})
         for conversation in self.conversations:
             for engine in engines:
                 # The clock may tick between two renderings of a template that shows the time.
                 if self._fault(engine, conversation) and (fault := self._fault(engine, conversation)):
                     failures.setdefault(conversation.feature, fault)
-        return Verdict(form, failures)
+        return Verdict(form, count, failures)
 
     def _fault(self, engine: GenAI | Jinja, conversation: Conversation) -> str | None:
         try:

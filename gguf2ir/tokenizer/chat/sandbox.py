@@ -1,6 +1,7 @@
 """Prove a template in a process of its own. Neither engine limits the time or memory that a template takes."""
 
 import contextlib
+import faulthandler
 import json
 import subprocess
 import sys
@@ -12,8 +13,9 @@ import psutil
 
 from gguf2ir.errors import InstallationError
 
-CPU_SECONDS = 15
+CPU_SECONDS = 10  # Not by the clock, so that a busy machine does not fail a sound template.
 MEMORY_BYTES = 2**30
+_ORPHAN_SECONDS = 300
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(input()); from gguf2ir.tokenizer.chat.sandbox import serve; serve()"
 )
@@ -21,62 +23,62 @@ _BOOTSTRAP = (
 
 @dataclass(frozen=True)
 class Request:
-    """With `add_bos`, every prompt must start with one BOS token."""
-
     source: str
     tokens: dict[str, str]
-    add_bos: bool
+    add_bos: bool  # Every prompt must start with a BOS token.
+    form: str | None = None  # Judge this form of the source, instead of looking for the best.
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The best form of a template. `failures` gives a cause for each feature that GenAI renders wrongly."""
+    """`failures` gives a cause for each feature that GenAI renders wrongly from `form`."""
 
-    source: str
+    form: str
+    conversations: int = 0
     failures: dict[str, str] = field(default_factory=dict)
     unproved: str | None = None  # What the template answers to every conversation.
-    unusable: str | None = None  # Why it is no chat template at all.
-
-
-class RunawayError(Exception):
-    """The template had to be stopped, or brought down its engine."""
+    unusable: str | None = None  # Why it is no chat template at all, or must not be run.
 
 
 def prove_in_sandbox(request: Request) -> Verdict:
-    with tempfile.TemporaryDirectory(prefix="gguf2ir-", ignore_cleanup_errors=True) as folder:
-        message: bytes | None = f"{json.dumps(sys.path)}\n{json.dumps([asdict(request), folder])}\n".encode()
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        with psutil.Popen([sys.executable, "-P", "-c", _BOOTSTRAP], **pipes) as child:
-            while True:
-                try:
-                    reply, complaints = child.communicate(message, timeout=0.05)
-                    break
-                except subprocess.TimeoutExpired:
-                    message = None
-                    _enforce_limits(child)
-    if child.returncode == 1:  # Python's status for an exception.
-        raise InstallationError(
-            f"Cannot check the chat template ({complaints.decode(errors='replace').splitlines()[-1]})."
-        )
-    if child.returncode:
-        raise RunawayError("crashes the template engine")
-    return Verdict(**json.loads(reply))
-
-
-def _enforce_limits(child: psutil.Process) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        family = [child, *child.children()]  # On Windows the interpreter runs behind a launcher.
-        too_slow = sum(sum(process.cpu_times()[:2]) for process in family) > CPU_SECONDS
-        if too_slow or sum(process.memory_info().rss for process in family) > MEMORY_BYTES:
-            for process in reversed(family):
-                process.kill()
-            raise RunawayError(
-                f"takes more than {CPU_SECONDS} s" if too_slow else f"takes over {MEMORY_BYTES >> 20} MiB"
+    with tempfile.TemporaryDirectory(prefix="gguf2ir-", ignore_cleanup_errors=True) as name:
+        inbox, outbox, log = (Path(name, part) for part in ("request", "reply", "log"))
+        inbox.write_text(f"{json.dumps(sys.path)}\n{json.dumps([asdict(request), name])}\n")
+        with inbox.open() as stdin, outbox.open("w") as stdout, log.open("w") as stderr:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOTSTRAP], stdin=stdin, stdout=stdout, stderr=stderr
             )
+        excess = None
+        while child.returncode is None:
+            try:
+                child.wait(0.1)
+            except subprocess.TimeoutExpired:
+                excess = excess or _stop_if_beyond_limits(child.pid)
+        if not excess and child.returncode == 1:  # Python's status for an exception.
+            cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise InstallationError(f"Cannot check the chat template ({cause}).")
+        if child.returncode:
+            return Verdict(request.source, unusable=excess or "it crashes the template engine")
+        return Verdict(**json.loads(outbox.read_text()))
+
+
+def _stop_if_beyond_limits(pid: int) -> str | None:
+    excess = None
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child = psutil.Process(pid)
+        family = [*child.children(), child]  # On Windows the interpreter runs behind a launcher.
+        if sum(sum(process.cpu_times()[:2]) for process in family) > CPU_SECONDS:
+            excess = f"it takes more than {CPU_SECONDS} s"
+        elif sum(process.memory_info().rss for process in family) > MEMORY_BYTES:
+            excess = f"it takes more than {MEMORY_BYTES >> 20} MiB"
+        for process in family if excess else ():
+            process.kill()
+    return excess
 
 
 def serve() -> None:
     from gguf2ir.tokenizer.chat.proof import prove
 
+    faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)  # In case the parent is killed.
     request, folder = json.loads(input())
     print(json.dumps(asdict(prove(Request(**request), Path(folder)))))

@@ -2,15 +2,17 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from gguf2ir.errors import OptionError
 from gguf2ir.progress import Reporter
 from gguf2ir.tokenizer.chat.conversations import PLAIN_CHAT
-from gguf2ir.tokenizer.chat.sandbox import Request, RunawayError, Verdict, prove_in_sandbox
+from gguf2ir.tokenizer.chat.sandbox import Request, Verdict, prove_in_sandbox
 from gguf2ir.tokenizer.vocabulary import Vocabulary
 
 _DEFAULT = "default"
+_ORIGINAL_NAME = "chat_template.original.jinja"
 _ADVICE = "pass another with --chat-template FILE"
 # llama.cpp takes the word "chatml" for this format.
 _CHATML = (
@@ -23,44 +25,61 @@ def write_templates(
     folder: Path, vocabulary: Vocabulary, replacement: Path | None, reporter: Reporter
 ) -> dict[str, str]:
     """Returns what became of each template."""
-    templates = dict(vocabulary.templates)
-    if replacement:
-        templates[_DEFAULT] = _read(replacement)
-    elif templates.get(_DEFAULT, "chatml") == "chatml" and "tool_use" in templates:  # As llama.cpp does.
-        templates[_DEFAULT] = templates["tool_use"]
-    elif templates.get(_DEFAULT) == "chatml":
-        templates[_DEFAULT] = _CHATML
-    elif _DEFAULT not in templates:
+    templates = _templates(vocabulary) | ({_DEFAULT: _read(replacement)} if replacement else {})
+    if _DEFAULT not in templates:
         reporter.notice(
             "The GGUF has no chat template, so a prompt is continued as plain text. If the model is made for chat, "
             "pass its template with --chat-template FILE."
         )
-
-    roles = vocabulary.roles
-    named = {"bos_token": roles.bos, "eos_token": roles.eos, "pad_token": vocabulary.pad}
-    tokens = {name: "" if token is None else vocabulary.tokens[token] for name, token in named.items()}
-    add_bos = roles.add_bos and vocabulary.special_text(roles.bos) is not None
-    if templates and roles.add_bos and not add_bos:
+    elif vocabulary.roles.add_bos and not vocabulary.special_text(vocabulary.roles.bos):
         reporter.notice("The BOS token is not a control token, so no text stands for it and chat prompts will lack it.")
 
     outcomes = {}
     for name, source in templates.items():
-        request = Request(re.sub("\r\n?", "\n", source), tokens, add_bos)  # Jinja2 does this, and minja does not.
+        request = _request(source, vocabulary)
         form = _proved_form(request, name, replacement if name == _DEFAULT else None, reporter)
         outcomes[name] = "left out" if form is None else "unchanged" if form == request.source else "rewritten"
         if form is not None:
             _write(_path(folder, name), form)
         if name == _DEFAULT and form != request.source:
-            _write(folder / "chat_template.original.jinja", source)
+            _write(folder / _ORIGINAL_NAME, source)
     return outcomes
+
+
+def judge_written_template(folder: Path, vocabulary: Vocabulary, was_replaced: bool) -> Verdict | None:
+    """The folder's template in GenAI, against the one that it was made from in Jinja2."""
+    path, original = _path(folder, _DEFAULT), folder / _ORIGINAL_NAME
+    form = path.read_bytes().decode(errors="replace") if path.exists() else ""
+    source = _templates(vocabulary).get(_DEFAULT)
+    if was_replaced:
+        source = original.read_text("utf-8", "replace") if original.exists() else form
+    if source is None:
+        return None
+    verdict = prove_in_sandbox(replace(_request(source, vocabulary), form=form))
+    return replace(verdict, failures={PLAIN_CHAT: verdict.unusable}) if verdict.unusable else verdict
+
+
+def _templates(vocabulary: Vocabulary) -> dict[str, str]:
+    """The file's templates, with the default that llama.cpp would choose."""
+    templates = vocabulary.templates
+    if templates.get(_DEFAULT, "chatml") == "chatml" and templates.keys() & {_DEFAULT, "tool_use"}:
+        return templates | {_DEFAULT: templates.get("tool_use", _CHATML)}
+    return templates
+
+
+def _request(source: str, vocabulary: Vocabulary) -> Request:
+    roles = vocabulary.roles
+    named = {"bos_token": roles.bos, "eos_token": roles.eos, "pad_token": vocabulary.pad}
+    return Request(
+        re.sub("\r\n?", "\n", source),  # Jinja2 does this, and minja does not.
+        tokens={name: "" if token is None else vocabulary.tokens[token] for name, token in named.items()},
+        add_bos=roles.add_bos and vocabulary.special_text(roles.bos) is not None,
+    )
 
 
 def _proved_form(request: Request, name: str, file: Path | None, reporter: Reporter) -> str | None:
     subject = "The chat template" if name == _DEFAULT else f"The chat template {name[:40]!r}"
-    try:
-        verdict = prove_in_sandbox(request)
-    except RunawayError as error:
-        verdict = Verdict(request.source, unusable=f"it {error}")
+    verdict = prove_in_sandbox(request)
     if verdict.unusable:
         if file:
             raise OptionError(f"{file} is not a usable Jinja chat template: {verdict.unusable}.")
@@ -69,7 +88,7 @@ def _proved_form(request: Request, name: str, file: Path | None, reporter: Repor
     # Other templates serve special tasks, and take inputs that only their authors know.
     if name in (_DEFAULT, "tool_use") and (problem := _problem(verdict)):
         reporter.notice(f"{subject} {problem}.")
-    return verdict.source
+    return verdict.form
 
 
 def _problem(verdict: Verdict) -> str | None:

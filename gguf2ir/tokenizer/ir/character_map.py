@@ -26,10 +26,10 @@ def folding_rules(fold: Fold) -> bytes:
                 result = result.lower()[0]
             if result != character:
                 replacements[character] = result
-    return _precompiled(replacements)
+    return precompiled(replacements)
 
 
-def _precompiled(replacements: dict[str, str]) -> bytes:
+def precompiled(replacements: dict[str, str]) -> bytes:
     """SentencePiece's format: the size of a double-array trie, the trie, and NUL-terminated replacements.
 
     A unit holds its byte in bits 0 to 7, and from bit 10 the offset that, XORed with its own position, gives the

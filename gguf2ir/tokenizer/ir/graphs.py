@@ -1,6 +1,7 @@
 """Whole tokenizer models, in the shapes into which OpenVINO GenAI splices its options."""
 
-import json
+from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,42 +16,36 @@ from gguf2ir.tokenizer.ir.ops import (
     Strings,
     blob,
     byte_strings,
-    counting,
     extension,
     integers,
-    joined,
     length,
     named,
     replaced,
     take,
     text_input,
 )
+from gguf2ir.tokenizer.ir.pairs import pair_parts
 from gguf2ir.tokenizer.recipe import Recipe
 from gguf2ir.tokenizer.vocabulary import HIDDEN, Vocabulary
 
 _UNLIMITED = 2**31 - 65  # The largest that survives the CPU plugin's trip through f32.
-_TEXT = -1  # Stands for a text among the ids of GenAI's description of a pair.
 
 
 def tokenizer_model(vocabulary: Vocabulary, recipe: Recipe, framing: Framing) -> ov.Model:
-    if framing.pair_template is None:
-        inputs = [text_input("string_input")]
-        texts = Strings(*op.string_tensor_unpack(inputs[0]).outputs())
-    else:
-        inputs = [text_input("string_input_1"), text_input("string_input_2")]
-        texts = _fill_in(framing.pair_template, *inputs)
+    inputs = [text_input(name) for name in (("queries", "documents") if framing.takes_pairs else ("string_input",))]
     specials = [token for token in vocabulary.special_tokens if framing.parses_control or not token.hidden]
-    rows = encode(texts, vocabulary, recipe, specials)
+    texts = _rows_of_each_text(inputs, framing, lambda strings: encode(strings, vocabulary, recipe, specials))
 
     truncates = op.read_value(op.constant(np.array(False)), "truncation", ov.Type.boolean, ov.PartialShape([]))
-    room = min(framing.max_length or _UNLIMITED, _UNLIMITED) - len(framing.before) - len(framing.after)
+    room = min(framing.max_length or _UNLIMITED, _UNLIMITED) - len(framing.before + framing.between + framing.after)
     limit = op.select(truncates, integers(room), integers(_UNLIMITED))
-    rows = Rows(*extension("Truncate", *rows, limit, blob("right"), blob("longest_first")))
+    kept = extension("Truncate", *chain(*texts), limit, blob("right"), blob("longest_first"))
 
-    single = [*framing.before, _TEXT, *framing.after]
-    segments = [rows if token == _TEXT else (integers(0), integers(1), integers([token])) for token in single]
-    flat = [value for segment in segments for value in segment]
-    rows = Rows(*extension("CombineSegments", *flat, integers([0] * len(single)))[:3])
+    segments = [*_fixed(framing.before, integers(1)), *kept[:3]]
+    if len(texts) == 2:
+        segments += [*_fixed(framing.between, op.minimum(length(inputs[1].output(0)), integers(1))), *kept[3:]]
+    segments += _fixed(framing.after, integers(1))
+    rows = Rows(*extension("CombineSegments", *segments, integers([0] * (len(segments) // 3)))[:3])
 
     width = op.reduce_max(op.subtract(rows.ends, rows.begins), integers(0))
     options = {"pad_right": framing.pad_right, "pad_max_length": False}
@@ -58,37 +53,34 @@ def tokenizer_model(vocabulary: Vocabulary, recipe: Recipe, framing: Framing) ->
     outputs = [named(op.convert(ids, "i64"), "input_ids"), named(op.convert(mask, "i64"), "attention_mask")]
     model = ov.Model(outputs, inputs, "tokenizer")
     model.add_sinks([op.assign(truncates, "truncation")])
-    if framing.pair_template is None:
-        pair = [*framing.before, _TEXT, *framing.between, _TEXT, *framing.after_pair]
-        forms = {"single": {"ids": single}, "pair": {"ids": pair, "type_ids": [0] * len(pair)}}
-        model.set_rt_info(json.dumps(forms), "processed_post_processor_template")
     return model
 
 
-def _fill_in(parts: list[str], queries: ov.Node, documents: ov.Node) -> Strings:
-    """The template with each pair put in. A lone query serves all documents; with no documents, it stands alone."""
-    query_count, document_count = length(queries.output(0)), length(documents.output(0))
-    given = Strings(*op.string_tensor_unpack(op.concat([queries, documents], 0)).outputs())
-    table = joined(byte_strings(part.encode() for part in (*parts, "")), given)
+def _rows_of_each_text(inputs: list[ov.Node], framing: Framing, encoder: Callable[[Strings], Rows]) -> list[Rows]:
+    if not framing.takes_pairs:
+        return [encoder(Strings(*op.string_tensor_unpack(inputs[0]).outputs()))]
+    if framing.pair_template:
+        begins, ends, data = pair_parts(framing.pair_template, *inputs)
+        count = len(framing.pair_template)
+        return [encoder(Strings(_every(begins, 0, count), _every(ends, count - 1, count), data))]
+    begins, ends, ids = encoder(pair_parts(["{query}", "{document}"], *inputs))
+    return [Rows(_every(begins, side, 2), _every(ends, side, 2), ids) for side in (0, 1)]
 
-    row = op.unsqueeze(counting(op.maximum(query_count, document_count)), integers(1))
-    query = op.add(op.minimum(row, op.subtract(query_count, integers(1))), integers(len(parts) + 1))
-    document = op.add(op.minimum(row, op.subtract(document_count, integers(1))), integers(len(parts) + 1))
-    is_query, is_document = (np.array([[part == name for part in parts]]) for name in ("{query}", "{document}"))
-    filled = op.select(is_document, op.add(document, query_count), integers(np.arange(len(parts))[None]))
-    filled = op.select(op.equal(document_count, integers(0)), integers(len(parts)), filled)
-    chosen = op.reshape(op.select(is_query, query, filled), integers([-1]), False)
 
-    copied = replaced(Strings(take(table.begins, chosen), take(table.ends, chosen), table.data), "(?!)", " ")
-    begins, ends = (op.reshape(bounds, integers([-1, len(parts)]), False) for bounds in copied[:2])
-    return Strings(take(begins, integers(0), axis=1), take(ends, integers(len(parts) - 1), axis=1), copied.data)
+def _every(vector: ov.Output, first: int, step: int) -> ov.Output:
+    return take(op.reshape(vector, integers([-1, step]), False), integers(first), axis=1)
+
+
+def _fixed(tokens: list[int], count: ov.Output | ov.Node) -> list[ov.Output | ov.Node]:
+    """The inputs of CombineSegments that put each token `count` times, 0 or 1, into every row."""
+    return [value for token in tokens for value in (integers(0), count, integers([token]))]
 
 
 def detokenizer_model(vocabulary: Vocabulary, recipe: Recipe) -> ov.Model:
     ids = op.parameter([-1, -1], ov.Type.i64, "input_ids")
     hidden = integers(vocabulary.having(HIDDEN) or [-1])
     skipped = op.slice(hidden, integers([0]), integers([2**31 - 1]), integers([1]))
-    pieces = byte_strings(vocabulary.pieces(recipe.byte_level))
+    pieces = byte_strings(vocabulary.pieces(recipe.spelling))
     *bounds, data = extension("VocabDecoder", op.convert(ids, "i32"), *pieces, skipped)
     # GenAI's streamer holds text back while it ends in U+FFFD, so a character split over tokens arrives whole.
     texts = Strings(*extension("UTF8Validate", *extension("FuzeRagged", *bounds), data, replace_mode=True))

@@ -28,6 +28,9 @@ _NORMAL, _UNKNOWN, _CONTROL, _BYTE = 1, 2, 3, 6
 _UNIGRAM_TRAINER = b"\x18\x01"  # model_type
 _BPE_TRAINER = b"\x18\x02\x98\x02\x01"  # model_type, byte_fallback
 _NO_NORMALIZER = b"\x18\x00\x20\x00\x28\x00"  # add_dummy_prefix, remove_extra_whitespaces, escape_whitespaces
+# SentencePiece adds Unigram scores in f32, and llama.cpp in f64. Multiples of this add up exactly over a word, so two
+# orders of the same tokens tie in both, and rounding does not choose between them.
+_SCORE_STEP = 2.0**-14
 
 
 def tokens_of_pieces(pieces: Strings, vocabulary: Vocabulary, recipe: Recipe) -> Rows:
@@ -82,7 +85,9 @@ def _sentencepiece(pieces: Strings, vocabulary: Vocabulary) -> Rows:
 
 def _sentencepiece_model(vocabulary: Vocabulary) -> tuple[bytes, int]:
     """A serialized model, and its size: it needs an unknown token and all bytes, even if the vocabulary has not."""
-    tokens, scores = list(vocabulary.tokens), vocabulary.scores.tolist()
+    is_unigram = vocabulary.kind is Kind.UNIGRAM
+    scores = (np.round(vocabulary.scores / _SCORE_STEP) * _SCORE_STEP if is_unigram else vocabulary.scores).tolist()
+    tokens = list(vocabulary.tokens)
     types = [_NORMAL] * len(tokens)
 
     def declare(token: int | None, text: str, piece_type: int) -> None:
@@ -93,7 +98,7 @@ def _sentencepiece_model(vocabulary: Vocabulary) -> tuple[bytes, int]:
         else:
             types[token] = piece_type
 
-    if vocabulary.kind is Kind.UNIGRAM:
+    if is_unigram:
         trainer = _UNIGRAM_TRAINER
         types = [_CONTROL] * len(tokens)
         for token in vocabulary.having(Attribute.NORMAL | Attribute.UNUSED):

@@ -1,0 +1,59 @@
+"""Padding, truncation and pairs, as the embedding and rerank pipelines ask for them."""
+
+import openvino_genai
+import pytest
+
+from gguf2ir.tokenizer.check import unpadded
+from tests.tokenizer.vocabularies import BOS, EOS, SEP, bpe, unigram, wordpiece
+
+QUERY, DOCUMENTS = "the dog", ["a lazy fox, 12", "", "see </s> or [SEP] <think> {query}"]
+
+
+@pytest.mark.parametrize(("task", "mask"), [("text-generation", [0, 0, 1]), ("embedding", [1, 0, 0])])
+def test_the_side_of_the_padding_follows_the_task(task, mask, oracle, export):
+    exported = export(oracle(bpe()), task=task)
+    assert exported.genai.encode(["<s>", "<s><s><s>"]).attention_mask.data[0].tolist() == mask
+    assert (exported.folder / "generation_config.json").exists() == (task == "text-generation")
+
+
+def test_truncation_keeps_the_frame_and_happens_only_on_request(oracle, export):
+    exported, text = export(oracle(wordpiece()), task="embedding", context_length=8), "a b " * 20
+    (whole,) = exported.llama.encode([text], True)
+    assert exported.encode([text]) == [whole]
+    assert exported.encode([text], truncation=True) == [[*whole[:7], SEP]]
+    assert exported.encode([text], truncation=True, max_length=5) == [[*whole[:4], SEP]]
+    assert exported.genai.encode(["a"], max_length=6, pad_to_max_length=True).input_ids.shape == [1, 6]
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "flags", "between", "end"),
+    [
+        (wordpiece, {"add_eos_token": True, "add_sep_token": False}, [SEP], [SEP]),  # As BERT is converted.
+        (wordpiece, {}, [SEP], []),
+        (unigram, {"add_bos_token": True, "add_sep_token": True, "seperator_token_id": EOS}, [EOS, EOS], [EOS]),
+    ],
+)
+def test_a_pair_is_joined_as_by_the_server_of_llama_cpp(vocabulary, flags, between, end, oracle, export):
+    exported = export(oracle(vocabulary(), **flags), task="rerank")
+    query, *documents = exported.llama.encode([QUERY, *DOCUMENTS], parse_control=False)
+    expected = [[BOS, *query, *between, *document, *end] for document in documents]
+    pairs = openvino_genai.Tokenizer(exported.folder, add_second_input=True)
+    assert exported.notices == []
+    assert unpadded(pairs.encode([QUERY], DOCUMENTS)) == expected
+    assert exported.encode_with_transformers([QUERY], text_pair=DOCUMENTS[:1]) == expected[:1]
+
+    long_query, short_documents = "a b " * 30, ["c"] * 50
+    assert unpadded(pairs.encode([long_query], short_documents)) == unpadded(pairs.encode([long_query], ["c"])) * 50
+    assert exported.encode([QUERY]) == [[BOS, *query, *end]]
+    (cut,) = unpadded(pairs.encode([QUERY], ["a b " * 99], truncation=True))
+    assert (len(cut), cut[: len(query) + 2], cut[len(cut) - len(end) :]) == (64, [BOS, *query, between[0]], end)
+
+
+def test_a_rerank_template_is_filled_in(oracle, export):
+    template = "<s>Q: {query}\nD: {document}<|im_end|>{query}?"
+    exported = export(oracle(bpe(), **{"tokenizer.chat_template.rerank": template}), task="rerank")
+    prompts = [f"<s>Q: {QUERY}\nD: {document}<|im_end|>{QUERY}?" for document in DOCUMENTS]
+    pairs = openvino_genai.Tokenizer(exported.folder, add_second_input=True)
+    assert exported.notices == []
+    assert unpadded(pairs.encode([QUERY], DOCUMENTS)) == exported.llama.encode(prompts)
+    assert exported.encode(prompts) == exported.llama.encode(prompts)

@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import openvino_genai
+import pytest
+
+import gguf2ir
+from tests.support.tiny_architectures import WIDTH
+from tests.support.tiny_models import VOCABULARY, write_tiny_model
+from tests.tokenizer.vocabularies import END_OF_TURN, EOS, SPECIAL_TOKENS, bpe, wordpiece
+
+
+def loaded(exported):
+    return openvino_genai.GenerationConfig(exported.folder / "generation_config.json")
+
+
+def test_every_end_of_generation_token_stops(oracle, export):
+    ids = list(SPECIAL_TOKENS).index
+    config = loaded(export(oracle(bpe(), eos_token_id=END_OF_TURN, eom_token_id=ids("<mask>"))))
+    assert config.eos_token_id == END_OF_TURN
+    assert config.stop_token_ids == {EOS, END_OF_TURN, ids("<|endoftext|>"), ids("<mask>")}
+
+
+@pytest.mark.parametrize(
+    ("settings", "overrides", "expected"),
+    [
+        ({}, {}, {"do_sample": False}),
+        (
+            {"temp": 0.6, "top_k": np.int32(20), "top_p": 0.95, "min_p": 0.05, "penalty_repeat": 1.1},
+            {},
+            {
+                "do_sample": True,
+                "temperature": 0.6,
+                "top_k": 20,
+                "top_p": 0.95,
+                "min_p": 0.05,
+                "repetition_penalty": 1.1,
+            },
+        ),
+        ({"temp": 0.0, "top_k": 5, "penalty_repeat": 1.2}, {}, {"do_sample": False, "repetition_penalty": 1.2}),
+        ({"temp": 0.7, "top_k": np.int32(-1), "top_p": float("nan")}, {}, {"do_sample": True, "temperature": 0.7}),
+        (
+            {"temp": 0.7},
+            {"temperature": 0.2, "stop_strings": ["x"]},
+            {"do_sample": True, "temperature": 0.2, "stop_strings": ["x"]},
+        ),
+    ],
+)
+def test_sampling_defaults(settings, overrides, expected, oracle, export):
+    exported = export(
+        oracle(bpe(), **{f"general.sampling.{key}": x for key, x in settings.items()}), overrides=overrides
+    )
+    written = json.loads((exported.folder / "generation_config.json").read_text())
+    assert {key: x for key, x in written.items() if not key.endswith(("token_id", "max_length"))} == expected
+    loaded(exported).validate()
+
+
+def test_a_sampler_that_genai_lacks_gives_a_notice(oracle, export):
+    (notice,) = export(oracle(bpe(), **{"general.sampling.mirostat": 2})).notices
+    assert "mirostat" in notice
+
+
+def test_a_model_without_an_end_token_gives_a_notice_and_a_limit(oracle, export):
+    metadata = wordpiece()
+    exported = export(oracle(metadata, tokens=[f"[{i}]" if i < 7 else x for i, x in enumerate(metadata["tokens"])]))
+    assert "no end-of-generation token" in exported.notices[0]
+    assert loaded(exported).max_length == 64
+
+
+@pytest.mark.parametrize("backend", ["SDPA", "PA"])
+def test_generate_without_arguments_ends_even_if_the_model_never_does(backend, tmp_path):
+    babbler = {"output.weight": np.zeros((VOCABULARY, WIDTH), np.float32)}  # Always token 0.
+    source = write_tiny_model(tmp_path / "model.gguf", tensors=babbler)
+    folder = gguf2ir.export(source, tmp_path / "out", context_length=60, verify=False).output
+    pipeline = openvino_genai.LLMPipeline(folder, "CPU", ATTENTION_BACKEND=backend)
+    metrics = pipeline.generate(["Hi"]).perf_metrics
+    assert metrics.get_num_input_tokens() + metrics.get_num_generated_tokens() == 60
+    assert pipeline.generate(["Hi"], max_new_tokens=70).perf_metrics.get_num_generated_tokens() == 70

@@ -1,0 +1,172 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+import gguf2ir
+from gguf2ir.tokenizer.chat import sandbox
+from tests.tokenizer.vocabularies import BOS, bpe
+
+CHAT = [{"role": "user", "content": "Hi"}]
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def with_template(oracle, export):
+    def run(template, named=None, options=None, **settings):
+        keys = {f"tokenizer.chat_template.{name}": text for name, text in (named or {}).items()}
+        return export(oracle(bpe(), **{"tokenizer.chat_template": template}, **keys, **settings), **(options or {}))
+
+    return run
+
+
+def prompt(exported, messages=CHAT):
+    """What GenAI and transformers agree on."""
+    text = exported.genai.apply_chat_template(messages, True)
+    assert AutoTokenizer.from_pretrained(exported.folder).apply_chat_template(messages, tokenize=False) == text
+    return text
+
+
+def test_a_template_that_works_is_kept_as_it_is(with_template):
+    exported = with_template(PLAIN + "\n")
+    assert (exported.folder / "chat_template.jinja").read_text() == PLAIN + "\n"
+    assert (exported.notices, exported.report.chat_templates) == ([], {"default": "unchanged"})
+
+
+def test_a_template_that_genai_rejects_is_rewritten(with_template):
+    source = "{% if mood is undefined %}{{ 'a-b'|replace('-', ' ') }}{% endif %}" + PLAIN
+    exported = with_template(source)
+    assert (exported.notices, exported.report.chat_templates) == ([], {"default": "rewritten"})
+    assert prompt(exported) == "a b[user]Hi"
+    assert (exported.folder / "chat_template.original.jinja").read_text() == source
+
+
+def test_a_rejected_construct_is_rewritten_where_no_sample_reaches_it(with_template):
+    exported = with_template("{% if rare %}{{ rare|sort|join }}{% endif %}" + PLAIN)
+    assert exported.genai.apply_chat_template(CHAT, True, extra_context={"rare": [2, 1]}) == "12[user]Hi"
+
+
+def test_tool_calls_in_a_form_that_minja_does_not_recognise_reach_the_template(with_template):
+    exported = with_template(
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+        "{% for k, v in call.function.arguments.items() %}<{{ k }}>{{ v }}{% endfor %}{% endfor %}{% endfor %}"
+    )
+    call = {"type": "function", "function": {"name": "f", "arguments": {"city": "Oslo"}}}
+    turns = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "!"}]
+    assert (exported.notices, prompt(exported, CHAT + turns)) == ([], "Hi<city>Oslo!")
+
+
+@pytest.mark.parametrize(
+    ("source", "features"),
+    [
+        ("{% if tools %}{{ tools|tojson|center(9) }}{% endif %}" + PLAIN, "with tools ("),
+        ("{% if enable_thinking %}{{ 'a b'|wordcount }}{% endif %}" + PLAIN, "with thinking on ("),
+        ("{% with x = 1 %}{% endwith %}" + PLAIN, "with a plain chat ("),
+    ],
+)
+def test_what_cannot_be_rewritten_gives_a_notice_that_names_it(source, features, with_template):
+    (notice,) = with_template(source).notices
+    assert features in notice
+
+
+def test_a_template_that_refuses_a_system_prompt_is_sound(with_template):
+    assert with_template("{{ raise_exception('no') if messages[0].role == 'system' }}" + PLAIN).notices == []
+
+
+def test_a_template_that_needs_more_than_a_chat_is_kept_with_a_notice(with_template):
+    exported = with_template("{{ raise_exception('Name a language') if not language }}" + PLAIN)
+    assert "Name a language" in exported.notices[0]
+    assert exported.genai.apply_chat_template(CHAT, True, extra_context={"language": "de"}) == "[user]Hi"
+
+
+@pytest.mark.parametrize(
+    ("start", "add_bos", "counts"),
+    [
+        ("", True, (1, 1)),
+        ("", False, (0, 0)),
+        ("{{ bos_token }}", True, (1, 1)),
+        ("{{ bos_token }}", False, (1, 1)),
+        ("<s>", True, (1, 1)),
+        ("{{ bos_token if messages|length > 1 }}", True, (1, 1)),
+        ("{{ bos_token if messages|length > 1 }}", False, (0, 1)),
+        ("\n{{ bos_token }}", True, (2, 2)),
+    ],
+)
+def test_a_prompt_has_the_bos_tokens_of_llama_cpp(start, add_bos, counts, with_template):
+    """llama.cpp drops a BOS that starts the text if it is going to add one."""
+    exported = with_template(start + PLAIN, add_bos_token=add_bos)
+    rows = exported.encode([prompt(exported), prompt(exported, CHAT * 2)], add_special_tokens=False)
+    assert (exported.notices, tuple(row.count(BOS) for row in rows)) == ([], counts)
+    assert not add_bos or rows[0][0] == BOS
+
+
+def test_named_templates_are_kept_inside_the_folder(with_template):
+    exported = with_template(PLAIN, {"tool_use": "{{ tools|length }}" + PLAIN, "../../rag": "?" + PLAIN})
+    tokenizer = AutoTokenizer.from_pretrained(exported.folder)
+    assert tokenizer.chat_template.keys() == {"default", "tool_use", "______rag"}
+    assert tokenizer.apply_chat_template(CHAT, tools=[{"type": "function"}], tokenize=False) == "1[user]Hi"
+    assert prompt(exported) == "[user]Hi"
+
+
+def test_tool_use_stands_in_for_a_missing_default(with_template):
+    assert prompt(with_template(None, {"tool_use": PLAIN})) == "[user]Hi"
+
+
+def test_a_missing_template_gives_a_notice(oracle, tmp_path):
+    result = gguf2ir.export(oracle(bpe()).path, tmp_path / "out", tokenizer_only=True)
+    assert ["has no chat template" in notice for notice in result.notices] == [True]
+    assert not (result.output / "chat_template.jinja").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("mine.jinja", "\ufeff{% if true %}\r\né{% endif %}" + PLAIN + "\r\n"),
+        ("tokenizer_config.JSON", json.dumps({"chat_template": "é" + PLAIN})),
+        ("named.json", json.dumps({"chat_template": [{"name": "default", "template": "é" + PLAIN}]})),
+    ],
+)
+def test_a_file_replaces_the_template(name, content, with_template, tmp_path):
+    (tmp_path / name).write_bytes(content.encode())
+    assert prompt(with_template("chatml", options={"chat_template": tmp_path / name})) == "é[user]Hi"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("ollama.txt", b"{{ .Prompt }}", "line 1"),
+        ("empty.jinja", b"", "fixed text"),
+        ("wide.jinja", PLAIN.encode("utf-16"), "not UTF-8"),
+        ("config.json", b"{}", "chat_template"),
+    ],
+)
+def test_a_file_that_is_no_template_is_refused(name, content, cause, with_template, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(gguf2ir.OptionError, match=f"{name}.*{cause}"):
+        with_template(PLAIN, options={"chat_template": tmp_path / name})
+
+
+@pytest.mark.parametrize(
+    ("source", "limit", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", {"CPU_SECONDS": 1}, "1 s"),
+        ("{% set x = messages|string * 9999999 %}{{ x|upper|length }}", {"MEMORY_BYTES": 2**28}, "256 MiB"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() if missing is none }}", {}, "crashes"),
+        ("{% for %}", {}, "line 1"),
+    ],
+)
+def test_a_template_that_runs_away_or_is_broken_is_left_out(source, limit, cause, with_template, monkeypatch):
+    for name, value in limit.items():
+        monkeypatch.setattr(sandbox, name, value)
+    exported = with_template(source + PLAIN)
+    (notice,) = exported.notices
+    assert "was left out" in notice
+    assert cause in notice
+    assert exported.genai.chat_template == ""
+
+
+def test_a_template_cannot_reach_python(with_template, tmp_path):
+    target = (tmp_path / "reached").as_posix()
+    exported = with_template(f"{{{{ raise_exception.__globals__.__builtins__.open('{target}', 'w') }}}}" + PLAIN)
+    assert "unsafe" in exported.notices[0]
+    assert not (tmp_path / "reached").exists()
