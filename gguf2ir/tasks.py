@@ -1,5 +1,6 @@
 """What a model is for. A GGUF does not say, and llama.cpp's users choose with --embedding and --reranking."""
 
+from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph.nodes import Task
 from gguf2ir.graph.ops import Pooling
 from gguf2ir.llama import tracing
@@ -11,6 +12,8 @@ _RANKING = 4
 
 
 def detect_task(model: GgufModel, llama: LlamaProcess) -> Task:
+    if llama.call(tracing.has_encoder_and_decoder):
+        raise UnsupportedModelError("This model has an encoder and a decoder; LLMPipeline runs only a causal decoder.")
     if _pooling_type(model) == _RANKING or _has_scoring_head(model):
         return "rerank"
     return "embedding" if stated_pooling(model) or _is_encoder(model, llama) else "text-generation"

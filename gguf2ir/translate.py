@@ -30,13 +30,13 @@ class Translation:
 
 
 def trace(model: GgufModel, llama: LlamaProcess, *, context_length: int | None = None) -> Graph:
-    return lift(_subject(WeightStore(model, profile_for_device("CPU")), llama, context_length))
+    return lift(describe_subject(WeightStore(model, profile_for_device("CPU")), llama, context_length))
 
 
 def translate(
     model: GgufModel, llama: LlamaProcess, store: WeightStore, *, context_length: int | None = None
 ) -> Translation:
-    subject = _subject(store, llama, context_length)
+    subject = describe_subject(store, llama, context_length)
     graph = lift(subject)
     lowered = lower(graph, store)
     pooling = stated_pooling(model) if graph.task == "embedding" else None
@@ -44,7 +44,7 @@ def translate(
     return Translation(lowered.model, graph, graph.task, pooling, subject.context_length, lowered.backends, notices)
 
 
-def _subject(store: WeightStore, llama: LlamaProcess, context_length: int | None) -> Subject:
+def describe_subject(store: WeightStore, llama: LlamaProcess, context_length: int | None) -> Subject:
     model = store.model
     window, vocabulary_size = llama.call(tracing.window_and_vocabulary_size)
     prefix = f"{model.architecture}."

@@ -1,16 +1,29 @@
 """From a model to its typed graph."""
 
-from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.graph.passes import run_passes
 from gguf2ir.lift import rules  # noqa: F401  (registers them)
 from gguf2ir.lift.site import Lifter, Site
 from gguf2ir.lift.subject import Subject
-from gguf2ir.lift.traces import Leaf
+from gguf2ir.lift.traces import Leaf, Trace
 
 
 def lift(subject: Subject) -> Graph:
-    lifter = Lifter(subject, subject.take_traces())
+    near = subject.trace_near()
+    try:
+        far = subject.trace_far()
+    except SourceError as error:
+        _lift_traces(subject, near)  # The op that makes llama.cpp stop is the better reason.
+        raise UnsupportedModelError(
+            "Cannot translate this model's positions: llama.cpp stops when it is traced beyond the first few."
+        ) from error
+    return _lift_traces(subject, near + far)
+
+
+def _lift_traces(subject: Subject, traces: list[Trace]) -> Graph:
+    _require_one_graph(traces)
+    lifter = Lifter(subject, traces)
     result = _find_result(lifter)
     # In order, so that no rule recurses deeply. Cache plumbing fails here, which only counts if the result needs it.
     for index in range(result.index):
@@ -24,6 +37,16 @@ def lift(subject: Subject) -> Graph:
     graph = Graph(output, subject.task)
     run_passes(graph)
     return graph
+
+
+def _require_one_graph(traces: list[Trace]) -> None:
+    first, *others = ([(tensor.op, tensor.sources) for tensor in trace.tensors] for trace in traces)
+    for outline in others:
+        if outline != first:
+            op = next((a[0] for a, b in zip(outline, first, strict=False) if a != b), outline[-1][0])
+            raise UnsupportedModelError(
+                f"Cannot translate op {op}: llama.cpp builds another graph for another length or position."
+            )
 
 
 def _find_result(lifter: Lifter) -> Site:

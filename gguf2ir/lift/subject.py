@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph.nodes import Shape, Task
 from gguf2ir.lift.traces import Probe, Trace
 
@@ -33,16 +32,11 @@ class Subject:
         tokens = tuple((37 * place * place + 11 * count + 5) % self.vocabulary_size for place in range(count))
         return Probe(tokens, start, tuple(sorted({0, start - 1})) if start else ())
 
-    def take_traces(self) -> list[Trace]:
-        """Two lengths to learn sizes from; a third, across the window's edge, and a far one to confirm them."""
+    def trace_near(self) -> list[Trace]:
+        """Two lengths, to learn sizes from."""
+        return self.record([self.probe(7), self.probe(11)])
+
+    def trace_far(self) -> list[Trace]:
+        """Two more, across the window's edge and far out, to confirm the sizes and to tell masks apart."""
         edge = max(1, self.window - LONGEST_PROBE // 2) if self.window else 100
-        probes = [self.probe(7), self.probe(11), self.probe(LONGEST_PROBE, edge), self.probe(5, FAR_POSITION)]
-        traces = self.record(probes)
-        outlines = [[(tensor.op, tensor.sources) for tensor in trace.tensors] for trace in traces]
-        for outline in outlines[1:]:
-            if outline != outlines[0]:
-                op = next((a[0] for a, b in zip(outline, outlines[0], strict=False) if a != b), outline[-1][0])
-                raise UnsupportedModelError(
-                    f"Cannot translate op {op}: llama.cpp builds another graph for another length or position."
-                )
-        return traces
+        return self.record([self.probe(LONGEST_PROBE, edge), self.probe(5, FAR_POSITION)])

@@ -16,6 +16,12 @@ def window_and_vocabulary_size(session: "Session") -> tuple[int, int]:
     return ll.llama_model_n_swa(session.model), ll.llama_vocab_n_tokens(session.vocab)
 
 
+def has_encoder_and_decoder(session: "Session") -> bool:
+    import llama_cpp as ll
+
+    return bool(ll.llama_model_has_encoder(session.model) and ll.llama_model_has_decoder(session.model))
+
+
 def is_diffusion(session: "Session") -> bool:
     import llama_cpp as ll
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD, EXPERTS = 256, 256, 4, 2, 64, 8
+VOCABULARY, WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD, EXPERTS = 288, 256, 256, 4, 2, 64, 8
 
 
 @dataclass
@@ -46,6 +46,7 @@ PLAIN = {"ffn_up": (HIDDEN, WIDTH), "ffn_down": (WIDTH, HIDDEN)}
 GATED = PLAIN | {"ffn_gate": (HIDDEN, WIDTH)}
 MIXTURE = {"ffn_gate_inp": (EXPERTS, WIDTH)} | {f"{name}_exps": (EXPERTS, *shape) for name, shape in GATED.items()}
 SHARED_EXPERT = {f"{name}_shexp": shape for name, shape in GATED.items()}
+PER_LAYER_INPUT = {"inp_gate": (32, WIDTH), "proj": (WIDTH, 32), "post_norm": (WIDTH,)}
 CLASSIC_LAYER = with_biases(NORMS | FUSED_ATTENTION | PLAIN)
 SHORT_CONVOLUTION = {
     "shortconv.in_proj": (3 * WIDTH, WIDTH),
@@ -106,6 +107,20 @@ ARCHITECTURES = {
     "gemma3": Architecture(
         [NORMS | POST_NORMS | QK_NORMS | ATTENTION | GATED] * 2,
         {"attention.sliding_window": 8, "attention.sliding_window_pattern": 2},
+    ),
+    "gemma4": Architecture(
+        [NORMS | POST_NORMS | QK_NORMS | ATTENTION | GATED | PER_LAYER_INPUT] * 10,
+        {
+            "embedding_length_per_layer_input": 32,
+            "attention.shared_kv_layers": 5,
+            "attention.sliding_window": 8,
+            "attention.sliding_window_pattern": [True, True, True, True, False] * 2,
+            "attention.key_length_swa": HEAD,
+            "attention.value_length_swa": HEAD,
+        },
+        norms("output_norm")
+        | norms("rope_freqs", "per_layer_proj_norm", size=32)
+        | {"per_layer_token_embd": (VOCABULARY, 320), "per_layer_model_proj": (320, WIDTH)},
     ),
     "granite": Architecture(
         [NORMS | ATTENTION | GATED] * 2, {"logit_scale": 4.0, "residual_scale": 0.5, "embedding_scale": 3.0}

@@ -5,9 +5,8 @@ import zlib
 import gguf
 import numpy as np
 
-from tests.support.tiny_architectures import ARCHITECTURES, HEAD, HEADS, HIDDEN, KV_HEADS, WIDTH
+from tests.support.tiny_architectures import ARCHITECTURES, HEAD, HEADS, HIDDEN, KV_HEADS, VOCABULARY, WIDTH
 
-VOCABULARY = 288
 _CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}: {{ message['content'] }}<|im_end|>{% endfor %}"
@@ -38,7 +37,9 @@ def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False,
 
         floats = path.with_suffix(".f32")
         quantize(
-            write_tiny_model(floats, kind, seed=seed, tied=tied, repeat=repeat, settings=settings, tensors=tensors), path, file_type
+            write_tiny_model(floats, kind, seed=seed, tied=tied, repeat=repeat, settings=settings, tensors=tensors),
+            path,
+            file_type,
         )
         floats.unlink()
         return path

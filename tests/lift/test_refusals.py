@@ -1,0 +1,101 @@
+"""What cannot be explained is refused by name. Faults are planted in real traces."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gguf2ir.errors import SourceError, UnsupportedModelError
+from gguf2ir.lift.lifting import lift
+from gguf2ir.lift.subject import FAR_POSITION
+from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.source import open_gguf
+from gguf2ir.translate import describe_subject
+from gguf2ir.weights import WeightStore, load_profile
+from tests.support.command import refuse
+from tests.support.tiny_models import write_tiny_model
+
+
+@pytest.fixture(scope="module")
+def subject(tmp_path_factory):
+    path = write_tiny_model(tmp_path_factory.mktemp("traced") / "model.gguf", "lfm2")
+    with open_gguf(path) as model, LlamaProcess(model.paths) as llama:
+        yield describe_subject(WeightStore(model, load_profile("cpu")), llama, None)
+
+
+def lift_changed(subject, change):
+    def record(probes):
+        traces = subject.record(probes)
+        for trace in traces:
+            change(trace)
+        return traces
+
+    return lift(replace(subject, record=record))
+
+
+def find(trace, op):
+    return next(index for index, tensor in enumerate(trace.tensors) if tensor.op == op)
+
+
+def rename(trace, op, new_op):
+    index = find(trace, op)
+    trace.tensors[index] = trace.tensors[index]._replace(op=new_op)
+
+
+def test_an_unknown_op(subject):
+    with pytest.raises(UnsupportedModelError, match=r"op NEWFANGLED 'ffn_swiglu-0': gguf2ir has no rule"):
+        lift_changed(subject, lambda trace: rename(trace, "SWIGLU", "NEWFANGLED"))
+
+
+def test_a_graph_that_changes_with_the_length(subject):
+    def change(trace):
+        if len(trace.probe.tokens) > 12:
+            rename(trace, "SWIGLU", "GEGLU")
+
+    with pytest.raises(UnsupportedModelError, match="op GEGLU: llama.cpp builds another graph"):
+        lift_changed(subject, change)
+
+
+def test_a_window_that_the_metadata_does_not_mention(subject):
+    def hide_the_far_token(trace):
+        if trace.probe.start == FAR_POSITION:
+            index = trace.tensors[find(trace, "FLASH_ATTN_EXT")].sources[3]
+            trace.inputs[index] = trace.inputs[index].copy()
+            trace.inputs[index][..., 0] = -np.inf
+
+    with pytest.raises(UnsupportedModelError, match=r"input '\w*mask': it is neither a causal"):
+        lift_changed(subject, hide_the_far_token)
+
+
+def test_positions_that_wrap_around(subject):
+    def wrap(trace):
+        index = trace.tensors[find(trace, "ROPE")].sources[1]
+        trace.inputs[index] = trace.inputs[index] % 65536
+
+    with pytest.raises(UnsupportedModelError, match="input 'inp_pos': gguf2ir cannot tell"):
+        lift_changed(subject, wrap)
+
+
+def test_a_state_that_is_not_written_back(subject):
+    def drop_copies(trace):
+        for index, tensor in enumerate(trace.tensors):
+            if tensor.op == "CPY":
+                trace.tensors[index] = tensor._replace(base=None)
+
+    with pytest.raises(UnsupportedModelError, match="op SSM_CONV .*next state is not stored"):
+        lift_changed(subject, drop_copies)
+
+
+def test_llama_cpp_stopping_at_far_positions(subject):
+    def stop(trace):
+        if trace.probe.start:
+            raise SourceError("llama.cpp stopped")
+
+    with pytest.raises(UnsupportedModelError, match="traced beyond the first few"):
+        lift_changed(subject, stop)
+
+
+def test_a_model_that_is_not_causal(tmp_path):
+    source = write_tiny_model(tmp_path / "model.gguf", settings={"attention.causal": False})
+    assert "not causal" in refuse("export", source, tmp_path / "out")
+    assert not (tmp_path / "out").exists()

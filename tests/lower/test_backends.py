@@ -1,0 +1,48 @@
+"""Each of GenAI's backends is right, or fails to load, and the export says which."""
+
+import pytest
+
+from tests.lower.harness import make_pair, tokens
+from tests.lower.test_architectures import GENERATING
+
+BEYOND_PAGED_ATTENTION = {"gemma2": "capped", "llama4": "chunked", "mamba": "no attention"}
+
+
+@pytest.mark.parametrize("kind", GENERATING)
+def test_the_stateful_backend_forgets_one_request_before_the_next(pair, kind):
+    model = pair(kind)
+    assert model.regrets(model.pipeline("sdpa"), tokens(20), tokens(11)).max() < 0.01
+
+
+@pytest.mark.parametrize("kind", [kind for kind in GENERATING if kind not in BEYOND_PAGED_ATTENTION])
+def test_paged_attention_keeps_windows_slopes_sinks_and_states(pair, kind):
+    model = pair(kind)
+    assert model.translation.backends["pa"].supported
+    assert model.regrets(model.pipeline("pa"), tokens(20), tokens(11)).max() < 0.01
+
+
+@pytest.mark.parametrize(("kind", "reason"), BEYOND_PAGED_ATTENTION.items())
+def test_paged_attention_fails_to_load_what_it_cannot_express(pair, kind, reason):
+    support = pair(kind).translation.backends["pa"]
+    assert not support.supported
+    assert reason in support.note
+    with pytest.raises(RuntimeError):
+        pair(kind).pipeline("pa")
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4", "deepseek2", "qwen35", "granitehybrid"])
+def test_the_npu_pipeline_agrees(tmp_path, kind):
+    model = make_pair(tmp_path, kind, device="NPU")
+    assert model.regrets(model.pipeline("npu"), tokens(20), tokens(11)).max() < 0.05
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "gemma3"])
+def test_the_npu_pipeline_agrees_when_a_prompts_last_chunk_is_padded(tmp_path, kind):
+    model = make_pair(tmp_path, kind, device="NPU", repeat=3)
+    pipeline = model.pipeline("npu", NPUW_LLM_PREFILL_CHUNK_SIZE=16)
+    assert model.regrets(pipeline, tokens(17), tokens(34), tokens(47)).max() < 0.05
+
+
+def test_a_convolution_made_for_the_cpu_names_its_limit_on_the_npu(pair):
+    assert "--device NPU" in pair("lfm2").translation.backends["npu"].note
+    assert not pair("llama").translation.backends["npu"].note

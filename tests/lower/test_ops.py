@@ -1,0 +1,168 @@
+"""Single ops against NumPy: those that no tiny model uses, and rearrangements of every kind."""
+
+import math
+from typing import get_args
+
+import numpy as np
+import openvino as ov
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gguf2ir.graph import build, ops
+from gguf2ir.graph.nodes import Graph, Node
+from gguf2ir.lower.context import lower_op
+from gguf2ir.lower.lowering import lower
+from gguf2ir.source import open_gguf
+from gguf2ir.weights import WeightStore, load_profile
+from tests.lower.harness import EXACT, layer_types
+from tests.support.tiny_architectures import EXPERTS, WIDTH
+from tests.support.tiny_models import write_tiny_model
+
+IDS = np.array([[1, 0, 2], [2, 2, 1]])
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+FUNCTIONS = {
+    "abs": np.abs,
+    "ceil": np.ceil,
+    "cos": np.cos,
+    "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "exp": np.exp,
+    "floor": np.floor,
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "gelu_erf": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / np.sqrt(2))),
+    "gelu_quick": lambda x: x * sigmoid(1.702 * x),
+    "hardsigmoid": lambda x: np.clip((x + 3) / 6, 0, 1),
+    "hardswish": lambda x: x * np.clip((x + 3) / 6, 0, 1),
+    "log": np.log,
+    "neg": np.negative,
+    "relu": lambda x: np.maximum(x, 0),
+    "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
+    "sgn": np.sign,
+    "sigmoid": sigmoid,
+    "silu": lambda x: x * sigmoid(x),
+    "sin": np.sin,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "sqr": np.square,
+    "sqrt": np.sqrt,
+    "step": lambda x: x > 0,
+    "tanh": np.tanh,
+}
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return open_gguf(write_tiny_model(tmp_path_factory.mktemp("ops") / "model.gguf", "qwen3moe"))
+
+
+def by_token(table):
+    """A node whose value for token i is `table[i]`."""
+    ids = build.reshape(Node(ops.Tokens(), (), (), per_token=True, integer=True), (1,))
+    rows = build.constant(table.reshape(len(table), -1))
+    return build.reshape(
+        build.apply(ops.Take(), rows, ids, shape=(1, rows.shape[1]), integer=rows.integer), table.shape[1:]
+    )
+
+
+def compile_node(weights, node, profile="cpu", static=False):
+    store = WeightStore(weights, load_profile(profile))
+    lowered = lower(Graph(build.reshape(node, (node.size,)), "text-generation"), store)
+    model = store.materialize(lowered.model)
+    if static:
+        model.reshape({"input_ids": [1, 1], "attention_mask": [1, 1], "position_ids": [1, 1]})
+    return ov.Core().compile_model(model, "CPU", EXACT), lowered.notices
+
+
+def run(compiled, ids=IDS):
+    return compiled([ids, np.ones_like(ids), np.zeros_like(ids), np.int32([0])])[0]
+
+
+def value_of(weights, node):
+    return run(compile_node(weights, node)[0]).reshape(*IDS.shape, *node.shape)
+
+
+def test_every_op_has_a_lowering():
+    missing = lower_op.dispatch(ops.Op)
+    assert [op for op in ops.Op.__subclasses__() if lower_op.dispatch(op) is missing] == []
+
+
+@pytest.mark.parametrize("function", get_args(ops.UnaryFunction))
+def test_unary_functions(weights, function):
+    table = np.arange(-12, 12).reshape(3, 8) / 2 + (6.5 if function in ("log", "sqrt") else 0)
+    actual = value_of(weights, build.unary(function, by_token(table)))
+    np.testing.assert_allclose(actual, FUNCTIONS[function](table)[IDS], rtol=1e-5, atol=1e-6)
+
+
+@st.composite
+def rearrangements(draw):
+    shape = tuple(draw(st.lists(st.integers(1, 4), min_size=1, max_size=4)))
+    index = build.places(shape)
+    for axis, size in enumerate(shape):
+        start = draw(st.integers(0, size - 1))
+        index = index.take(range(start, draw(st.integers(start + 1, size)), draw(st.integers(1, 2))), axis)
+    index = index.transpose(draw(st.permutations(range(len(shape)))))
+    index = index.repeat(draw(st.integers(1, 2)), draw(st.integers(0, len(shape) - 1)))
+    return shape, np.flip(index) if draw(st.booleans()) and draw(st.booleans()) else index
+
+
+@settings(max_examples=60)
+@given(rearrangements())
+def test_rearrangements(weights, case):
+    shape, index = case
+    table = np.arange(3.0 * math.prod(shape)).reshape(3, *shape)
+    actual = value_of(weights, build.rearrange(build.unary("abs", by_token(table)), index))
+    np.testing.assert_array_equal(actual, table.reshape(3, -1)[:, index][IDS])
+
+
+def test_short_rows_are_taken_rightly_at_static_shapes(weights):
+    table, chosen = np.arange(24.0).reshape(3, 4, 2), np.array([[3, 1]] * 3)
+    taken = build.apply(ops.Take(), by_token(table), by_token(chosen), shape=(2, 2))
+    compiled, _ = compile_node(weights, taken, static=True)
+    np.testing.assert_array_equal(run(compiled, np.array([[1]])).ravel(), table[1, [3, 1]].ravel())
+
+
+ACTIVATIONS = {
+    "rectifier": ops.ClampedSwish(beta=0, low=0),
+    "uneven limits": ops.ClampedSwish(1, gate_limit=0.5, low=-0.3, high=0.7),
+}
+
+
+def mixture(weights, activation):
+    """A block in which the last token chooses one expert twice, and its values."""
+    x = np.random.default_rng(0).normal(size=(3, WIDTH))
+    ids, shares = np.array([[0, 5], [7, 2], [3, 3]]), np.array([[0.2, 0.8]] * 3)
+    names = [f"blk.0.ffn_{part}_exps.weight" for part in ("gate", "up", "down")]
+    op = ops.Experts(*map(ops.Rows, names), EXPERTS, activation, summed=True)
+    gate, up, down = (WeightStore(weights, load_profile("cpu")).values(name)[ids] for name in names)
+    gate = np.minimum(np.einsum("tshw,tw->tsh", gate, x), activation.gate_limit)
+    hidden = (
+        gate * sigmoid(activation.beta * gate) * np.einsum("tshw,tw->tsh", up, x).clip(activation.low, activation.high)
+    )
+    return build.apply(op, *map(by_token, (x, ids, shares))), np.einsum("tswh,tsh,ts->tw", down, hidden, shares)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_unusual_experts_are_sparse_on_the_cpu(weights, activation):
+    node, expected = mixture(weights, activation)
+    compiled, notices = compile_node(weights, node)
+    assert (layer_types(compiled)["GatherMatmul"], notices) == (2, [])
+    np.testing.assert_allclose(run(compiled), expected[IDS], atol=1e-5)
+
+
+def test_unusual_experts_all_run_on_the_gpu_with_a_notice(weights):
+    node, expected = mixture(weights, ACTIVATIONS["uneven limits"])
+    compiled, [notice] = compile_node(weights, node, "gpu-int8")
+    assert "all of them will run" in notice
+    np.testing.assert_allclose(run(compiled), expected[IDS], atol=0.02)
+
+
+def test_a_lone_expert_product_runs_all_experts(weights):
+    x, ids = np.random.default_rng(0).normal(size=(3, WIDTH)), np.array([[0, 5], [7, 2], [3, 3]])
+    name = "blk.0.ffn_up_exps.weight"
+    node = build.apply(ops.ExpertLinear(ops.Rows(name), EXPERTS), by_token(x), by_token(ids), shape=(2, WIDTH))
+    expected = np.einsum("tshw,tw->tsh", WeightStore(weights, load_profile("cpu")).values(name)[ids], x)
+    np.testing.assert_allclose(value_of(weights, node), expected[IDS], atol=1e-5)
