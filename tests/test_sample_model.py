@@ -32,11 +32,18 @@ def pipeline(request, exported):
     return genai.LLMPipeline(exported(), "CPU", ATTENTION_BACKEND=request.param, **EXACTLY)
 
 
-def test_a_second_turn_knows_the_first(pipeline):
-    history = genai.ChatHistory([{"role": "user", "content": QUESTION}])
-    history.append({"role": "assistant", "content": pipeline.generate(history, max_new_tokens=LIMIT).texts[0]})
-    history.append({"role": "user", "content": "And of Italy?"})
-    assert "Rome" in pipeline.generate(history, max_new_tokens=16).texts[0]
+@pytest.mark.parametrize("backend", ["PA", "SDPA"])
+def test_a_second_turn_goes_on_from_the_first(exported, backend):
+    # A pipeline of its own, as one that has taken a history takes no plain text any more.
+    pipeline = genai.LLMPipeline(exported(), "CPU", ATTENTION_BACKEND=backend, **EXACTLY)
+    history = genai.ChatHistory([{"role": "user", "content": "My name is Ada. Say hello."}])
+    history.append({"role": "assistant", "content": pipeline.generate(history, max_new_tokens=12).texts[0]})
+    history.append({"role": "user", "content": "What is my name?"})
+    continued = pipeline.generate(history, max_new_tokens=12).texts
+    pipeline.generate(genai.ChatHistory([{"role": "user", "content": QUESTION}]), max_new_tokens=1)
+    from_scratch = pipeline.generate(genai.ChatHistory(history.get_messages()), max_new_tokens=12).texts
+    assert continued == from_scratch
+    assert "Ada" in continued[0]
 
 
 def test_streaming_gives_the_answer_in_pieces(pipeline):

@@ -13,6 +13,8 @@ from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
 from gguf2ir.results import ExportResult
 from gguf2ir.units import format_bytes
 
+_NPU_EMBEDDING_TOKENS = 512
+
 
 @click.command("export", short_help="Export a GGUF model to a folder that OpenVINO GenAI loads.")
 @click.argument("source")
@@ -69,17 +71,21 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
 
 def _usage(result: ExportResult, folder: Path) -> str:
     path = json.dumps(folder.as_posix(), ensure_ascii=False)
-    arguments = f'{path}, "{result.device}"'
+    arguments, is_for_npu = f'{path}, "{result.device}"', str(result.device).startswith("NPU")
     question = '"What is the capital of France?"'
     match result.task:
         case None:
             call = f"Tokenizer({path}).encode({question}).input_ids.data"
         case "embedding":
-            pooling = (
-                f", pooling_type=genai.TextEmbeddingPipeline.PoolingType.{result.pooling}" if result.pooling else ""
-            )
-            call = f"TextEmbeddingPipeline({arguments}{pooling}).embed_query({question})"
+            if result.pooling:
+                arguments += f", pooling_type=genai.TextEmbeddingPipeline.PoolingType.{result.pooling}"
+            if is_for_npu:  # It takes only static shapes.
+                length = min(result.context_length or _NPU_EMBEDDING_TOKENS, _NPU_EMBEDDING_TOKENS)
+                arguments += f", batch_size=1, max_length={length}, pad_to_max_length=True"
+            call = f"TextEmbeddingPipeline({arguments}).embed_query({question})"
         case "rerank":
+            if is_for_npu:  # This pipeline cannot make its shapes static.
+                arguments = f'{path}, "CPU"'
             call = f'TextRerankPipeline({arguments}).rerank({question}, ["It is Paris.", "Cats purr."])'
         case _:
             call = f"LLMPipeline({arguments}).generate({question})"

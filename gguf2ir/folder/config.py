@@ -9,6 +9,7 @@ import numpy as np
 from gguf2ir.source import GgufModel
 
 CONFIG_NAME = "config.json"
+_CONVENTIONS = "5.0.0"  # Without a version, Optimum assumes the cache layouts of 2023.
 
 _SIZES = {
     "hidden_size": "embedding_length",
@@ -48,14 +49,20 @@ def model_sizes(model: GgufModel) -> dict[str, int]:
     return sizes
 
 
-def model_config(model: GgufModel, context_length: int, token_ids: dict[str, int | None]) -> dict[str, Any]:
+def model_config(model: GgufModel, task: str, context_length: int, token_ids: dict[str, int | None]) -> dict[str, Any]:
     names = tomllib.loads(Path(__file__).with_name("transformers_names.toml").read_text("utf-8"))
     model_type = names["model_types"].get(model.architecture, model.architecture.replace("-", "_"))
+    if task == "rerank":
+        model_type = names["reranker_types"].get(model_type, model_type)
     spellings = names["sizes"] | names["sizes_by_model_type"].get(model_type, {})
     sizes = model_sizes(model) | {"max_position_embeddings": context_length}
     spelled = {spelling: size for name, size in sizes.items() for spelling in spellings.get(name, [name])}
+    config: dict[str, Any] = {"model_type": model_type, "transformers_version": _CONVENTIONS} | spelled
+    if layer_types := names["layer_types"].get(model_type):
+        attends = (f"blk.{layer}.attn_output.weight" in model.tensors for layer in range(sizes["num_hidden_layers"]))
+        config["layer_types"] = [layer_types["attention" if each else "other"] for each in attends]
     # Other readers would fill in token ids of their own, so absent ones are written as null.
-    return {"model_type": model_type} | spelled | token_ids
+    return config | token_ids
 
 
 def _largest(model: GgufModel, key: str) -> int:

@@ -37,7 +37,7 @@ def open_ollama_model(name: str, reporter: Reporter) -> GgufModel:
             f"Ollama keeps no GGUF file for {name} (it runs in the cloud, or is in another format); "
             "take a GGUF of this model from the Hub."
         )
-    weights, *adapters = layers["model"][0], *layers.get("adapter", ())
+    weights, adapters = layers["model"][0], layers.get("adapter", [])
     if not all(path.exists() for path in (weights, *adapters)):
         raise SourceError(f"Ollama's store lacks the weights of {name}; run `ollama pull {name}`.")
     model = open_gguf(weights)

@@ -11,7 +11,7 @@ from tests.support.tiny_models import VOCABULARY, write_tiny_model
 
 def loaded(path):
     ids = {"bos_token_id": None, "eos_token_id": 2, "pad_token_id": 2}
-    write_json(path.with_name(CONFIG_NAME), model_config(open_gguf(path), 777, ids))
+    write_json(path.with_name(CONFIG_NAME), model_config(open_gguf(path), "text-generation", 777, ids))
     return AutoConfig.from_pretrained(path.parent).get_text_config()
 
 
@@ -35,6 +35,14 @@ def test_the_sample_has_the_sizes_of_its_checkpoint(exported):
     ours, theirs = (AutoConfig.from_pretrained(each) for each in (exported(), "HuggingFaceTB/SmolLM2-135M-Instruct"))
     for name in ("model_type", "intermediate_size", "num_key_value_heads", "head_dim", "max_position_embeddings"):
         assert getattr(ours, name) == getattr(theirs, name)
+
+
+def test_a_reranker_avoids_the_type_for_which_genai_drops_the_document(tmp_path):
+    model = open_gguf(header_only(tmp_path, "qwen3", {}))
+    assert [model_config(model, task, 1, {})["model_type"] == "qwen3" for task in ("embedding", "rerank")] == [
+        True,
+        False,
+    ]
 
 
 def test_a_type_that_derives_its_head_size(tmp_path):
