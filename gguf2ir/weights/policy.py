@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from gguf2ir.weights.blocks import FORMATS, BlockFormat
 from gguf2ir.weights.layout import Layout, Shift
@@ -16,6 +17,14 @@ MIN_ROWS, MIN_WEIGHTS = 32, 4096
 NPU_INT4_RUN = 64
 
 
+class Use(Enum):
+    """How the graph takes a matrix, which limits its layouts."""
+
+    product = auto()  # in a MatMul to whose result more can be added
+    table = auto()  # in a Gather, or in the head's MatMul, which the pipelines must find last
+    stack = auto()  # [E, out, in], in a MatMul that the plugins find by pattern
+
+
 @dataclass(frozen=True)
 class Choice:
     layout: Layout
@@ -23,16 +32,15 @@ class Choice:
     fallback: str = ""  # why the layout is not the one that the rule asks for
 
 
-def choose(profile: Profile, rows: Rows, roles: Collection[Role], *, plain_matmul: bool) -> Choice:
-    """`plain_matmul`: the matrix is used only by a MatMul that no plugin or pipeline needs to find in a fixed shape."""
+def choose(profile: Profile, rows: Rows, roles: Collection[Role], use: Use) -> Choice:
     if Role.router in roles or rows.height < MIN_ROWS or rows.count * rows.columns < MIN_WEIGHTS:
         return Choice(Layout(FLOAT_ELEMENTS.get(rows.type_name, "f32")), exact=True)
     rule = profile.rule_for(rows.info.name, rows.info.type_name, roles)
     if rule.format == "exact":
-        return Choice(_exact_layout(rows, plain_matmul), exact=True)
+        return Choice(_exact_layout(rows, use), exact=True)
     if rule.format in ("f32", "f16"):
         return Choice(Layout(rule.format), rule.format == "f32" or rows.type_name == "F16")
-    layout, fallback = _integer_layout(rule, rows.columns, profile.device)
+    layout, fallback = _integer_layout(rule, rows.columns, profile.device, use)
     source = source_format(rows)
     return Choice(layout, source is not None and _holds(layout, source), fallback)
 
@@ -42,29 +50,31 @@ def source_format(rows: Rows) -> BlockFormat | None:
     return FORMATS.get(rows.type_name) if rows.type_name else None
 
 
-def _exact_layout(rows: Rows, plain_matmul: bool) -> Layout:
+def _exact_layout(rows: Rows, use: Use) -> Layout:
     name, source = rows.type_name, source_format(rows)
     if source is None:
         if name == "F8_E4M3" or (name is None and not rows.from_f32):
             return Layout("f16")
         return Layout(FLOAT_ELEMENTS.get(name, "f32"))
-    if source.fp4 and plain_matmul:  # the CPU plugin expands this type in a Gather and in experts
+    if source.fp4 and use is Use.product:  # the CPU plugin expands this type in a Gather and in experts
         return Layout("f4e2m1", source.group)
     bits = 4 if source.low >= -8 and source.high <= 7 else 8
     if not source.has_offsets:
         return Layout(f"i{bits}", source.group)
-    if plain_matmul:
+    if use is Use.product:
         return Layout(f"i{bits}", source.group, Shift.offsets)
     return Layout(f"u{bits}", source.group, Shift.float_zero_point)
 
 
-def _integer_layout(rule: Rule, columns: int, device: str) -> tuple[Layout, str]:
+def _integer_layout(rule: Rule, columns: int, device: str, use: Use) -> tuple[Layout, str]:
     bits = 4 if rule.format == "int4" else 8
     run = 1 if bits == 8 else NPU_INT4_RUN if device == "NPU" else 2
     wanted = group = rule.group_size or columns
     while columns % group and group > max(run, 16):
         group //= 2
     fallback = "" if group == wanted else f"{wanted} does not divide rows of {columns}"
+    if device == "NPU" and use is Use.stack and wanted != columns:
+        group, fallback = columns, "the NPU pipeline takes no groups in a stack of matrices"
     if columns % group or columns % run:
         bits, group = 8, columns
         fallback = fallback or f"int4 needs rows that are a multiple of {run}, not {columns}"

@@ -105,8 +105,6 @@ class Rows:
         matrix, row = np.divmod(wanted, self.height)
         return matrix * self._stored_height + self._order[row]
 
-    _indices = indices
-
 
 class InterleavedRows(Rows):
     """The rows of two stacks of one shape, taken in turn."""

@@ -15,7 +15,7 @@ from gguf2ir.source import GgufModel
 from gguf2ir.weights.calibration import Calibration, Job
 from gguf2ir.weights.matrix import Matrix, Role
 from gguf2ir.weights.plan import Plan, make_plan
-from gguf2ir.weights.policy import choose
+from gguf2ir.weights.policy import Use, choose
 from gguf2ir.weights.profile import Profile
 from gguf2ir.weights.rows import PLAIN_TYPES, Delta, Rows, read_matrix
 from gguf2ir.weights.stored import Stored
@@ -35,7 +35,7 @@ class WeightStore:
 
     def linear(self, x: ov.Output, matrix: Matrix, name: str) -> ov.Output:
         """f32 [..., in] to [..., out]. `name` is the MatMul's; for the head, that MatMul is the result."""
-        stored = self._store((matrix,), stacked=False, plain_matmul=matrix.role is not Role.head)
+        stored = self._store((matrix,), Use.table if matrix.role is Role.head else Use.product)
         product = ops.matmul(x, stored.weights, False, True)
         product.set_friendly_name(name)
         if stored.offsets is None:
@@ -46,12 +46,12 @@ class WeightStore:
 
     def lookup(self, ids: ov.Output, matrix: Matrix) -> ov.Output:
         """The f32 rows that `ids` name."""
-        stored = self._store((matrix,), stacked=False, plain_matmul=False)
+        stored = self._store((matrix,), Use.table)
         return ops.gather(stored.weights, ids, np.int32(0)).output(0)
 
     def stack(self, first: Matrix, second: Matrix | None = None) -> ov.Output:
         """f32 [E, out, in], for a MatMul with `transpose_b`. With `second`, [E, 2 * out, in]: a row of each in turn."""
-        return self._store((first,) if second is None else (first, second), stacked=True, plain_matmul=False).weights
+        return self._store((first,) if second is None else (first, second), Use.stack).weights
 
     def values(self, tensor: str) -> np.ndarray:
         """A whole tensor in memory, as f32 unless it holds integers."""
@@ -110,20 +110,21 @@ class WeightStore:
         deltas = {matrix.tensor: self._deltas.get(matrix.tensor, ()) for matrix in stored.matrices}
         return Job(stored.name, first, stored.roles, stored.shape, stored.choice.layout, second, deltas)
 
-    def _store(self, matrices: tuple[Matrix, ...], *, stacked: bool, plain_matmul: bool) -> Stored:
-        key = (*((matrix.tensor, matrix.rows) for matrix in matrices), stacked, plain_matmul)
+    def _store(self, matrices: tuple[Matrix, ...], use: Use) -> Stored:
+        key = (*((matrix.tensor, matrix.rows) for matrix in matrices), use)
         stored, matrix = self._stored.get(key), matrices[0]
         if stored is None:
+            stacked = use is Use.stack
             rows = read_matrix(self.model, matrices, self._deltas, stacked=stacked)
             self._pieces[matrix.tensor] += 1
             piece = self._pieces[matrix.tensor]
             name = matrix.tensor if piece == 1 else f"{matrix.tensor}#{piece}"
-            choice = choose(self.profile, rows, [matrix.role], plain_matmul=plain_matmul)
+            choice = choose(self.profile, rows, [matrix.role], use)
             stored = self._stored[key] = Stored(name, matrices, rows, stacked, choice)
         elif matrix.role not in stored.roles:  # a tied embedding follows the first rule for either of its roles
             stored.roles |= {matrix.role}
-            choice = choose(self.profile, stored.rows, stored.roles, plain_matmul=plain_matmul)
-            if choice != stored.choice and not plain_matmul:
+            choice = choose(self.profile, stored.rows, stored.roles, use)
+            if choice != stored.choice and use is not Use.product:
                 stored.change(choice)
         return stored
 

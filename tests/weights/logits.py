@@ -1,0 +1,23 @@
+"""The logits of a tiny model for one prompt, in f32 arithmetic."""
+
+import numpy as np
+
+from gguf2ir.llama.adapters import load_adapters
+from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.llama.reference import Request, evaluate
+from tests.weights.files import IN_F32, core
+
+PROMPT = np.random.default_rng(0).integers(0, 256, 24)
+
+
+def llama_logits(path, adapters=()):
+    with LlamaProcess([path]) as llama:
+        if adapters:
+            llama.call(load_adapters, [(str(adapter), scale) for adapter, scale in adapters])
+        return llama.call(evaluate, Request("text-generation", None, [PROMPT], len(PROMPT), 0, roundings={})).outputs
+
+
+def openvino_logits(model):
+    compiled = core().compile_model(model, "CPU", IN_F32 | {"KV_CACHE_PRECISION": "f32"})
+    inputs = {"input_ids": PROMPT, "attention_mask": np.ones_like(PROMPT), "position_ids": np.arange(len(PROMPT))}
+    return compiled({name: row[None] for name, row in inputs.items()} | {"beam_idx": np.zeros(1, np.int32)})[0][0]
