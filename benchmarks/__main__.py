@@ -1,0 +1,37 @@
+"""`python -m benchmarks` prints the tables of docs/performance.md."""
+
+import tempfile
+from pathlib import Path
+
+import click
+import openvino as ov
+import psutil
+
+from benchmarks import exporting, inference, models
+from benchmarks.report import Setup, markdown
+from gguf2ir.installation import library_versions
+
+BENCHMARKS = {
+    "export": ("Export time and memory", exporting.export_speed),
+    "npu": ("Export for the NPU", exporting.npu_export),
+    "large": ("Large models", exporting.large_models),
+    "dense": ("Decode and prefill", inference.dense_speed),
+    "mixture": ("Mixture of experts", inference.mixture_speed),
+}
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
+@click.option("--optimum-cli", type=click.Path(exists=True, path_type=Path), help="From an environment with PyTorch.")
+def main(names: tuple[str, ...], optimum_cli: Path | None) -> None:
+    """Run the named benchmarks, or all. It takes a quiet machine and 20 GB of free disk."""
+    processor = ov.Core().get_property("CPU", "FULL_DEVICE_NAME").strip()
+    versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
+    click.echo(f"Measured on {psutil.cpu_count(logical=False)} cores of an {processor}, with {versions}.")
+    for name in names or BENCHMARKS:
+        title, benchmark = BENCHMARKS[name]
+        with tempfile.TemporaryDirectory(dir=models.llama_1b("Q4_K_M").parent, ignore_cleanup_errors=True) as scratch:
+            click.echo(f"\n## {title}\n\n{markdown(benchmark(Setup(Path(scratch), optimum_cli)))}")
+
+
+main()

@@ -1,0 +1,69 @@
+"""How long an export takes, and in how much memory."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import models
+from benchmarks.processes import Command, Cost, compare
+from benchmarks.report import FILE_TYPES, Row, Setup
+from examples.sample_model import REPOSITORY, sample_gguf
+
+_FRONTEND = """
+import sys, openvino, openvino.frontend
+frontend = openvino.frontend.FrontEndManager().load_by_framework("gguf")
+openvino.save_model(frontend.convert(frontend.load(sys.argv[1])), sys.argv[2], compress_to_fp16=False)
+"""
+_GENAI_READER = "import sys, openvino_genai; openvino_genai.LLMPipeline(sys.argv[1], 'CPU', enable_save_ov_model=True)"
+
+
+def export_speed(setup: Setup) -> Iterator[Row]:
+    yield "File", "gguf2ir", "C++ frontend", "GenAI's reader", "Time, against the frontend", "Against the reader"
+    for file_type in FILE_TYPES:
+        source = models.llama_1b(file_type)
+        commands = [_gguf2ir(source), _frontend(source), _genai_reader(source)]
+        ours, *peers = compare(commands, setup.scratch, rounds=3)
+        yield file_type, *map(_describe, (ours, *peers)), *(f"{ours.seconds / peer.seconds:.2f}×" for peer in peers)
+
+
+def npu_export(setup: Setup) -> Iterator[Row]:
+    yield "Exporter", "Time and memory", "Faster than optimum-cli"
+    commands = {f"gguf2ir, from {name}": _gguf2ir(sample_gguf(name), "--device", "NPU") for name in ("F16", "Q4_K_M")}
+    if optimum := setup.optimum_cli:
+        options = ["--task", "text-generation-with-past", "--weight-format", "int4", "--sym", "--group-size", "64"]
+        commands["optimum-cli"] = lambda folder: [optimum, "export", "openvino", "-m", REPOSITORY, *options, folder]
+    costs = compare(list(commands.values()), setup.scratch, rounds=1)
+    for name, cost in zip(commands, costs, strict=True):
+        yield name, _describe(cost), f"{costs[-1].seconds / cost.seconds:.1f}×" if optimum else "not measured"
+
+
+def large_models(setup: Setup) -> Iterator[Row]:
+    yield "Model", "File", "Time and memory", "Seconds per GB"
+    shapes = {"1B": models.LLAMA_1B, "Three huge tensors": models.HUGE_TENSORS, "10B": models.LLAMA_10B}
+    for name, shape in shapes.items():
+        source = models.enlarged(shape, setup.scratch / "large.gguf")
+        (cost,) = compare([_gguf2ir(source)], setup.scratch, rounds=1)
+        gigabytes = source.stat().st_size / 1e9
+        source.unlink()
+        yield name, f"{gigabytes:.1f} GB", _describe(cost), f"{cost.seconds / gigabytes:.1f}"
+
+
+def _describe(cost: Cost) -> str:
+    return f"{cost.seconds:.1f} s, {cost.peak_bytes / 1e9:.2f} GB"
+
+
+def _gguf2ir(source: Path, *options: str) -> Command:
+    return lambda folder: [sys.executable, "-m", "gguf2ir", "export", source, folder / "out", "--no-verify", *options]
+
+
+def _frontend(source: Path) -> Command:
+    return lambda folder: [sys.executable, "-c", _FRONTEND, source, folder / "model.xml"]
+
+
+def _genai_reader(source: Path) -> Command:
+    def command(folder: Path) -> list[str | Path]:
+        link = folder / source.name  # the reader saves beside the file
+        link.hardlink_to(source)
+        return [sys.executable, "-c", _GENAI_READER, link]
+
+    return command

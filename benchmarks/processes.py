@@ -1,0 +1,57 @@
+"""The time and the memory of a command that writes a folder, with all the processes that it starts."""
+
+import contextlib
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+# From an empty folder to the command line that writes into it.
+Command = Callable[[Path], Sequence[str | Path]]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_bytes: int
+
+
+def compare(commands: Sequence[Command], scratch: Path, rounds: int) -> list[Cost]:
+    """Runs the commands in turn. Watching memory takes time, so it has a run of its own, which warms the caches."""
+    peaks = [_run(command, scratch, watch=True).peak_bytes for command in commands]
+    times = [[_run(command, scratch, watch=False).seconds for command in commands] for _ in range(rounds)]
+    return [Cost(statistics.median(each), peak) for peak, *each in zip(peaks, *times, strict=True)]
+
+
+def _run(command: Command, scratch: Path, watch: bool) -> Cost:
+    folder, peak = Path(tempfile.mkdtemp(dir=scratch)), 0
+    arguments = command(folder)
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(arguments, stdout=log, stderr=log)
+        while watch and process.poll() is None:
+            peak = max(peak, _anonymous_bytes(process.pid))
+            time.sleep(0.01)
+        status, seconds = process.wait(), time.perf_counter() - start
+        if status:
+            log.seek(0)
+            raise RuntimeError(f"{arguments} failed:\n{log.read()}")
+    shutil.rmtree(folder)
+    return Cost(seconds, peak)
+
+
+def _anonymous_bytes(pid: int) -> int:
+    """Mapped files do not count: the system drops their pages when it needs the room."""
+    total = 0
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in (parent, *parent.children(recursive=True)):
+            memory = process.memory_info()
+            total += memory.private if psutil.WINDOWS else memory.rss - memory.shared
+    return total
