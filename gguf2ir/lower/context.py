@@ -27,6 +27,7 @@ class Context:
         self.store = store
         self.names = Names(graph, store.model.tensors)
         self.readers = graph.count_readers()
+        self.widest_mask = _widest_mask(graph)
         self.inputs = Inputs(stateful=graph.task == "text-generation")
         self.backends = judge_backends(graph, store.profile.device)
         self.notices: list[str] = []
@@ -94,6 +95,11 @@ class Context:
         assign = opset.assign(past, variable)  # It can be made only from a node, and a Loop has several outputs.
         self.sinks.append(assign)
         return past, lambda present: assign.input(0).replace_source_output(output_of(present))
+
+
+def _widest_mask(graph: Graph) -> tuple[ops.Mask, tuple[float, ...] | None] | None:
+    masks = [(node.op.mask, node.op.slopes) for node in graph.nodes() if isinstance(node.op, ops.Attention)]
+    return min(masks, key=lambda mask: bool(mask[0].window or mask[0].chunk), default=None)
 
 
 def leading(node: Node, size: int) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import openvino as ov
 import openvino.opset13 as opset
 
+from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.lower import rules  # noqa: F401  (registers them)
@@ -29,9 +30,11 @@ def lower(graph: Graph, store: WeightStore) -> Lowered:
     for node in graph.nodes():
         try:
             value = lower_op(node.op, node, context)
-        except Exception as error:
-            error.add_note(f"While lowering {type(node.op).__name__} {node.name!r} of shape {node.shape}.")
-            raise
+        except RuntimeError as error:  # OpenVINO checks each op as it is made, and gives the reason last.
+            reason = str(error).strip().splitlines()[-1].rstrip(".")
+            raise UnsupportedModelError(
+                f"Cannot translate {type(node.op).__name__} {node.name!r}: {reason}."
+            ) from error
         is_computed_constant = not node.per_token and not isinstance(node.op, ops.Constant)
         context.values[node] = folded(value) if is_computed_constant else value
 

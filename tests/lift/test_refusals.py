@@ -52,7 +52,7 @@ def test_a_graph_that_changes_with_the_length(subject):
         if len(trace.probe.tokens) > 12:
             rename(trace, "SWIGLU", "GEGLU")
 
-    with pytest.raises(UnsupportedModelError, match="op GEGLU: llama.cpp builds another graph"):
+    with pytest.raises(UnsupportedModelError, match=r"op GEGLU: llama.cpp builds another graph"):
         lift_changed(subject, change)
 
 
@@ -82,7 +82,7 @@ def test_a_state_that_is_not_written_back(subject):
             if tensor.op == "CPY":
                 trace.tensors[index] = tensor._replace(base=None)
 
-    with pytest.raises(UnsupportedModelError, match="op SSM_CONV .*next state is not stored"):
+    with pytest.raises(UnsupportedModelError, match=r"op SSM_CONV .*next state is not stored"):
         lift_changed(subject, drop_copies)
 
 
@@ -93,6 +93,16 @@ def test_llama_cpp_stopping_at_far_positions(subject):
 
     with pytest.raises(UnsupportedModelError, match="traced beyond the first few"):
         lift_changed(subject, stop)
+
+
+def test_a_rotation_wider_than_its_head(tmp_path):
+    source = write_tiny_model(
+        tmp_path / "model.gguf",
+        "phi3",
+        settings={"rope.dimension_count": 66},
+        tensors=dict.fromkeys(("rope_factors_long.weight", "rope_factors_short.weight")),
+    )
+    assert "turn 66 features of a head that has 64" in refuse("export", source, tmp_path / "out")
 
 
 def test_a_model_that_is_not_causal(tmp_path):

@@ -30,14 +30,15 @@ def test_paged_attention_fails_to_load_what_it_cannot_express(pair, kind, reason
         pair(kind).pipeline("pa")
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "gemma4", "deepseek2", "qwen35", "granitehybrid"])
-def test_the_npu_pipeline_agrees(tmp_path, kind):
-    model = make_pair(tmp_path, kind, device="NPU")
+@pytest.mark.parametrize(("kind", "repeat"), [("gemma4", 1), ("deepseek2", 1), ("qwen35", 3), ("granitehybrid", 6)])
+def test_the_npu_pipeline_agrees(tmp_path, kind, repeat):
+    model = make_pair(tmp_path, kind, device="NPU", repeat=repeat)
     assert model.regrets(model.pipeline("npu"), tokens(20), tokens(11)).max() < 0.05
 
 
 @pytest.mark.parametrize("kind", ["lfm2", "gemma3"])
-def test_the_npu_pipeline_agrees_when_a_prompts_last_chunk_is_padded(tmp_path, kind):
+def test_the_npu_pipeline_agrees_on_a_prompt_in_chunks(tmp_path, kind):
+    """Padding then lies between a convolution's state and its tokens, and layers with different masks share code."""
     model = make_pair(tmp_path, kind, device="NPU", repeat=3)
     pipeline = model.pipeline("npu", NPUW_LLM_PREFILL_CHUNK_SIZE=16)
     assert model.regrets(pipeline, tokens(17), tokens(34), tokens(47)).max() < 0.05

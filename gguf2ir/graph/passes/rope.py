@@ -9,6 +9,7 @@ the row order of the Hugging Face checkpoint, which PEFT adapters expect.
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -88,7 +89,7 @@ def _reorder_inputs(node: Node, order: np.ndarray, readers: Counter[Node]) -> No
             return build.apply(replace(node.op, interleaved=False), _reorder(node.inputs[0], order, readers))
         case ops.Concat(axis) if rows_alike and axis == len(node.shape) - 1:
             starts = np.cumsum([0] + [part.shape[-1] for part in node.inputs])
-            pieces = [by_row[0][start:end] - start for start, end in zip(starts, starts[1:], strict=False)]
+            pieces = [by_row[0][start:end] - start for start, end in pairwise(starts)]
             if all(piece.min() >= 0 and piece.max() < len(piece) for piece in pieces):
                 return build.concat(list(map(rows_reordered, node.inputs, pieces)), axis)
     return None

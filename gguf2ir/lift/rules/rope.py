@@ -21,6 +21,8 @@ def _rope(site: Site) -> Node:
     turned, mode = site.ints[1:3]
     if mode not in (_INTERLEAVED, _HALVES, _SECTIONS, _ALTERNATING_SECTIONS) or site.geometry.token_axis != 1:
         raise UntranslatableError(f"its mode {mode} is not one for text")
+    if turned % 2 or not 0 <= turned <= x.shape[-1] - site.ints[15]:
+        raise UntranslatableError(f"the metadata has it turn {turned} features of a head that has {x.shape[-1]}")
     if not turned:
         return x
     frequencies, magnitude = _scaled_frequencies(site)

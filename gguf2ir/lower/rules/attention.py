@@ -52,7 +52,12 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     if op.softcap:
         return swap_heads_and_tokens(_capped_attention(op, queries, keys, values, mask, *sinks))
     operands = [output_of(value) for value in (queries, keys, values, mask, floats(op.scale), *sinks)]
-    return swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
+    attended = swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
+    if (op.mask, op.slopes) == context.widest_mask and context.readers[node.inputs[1]] == 1:
+        return attended
+    # For a prompt in chunks, the NPU pipeline gives every attention that it recognises one mask and its own cache.
+    # It does not recognise one that ends in this product, which the other plugins remove.
+    return opset.multiply(attended, floats(1, rank=4))
 
 
 def _for_each_head(cached: tuple[Value, Value], attention: Node, context: Context) -> list[Value]:
