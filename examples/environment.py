@@ -15,8 +15,9 @@ def python_with(extra: str) -> Path:
     """The interpreter of `.venv`, with gguf2ir and one of its extras installed. It is quick the second time."""
     wanted, installed = (ROOT / "pyproject.toml").read_bytes(), _FOLDER / f"installed-{extra}.toml"
     if not installed.exists() or installed.read_bytes() != wanted:
-        print(f"Installing into {_FOLDER}. Compiling llama.cpp, the first time, takes several minutes.", flush=True)
+        print(f"Installing gguf2ir[{extra}] into {_FOLDER}.", flush=True)
         if not any(_FOLDER.glob("*/pip*")):
+            print("If pip has to compile llama.cpp, this takes several minutes.", flush=True)
             venv.create(_FOLDER, with_pip=True, symlinks=os.name != "nt")
         run(_PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
         installed.write_bytes(wanted)
