@@ -46,7 +46,11 @@ class Names:
             role = next((role for prefix, role in _ROLES.items() if kind.startswith(prefix)), Role.other)
         return Matrix(rows.tensor, role, rows.order)
 
-    def module(self, tensor: str) -> str:
+    def product(self, tensor: str) -> str:
+        """The NPU pipeline finds an adapter's states by this ending."""
+        return f"{self._module(tensor)}/MatMul"
+
+    def _module(self, tensor: str) -> str:
         """Where an adapter might fit wrongly, the GGUF's own name: GenAI then warns that it left a tensor unused."""
         match = _LAYER_TENSOR.fullmatch(tensor)
         if not match or tensor in self._in_doubt:

@@ -49,8 +49,8 @@ def write_adapters(model, moves_rows):
     """One adapter on all of the layers' matrices, as PEFT saves it and as a GGUF."""
     metadata, tensors = contents(model)
     random, for_peft, for_llama = np.random.default_rng(0), {}, {}
-    for name, (shape, *_) in tensors.items():
-        _, layer, kind, *_ = [*name.split("."), ""]
+    for name, (shape, _, _) in tensors.items():
+        layer, _, kind = name.removeprefix("blk.").removesuffix(".weight").partition(".")
         if kind not in MODULES:
             continue
         down, up = (random.normal(0, 0.1, size).astype("f4") for size in ((RANK, shape[1]), (shape[0], RANK)))
@@ -104,6 +104,19 @@ def test_an_adapter_gives_the_right_logits_and_can_be_switched_off(kind, moves_r
     assert_agrees(pipeline, model, [for_llama])
     assert_agrees(pipeline, model, [], adapters=genai.AdapterConfig())
     assert "Unused LoRA tensor" not in capfd.readouterr().err
+
+
+def test_the_npu_pipeline_takes_an_adapter(tmp_path):
+    model = write_tiny_model(tmp_path / "model.gguf", repeat=4)
+    folder = gguf2ir.export(model, tmp_path / "out", device="NPU", verify=False).output
+    adapters = genai.AdapterConfig(genai.Adapter(write_adapters(model, moves_rows=True)[0]), SCALE)
+
+    def tokens(device, **properties):
+        pipeline = genai.LLMPipeline(folder, device, **properties)
+        return pipeline.generate(ov.Tensor(PROMPT[None].copy()), max_new_tokens=3, ignore_eos=True).tokens
+
+    on_npu = tokens("NPU", adapters=adapters, NPUW_DEVICES="CPU", MAX_PROMPT_LEN=64, MIN_RESPONSE_LEN=64)
+    assert on_npu == tokens("CPU", adapters=adapters, **IN_F32) != tokens("CPU", **IN_F32)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from openvino_genai import TextRerankPipeline
 
 import gguf2ir
 from tests.ecosystem.pooled import llama_scores
-from tests.support.gguf_bytes import contents, edited
 from tests.support.sample_encoders import write_sample_encoder
 from tests.support.tiny_architectures import WIDTH
 from tests.support.tiny_encoders import RERANKERS, write_tiny_encoder
@@ -42,9 +41,6 @@ def test_ms_marco_gives_the_scores_of_llama_cpp(tmp_path):
 def test_each_kind_matches_llama_cpp_on_either_padding_side(name, tmp_path):
     source = write_tiny_encoder(tmp_path / "model.gguf", RERANKERS[name])
     template = RERANKERS[name].metadata.get("tokenizer.chat_template.rerank")
-    if template:  # GenAI looks these two words up in a Qwen3 vocabulary, even where it has no use for them.
-        tokens = contents(source)[0]["tokenizer.ggml.tokens"]
-        source.write_bytes(edited(source, {"tokenizer.ggml.tokens": ["yes", "no", *tokens[2:]]}))
     result = gguf2ir.export(source, tmp_path / "out", verify=False)
     assert result.task == "rerank"
     expected = llama_scores(source, QUERY, DOCUMENTS, template)

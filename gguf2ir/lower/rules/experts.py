@@ -78,7 +78,7 @@ def _with_joint_gate_and_up(op: ops.Experts, activation: ops.ClampedSwish, x: Va
 def _project(x: Value, context: Context, *stacks: ops.Rows, bias: np.ndarray | None = None) -> Value:
     weights = context.store.stack(*(context.names.matrix(stack, Role.expert) for stack in stacks))
     product = opset.matmul(x, weights, False, True)
-    product.set_friendly_name(context.names.module(stacks[0].tensor))
+    product.set_friendly_name(context.names.product(stacks[0].tensor))
     return product if bias is None else opset.add(product, floats(bias[:, None]))
 
 

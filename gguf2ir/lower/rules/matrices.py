@@ -29,7 +29,7 @@ def _linear(op: ops.Linear, node: Node, context: Context) -> Value:
     names, x = context.names, output_of(*context.operands(node))
     if node is names.head:
         return context.store.linear(x, names.matrix(op.matrix, Role.head), "lm_head")
-    return context.store.linear(x, names.matrix(op.matrix), names.module(op.matrix.tensor))
+    return context.store.linear(x, names.matrix(op.matrix), names.product(op.matrix.tensor))
 
 
 @lower_op.register
@@ -37,7 +37,7 @@ def _head_linear(op: ops.HeadLinear, node: Node, context: Context) -> Value:
     [x] = context.operands(node)
     by_head = transpose(reshape(x, (-1, *node.inputs[0].shape)), (1, 0, 2))
     product = opset.matmul(by_head, context.store.stack(context.names.matrix(op.stack)), False, True)
-    product.set_friendly_name(context.names.module(op.stack.tensor))
+    product.set_friendly_name(context.names.product(op.stack.tensor))
     return into_tokens(transpose(product, (1, 0, 2)), node, x)
 
 
