@@ -167,7 +167,10 @@ def _advice(error: BaseException, text: str, address: HubAddress, file: str) -> 
         case hub_errors.RemoteEntryNotFoundError():
             return f"{repository} has no file {file}; give just {repository} to see the models that it has."
         case hub_errors.HfHubHTTPError() if error.response.status_code in (401, 403):
-            return f"The Hub denies access to {repository}; check your token with `hf auth whoami`."
+            return (
+                f"There is no local path {text}, and the Hub denies access to {repository}; check the spelling, "
+                "or check your token with `hf auth whoami`."
+            )
         case hub_errors.HfHubHTTPError():
             return f"The Hub answered with status {error.response.status_code} for {repository}; try again later."
         case OSError(errno=errno.ENOSPC):

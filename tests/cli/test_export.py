@@ -129,3 +129,18 @@ def test_a_models_text_stays_text(tiny_gguf):
         assert text.count("\nExported") <= 1
     assert read_manifest(Path("out"))["source"]["name"] == HOSTILE
     succeed("chat", "out", "--prompt", "Hello", "--max-new-tokens", "1")
+
+
+def test_text_files_as_windows_editors_save_them(tiny_gguf):
+    files = {
+        "profile.toml": 'version = 1\ndevice = "NPU"\n\n[[rule]]\nformat = "int4"\ngroup_size = 64\n',
+        "template.jinja": "{% for message in messages %}\n{{ message.content }} é\n\n{% endfor %}\n",
+        "dataset.jsonl": '{"text": "The café opens at nine, and serves tea until six."}\n\n"Nobody stays late."\n',
+    }
+    for folder, encoding, newline in (("clean", "utf-8", "\n"), ("windows", "utf-8-sig", "\r\n")):
+        write_files(Path(folder), {name: text.replace("\n", newline).encode(encoding) for name, text in files.items()})
+        options = zip(("--profile", "--chat-template", "--dataset"), files, strict=True)
+        succeed(
+            "export", tiny_gguf, f"{folder}/out", "--no-verify", *(f"{key}={folder}/{name}" for key, name in options)
+        )
+    assert read_files(Path("windows/out")) == read_files(Path("clean/out"))

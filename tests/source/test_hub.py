@@ -1,6 +1,12 @@
+import errno
+import os
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
 
 from gguf2ir import OptionError, SourceError
 from gguf2ir.progress import Reporter
@@ -195,3 +201,44 @@ def test_a_preview_of_a_split_model_has_all_parts_and_a_cached_file_needs_none(h
     assert sorted(resolve("org/repo:Q8_0", preview_folder=tmp_path).tensors) == ["a", "b", "c"]
     cached = resolve("org/repo:Q8_0").paths
     assert resolve("org/repo:Q8_0", preview_folder=tmp_path).paths == cached
+
+
+def test_a_full_cache_disk_says_how_to_move_the_cache(monkeypatch):
+    def fill_the_disk(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", fill_the_disk)
+    with pytest.raises(SourceError, match=r"is full.*HF_HOME"):
+        resolve("org/repo:Q4_K_M")
+
+
+FRAGMENTS = [
+    "hf://",
+    "org",
+    "repo",
+    "/",
+    "/",
+    ":",
+    "@",
+    "v1",
+    "..",
+    "\\",
+    "?",
+    "%",
+    "blob",
+    ".gguf",
+    " ",
+    "\0",
+    "é",
+    "[",
+]
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(["", "org/repo", "hf://", "https://huggingface.co/"]), st.lists(st.sampled_from(FRAGMENTS)))
+def test_any_address_gives_a_model_or_a_typed_error(tmp_path, monkeypatch, start, fragments):
+    monkeypatch.chdir(tmp_path)
+    text = start + "".join(fragments)
+    assume(not os.path.lexists(text))
+    with suppress(SourceError, OptionError):
+        assert resolve(text).origin.startswith("org/repo")
