@@ -34,7 +34,7 @@ class TokenizerCheck:
     def decoding(self, texts: list[str]) -> Differences:
         """With control tokens kept and dropped. A space that encoding puts before a text may be dropped too."""
         differences: Differences = {}
-        if self._vocabulary.model_name == "whitespace":  # llama.cpp decodes this kind as if it were byte-level.
+        if self._vocabulary.setting("pre") == "whitespace":  # llama.cpp decodes this kind as if it were byte-level.
             return differences
         rows = self._llama.call(tokenize, texts)
         for keep_control in (True, False):

@@ -49,12 +49,13 @@ def write_tokenizer(
     chat_template: Path | None = None,
 ) -> TokenizerReport:
     """`tokenizer` and `chat_template` replace those of the file."""
-    from gguf2ir.tokenizer.supplied import SuppliedTokenizer
-
     vocabulary = Vocabulary(model.metadata, llama.call(token_roles))
     is_comparable = bool(vocabulary.tokens)
-    supplied = None if tokenizer is None else SuppliedTokenizer(tokenizer)
-    if supplied:
+    supplied = None
+    if tokenizer is not None:
+        from gguf2ir.tokenizer.supplied import SuppliedTokenizer
+
+        supplied = SuppliedTokenizer(tokenizer)
         vocabulary = supplied.matched(vocabulary)
     context_length = context_length or model.integer(f"{model.architecture}.context_length")
     framing = framing_for(vocabulary, task, context_length)
@@ -72,6 +73,7 @@ def write_tokenizer(
             supplied.write(folder, vocabulary, framing)
         else:
             _write_own(folder, vocabulary, recipe := recipe_for(vocabulary), framing)
+        write_json(folder / CONFIG_NAME, tokenizer_config(vocabulary, framing))
         texts = hard_texts(vocabulary, llama) if is_comparable else []
         differing = _check(folder, llama, vocabulary, framing, texts, bool(supplied), reporter) if texts else 0
     return TokenizerReport(
@@ -90,7 +92,6 @@ def _write_own(folder: Path, vocabulary: Vocabulary, recipe: Recipe, framing: Fr
 
     save_models(tokenizer_model(vocabulary, recipe, framing), detokenizer_model(vocabulary, recipe), folder, vocabulary)
     write_tokenizer_json(folder, vocabulary, recipe, framing)
-    write_json(folder / CONFIG_NAME, tokenizer_config(vocabulary, framing))
 
 
 def _check(

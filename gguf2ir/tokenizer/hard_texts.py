@@ -46,11 +46,14 @@ def hard_texts(vocabulary: Vocabulary, llama: LlamaProcess) -> list[str]:
 
 
 def spellable(texts: Sequence[str], vocabulary: Vocabulary) -> list[str]:
-    """With SentencePiece, llama.cpp aborts on a character that has no token if one of its bytes has none either."""
+    """The texts without what makes llama.cpp abort."""
+    if vocabulary.model_name == "gpt2" and vocabulary.setting("pre") == "whitespace":  # A space among others.
+        return [" ".join(text.split()) for text in texts]
     if vocabulary.kind is not Kind.SENTENCEPIECE or vocabulary.ids.keys() >= set(BYTE_TOKENS):
         return list(texts)
 
     def known(character: str) -> bool:
+        """Whether it has a token, or each of its bytes has."""
         character = character.replace(" ", SPACE_MARK)
         return character in vocabulary.ids or all(BYTE_TOKENS[byte] in vocabulary.ids for byte in character.encode())
 

@@ -18,6 +18,7 @@ from gguf2ir.tokenizer.recipe import (
     Prepend,
     Recipe,
     Replace,
+    unigram_scores,
     wordpiece_spelling,
 )
 from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Kind, Vocabulary
@@ -139,7 +140,7 @@ def _decoder(recipe: Recipe) -> Json:
 def _model(tokens: list[str], vocabulary: Vocabulary, recipe: Recipe) -> Json:
     unknown = vocabulary.unknown or 0
     if recipe.kind is Kind.UNIGRAM:
-        entries = list(zip(tokens, vocabulary.scores.tolist(), strict=True))
+        entries = list(zip(tokens, unigram_scores(vocabulary).tolist(), strict=True))
         return {"type": "Unigram", "unk_id": unknown, "byte_fallback": False, "vocab": entries}
     if recipe.kind is Kind.WORDPIECE:
         return {

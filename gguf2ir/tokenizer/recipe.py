@@ -188,6 +188,11 @@ def _characters_without_token(vocabulary: Vocabulary, recipe: Recipe) -> str:
     return code_points(" ".join(f"{first:X}-{last:X}" for first, last in lacking))
 
 
+def unigram_scores(vocabulary: Vocabulary) -> np.ndarray:
+    """Rounded so that both engines add them exactly, as llama.cpp does: two orders of the same tokens then tie."""
+    return np.round(vocabulary.scores * 2**14) / 2**14
+
+
 def wordpiece_spelling(vocabulary: Vocabulary) -> list[str]:
     """GGUF marks the start of a word. Both engines mark its continuation instead."""
     tokens = [token[1:] if token[0] == SPACE_MARK and token[1:] else f"##{token}" for token in vocabulary.tokens]

@@ -3,12 +3,16 @@
 import logging
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
+from openvino_tokenizers import convert_tokenizer
+from openvino_tokenizers.tokenizer_pipeline import TokenizerPipeline
 
 from gguf2ir.errors import OptionError
 from gguf2ir.llama.vocabulary import TokenRoles
 from gguf2ir.tokenizer.framing import Framing
+from gguf2ir.tokenizer.huggingface import JSON_NAME
 from gguf2ir.tokenizer.ir.graphs import save_models
 from gguf2ir.tokenizer.recipe import wordpiece_spelling
 from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Attribute, Kind, Vocabulary
@@ -58,21 +62,21 @@ class SuppliedTokenizer:
         return own
 
     def write(self, folder: Path, vocabulary: Vocabulary, framing: Framing) -> None:
-        from openvino_tokenizers import convert_tokenizer
-
         tokenizer = self._tokenizer
-        tokenizer.chat_template = None  # The GGUF's template is written separately.
         tokenizer.padding_side = "right" if framing.pad_right else "left"
         tokenizer.model_max_length = framing.max_length or tokenizer.model_max_length
-        for role, token in (("bos", vocabulary.roles.bos), ("eos", vocabulary.roles.eos), ("pad", vocabulary.pad)):
-            if text := vocabulary.special_text(token):
-                setattr(tokenizer, f"{role}_token", text)
+        tokenizer.pad_token_id = vocabulary.pad
+        tokenizer.chat_template = None  # In the IR, it would override the GGUF's.
         try:
-            encoder, decoder = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
+            tokenizer.backend_tokenizer.save(str(folder / JSON_NAME))
+            # The converter would join patterns that must cut one after another into a single alternation.
+            with mock.patch.object(TokenizerPipeline, "merge_regex_split_steps"):
+                encoder, decoder = convert_tokenizer(
+                    tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False
+                )
         except Exception as error:  # It has no error type of its own.
             raise OptionError(f"openvino-tokenizers cannot convert {self._name} ({_first_line(error)}).") from error
         save_models(encoder, decoder, folder, vocabulary)
-        tokenizer.save_pretrained(folder)
 
     def _vocabulary(self, own: Vocabulary, tokens: list[str]) -> Vocabulary:
         """This tokenizer as llama.cpp would describe it."""

@@ -32,6 +32,11 @@ def test_it_serves_a_kind_that_is_otherwise_refused(hugging_face, oracle, export
     assert exported.genai.decode(exported.encode(["<s><think>a b</s>"])[0]) == "<think>a b"
 
 
+def test_its_patterns_cut_one_after_another(hugging_face, oracle, export):
+    exported = export(oracle(bpe(), pre="smollm"), tokenizer=str(hugging_face(bpe(), pre="smollm")))
+    assert exported.encode(["a 1 ٣٤"]) == exported.llama.encode(["a 1 ٣٤"])
+
+
 def test_where_it_differs_from_llama_cpp_there_is_a_notice(hugging_face, oracle, export):
     exported = export(oracle(bpe(), pre="qwen2"), tokenizer=str(hugging_face(bpe()) / "tokenizer.json"))
     assert exported.notices[0].startswith("The tokenizer differs from llama.cpp")

@@ -20,7 +20,7 @@ from gguf2ir.tokenizer.ir.ops import (
     take,
 )
 from gguf2ir.tokenizer.merges import reachable_tokens
-from gguf2ir.tokenizer.recipe import Recipe, wordpiece_spelling
+from gguf2ir.tokenizer.recipe import Recipe, unigram_scores, wordpiece_spelling
 from gguf2ir.tokenizer.vocabulary import BYTE_TOKENS, Attribute, Kind, Vocabulary
 
 # Of sentencepiece_model.proto.
@@ -28,9 +28,6 @@ _NORMAL, _UNKNOWN, _CONTROL, _BYTE = 1, 2, 3, 6
 _UNIGRAM_TRAINER = b"\x18\x01"  # model_type
 _BPE_TRAINER = b"\x18\x02\x98\x02\x01"  # model_type, byte_fallback
 _NO_NORMALIZER = b"\x18\x00\x20\x00\x28\x00"  # add_dummy_prefix, remove_extra_whitespaces, escape_whitespaces
-# SentencePiece adds Unigram scores in f32, and llama.cpp in f64. Multiples of this add up exactly over a word, so two
-# orders of the same tokens tie in both, and rounding does not choose between them.
-_SCORE_STEP = 2.0**-14
 
 
 def tokens_of_pieces(pieces: Strings, vocabulary: Vocabulary, recipe: Recipe) -> Rows:
@@ -78,15 +75,16 @@ def _sentencepiece(pieces: Strings, vocabulary: Vocabulary) -> Rows:
             0
         )
     piece_of_id = take(op.convert(positions, "i32"), integers(0), axis=1)
-    each_piece = counting(length(pieces.begins))
-    begins, ends = (op.search_sorted(piece_of_id, each_piece, right_mode=right) for right in (False, True))
-    return Rows(op.convert(begins, "i32").output(0), op.convert(ends, "i32").output(0), ids)
+    zeros, ones = (op.broadcast(integers(n), op.shape_of(x)) for n, x in ((0, pieces.begins), (1, piece_of_id)))
+    counts = op.scatter_elements_update(zeros, piece_of_id, ones, integers(0), reduction="sum")
+    ends = op.cumsum(counts, integers(0))
+    return Rows(op.subtract(ends, counts).output(0), ends.output(0), ids)
 
 
 def _sentencepiece_model(vocabulary: Vocabulary) -> tuple[bytes, int]:
     """A serialized model, and its size: it needs an unknown token and all bytes, even if the vocabulary has not."""
     is_unigram = vocabulary.kind is Kind.UNIGRAM
-    scores = (np.round(vocabulary.scores / _SCORE_STEP) * _SCORE_STEP if is_unigram else vocabulary.scores).tolist()
+    scores = (unigram_scores(vocabulary) if is_unigram else vocabulary.scores).tolist()
     tokens = list(vocabulary.tokens)
     types = [_NORMAL] * len(tokens)
 
@@ -101,7 +99,8 @@ def _sentencepiece_model(vocabulary: Vocabulary) -> tuple[bytes, int]:
     if is_unigram:
         trainer = _UNIGRAM_TRAINER
         types = [_CONTROL] * len(tokens)
-        for token in vocabulary.having(Attribute.NORMAL | Attribute.UNUSED):
+        # Padding tokens stay out: their scores would set that of the unknown token, far beyond exact sums.
+        for token in vocabulary.having(Attribute.NORMAL):
             types[token] = _NORMAL
         declare(vocabulary.unknown, "(unknown token)", _UNKNOWN)
     else:
