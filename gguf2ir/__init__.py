@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from gguf2ir.exporter import convert, export
     from gguf2ir.inspection import inspect
     from gguf2ir.results import ExportResult, Inspection
+    from gguf2ir.verification.command import verify
+    from gguf2ir.verification.result import Verification
 
 __all__ = [
     "ExportResult",
@@ -32,11 +34,13 @@ __all__ = [
     "Progress",
     "SourceError",
     "UnsupportedModelError",
+    "Verification",
     "VerificationError",
     "__version__",
     "convert",
     "export",
     "inspect",
+    "verify",
 ]
 
 # Imported on first use: the llama.cpp process imports this package too, and needs none of them.
@@ -46,6 +50,8 @@ _MODULES = {
     "inspect": "inspection",
     "ExportResult": "results",
     "Inspection": "results",
+    "verify": "verification.command",
+    "Verification": "verification.result",
 }
 
 

@@ -48,7 +48,7 @@ class Settings:
             _parse_quality(quality, has_data=imatrix is not None or dataset is not None),
             existing_file(imatrix, "--imatrix"),
             existing_file(dataset, "--dataset"),
-            _parse_adapters(lora) if lora else (),
+            parse_adapters(lora) if lora else (),
         )
 
     def target(self, reporter: Reporter) -> "tuple[str, Profile]":
@@ -90,7 +90,7 @@ def _load_profile(name: PathLike) -> "Profile":
     return load_profile(name)
 
 
-def _parse_adapters(lora: PathLike | Sequence[PathLike]) -> "tuple[Adapter, ...]":
+def parse_adapters(lora: PathLike | Sequence[PathLike]) -> "tuple[Adapter, ...]":
     from gguf2ir.weights import parse_adapter
 
     return tuple(map(parse_adapter, [lora] if isinstance(lora, str | os.PathLike) else lora))

@@ -10,6 +10,7 @@ from gguf2ir.cli.chat import chat_command
 from gguf2ir.cli.export import export_command
 from gguf2ir.cli.inspect import inspect_command
 from gguf2ir.cli.terminal import echo, tolerate_any_character
+from gguf2ir.cli.verify import verify_command
 from gguf2ir.errors import Gguf2irError
 from gguf2ir.version import __version__
 
@@ -46,5 +47,5 @@ def main() -> None:
     """Export GGUF models to OpenVINO, for Intel CPUs, GPUs and NPUs."""
 
 
-for command in (export_command, inspect_command, chat_command):
+for command in (export_command, inspect_command, verify_command, chat_command):
     main.add_command(command)

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from gguf2ir.cli.terminal import ProgressDisplay, echo
-from gguf2ir.devices import parse_device
+from gguf2ir.devices import is_present, parse_device
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.installation import check_installation
@@ -131,7 +131,7 @@ def _load_pipeline(folder: Path, device: str | None, properties: dict[str, Any])
     # The NPU pipeline can be told to run on another device.
     if wanted != "CPU" and "NPUW_DEVICES" not in properties:
         present = ov.Core().available_devices
-        if not any(wanted in (name, name.partition(".")[0], f"{name}.0") for name in present):
+        if not is_present(wanted, present):
             if device:
                 raise OptionError(
                     f"OpenVINO finds no {device}, only {', '.join(present)}; install its driver, or use --device CPU."

@@ -46,8 +46,8 @@ class Export:
         return self.task == "text-generation"
 
     @property
-    def is_exact(self) -> bool:
-        return not self.roundings
+    def weight_bytes(self) -> int:
+        return self.model_path.with_suffix(".bin").stat().st_size
 
 
 def _rounding(layout: str) -> Rounding:

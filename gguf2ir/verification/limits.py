@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gguf2ir.verification.measures import Comparison
+from gguf2ir.verification.measures import FORBIDDEN, Comparison
 from gguf2ir.verification.oracle import Oracle
 from gguf2ir.verification.setups import Setup
 
@@ -13,6 +13,7 @@ LEAST_LIMIT = 1e-5  # f32 arithmetic in another order comes to about 1e-11.
 _DEVICE_NOISE = 0.05  # Devices compute in 16 bits by default, and round activations and the cache to 8.
 # The fewer numbers an error is averaged over, the more it varies between two roundings that are equally good.
 _TIMES_THE_CONTROL = {"text-generation": 3, "embedding": 4, "rerank": 30}
+_DEVIATIONS, _LEAST_SHORTFALL = 4, 0.05
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,14 @@ def judge(comparisons: Sequence[Comparison], oracle: Oracle, setup: Setup) -> Ve
         )
         verdicts = [min(kind, key=lambda verdict: verdict.excess) for kind in kinds if kind]
     return max(verdicts, key=lambda verdict: verdict.excess)
+
+
+def is_plausible(written: np.ndarray, logits: np.ndarray, verdict: Verdict, oracle: Oracle) -> bool:
+    """Whether each token of a greedy continuation is llama.cpp's first choice, or within the allowed error of it."""
+    shortfalls = logits.max(1) - logits[np.arange(len(written)), written]
+    spreads = logits.std(1, where=logits > FORBIDDEN)
+    misses = shortfalls > spreads * max(_DEVIATIONS * verdict.limit**0.5, _LEAST_SHORTFALL)
+    return bool(misses.mean() <= (0.25 if oracle.has_experts else 0))
 
 
 def _verdict(comparison: Comparison, oracle: Oracle, setup: Setup) -> Verdict:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from gguf2ir.errors import VerificationError
 from gguf2ir.verification.passages import Passage
 
-_FORBIDDEN = -1e4  # A logit below this stands for a token that the model may never write.
+FORBIDDEN = -1e4  # A logit below this stands for a token that the model may never write.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,10 @@ def compare(task: str, passage: Passage, expected: np.ndarray, found: np.ndarray
     """`found` may cover only the last of the tokens."""
     expected = expected[-len(found) :]
     if expected.shape != found.shape:
-        return Comparison(passage, np.full(len(found), np.inf))
+        raise VerificationError(
+            f"The export has {found.shape[-1]} outputs and llama.cpp {expected.shape[-1]}, so they are two models; "
+            "give the file that the folder was exported from."
+        )
     with np.errstate(all="ignore"):
         if task == "embedding":
             lengths = np.linalg.norm(expected, axis=1) * np.linalg.norm(found, axis=1)
@@ -52,11 +56,12 @@ def relative_errors(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
 
 
 def _next_token(expected: np.ndarray, found: np.ndarray, token: int | None) -> tuple[float, ...]:
-    allowed = ~((expected < _FORBIDDEN) & (found < _FORBIDDEN))
-    # Where only one side forbids a token, the difference is large and yet finite.
-    right, ours = np.maximum(expected, 2 * _FORBIDDEN), np.where(found < np.inf, found, np.nan)
-    ours = np.maximum(ours, 2 * _FORBIDDEN) if (expected < _FORBIDDEN).any() else ours
-    error = relative_errors(right[allowed] - right[allowed].mean(), ours[allowed] - ours[allowed].mean())
+    right, ours = compared = expected, found
+    if expected.min() < FORBIDDEN:  # Where only one side forbids a token, the difference is large and yet finite.
+        right, ours = np.maximum(expected, FORBIDDEN), np.maximum(found, FORBIDDEN)
+        allowed = (right > FORBIDDEN) | (ours != FORBIDDEN)
+        compared = right[allowed], ours[allowed]
+    error = relative_errors(*(logits - logits.mean() for logits in compared))
     log_p, log_q = _log_softmax(right), _log_softmax(ours)
     surprises = (0, 0) if token is None else (-log_p[token], -log_q[token])
     return float(error), max(np.exp(log_p) @ (log_p - log_q), 0), right.argmax() == ours.argmax(), *surprises

@@ -34,6 +34,7 @@ class Oracle:
         self._least_context = original + 1 if LONG_FACTORS in model.tensors and export.context_length > original else 0
         cached = math.prod(sizes.get(name, 0) for name in ("num_hidden_layers", "num_key_value_heads", "head_dim"))
         self.cache_bytes = 2 * 4 * cached * self._least_context
+        self.peaks: dict[str, float] = {}  # the largest activation at each place, over all passages so far
         self._roundings = dict.fromkeys(model.tensors, _EXACT_TENSOR) | export.roundings
         self._truths: dict[Passage, Evaluation] = {}
         self._controls: dict[Passage, Comparison] = {}
@@ -47,6 +48,7 @@ class Oracle:
                     "llama.cpp's own outputs for this model are not finite; the file is damaged, so download it again."
                 )
             self._truths[passage] = truth
+            self.peaks |= {place: max(peak, self.peaks.get(place, 0)) for place, peak in truth.peaks.items()}
         return self._truths[passage]
 
     def compare(self, passage: Passage, outputs: np.ndarray) -> Comparison:

@@ -1,17 +1,20 @@
 """The tokens on which an export is tried."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gguf2ir.errors import OptionError, VerificationError
+from gguf2ir.errors import OptionError, OutputError, VerificationError
 from gguf2ir.verification.export import Export
 
 _SAMPLE = Path(__file__).with_name("sample.txt")
 _CHARACTERS_PER_TOKEN = 12  # More than any tokenizer packs into one, on average.
-_TEXTS_PER_BATCH, _WORDS_PER_TEXT = 8, (6, 9, 13, 18)
+_TEXTS_PER_BATCH, _WORDS_PER_TEXT, _WORDS_PER_QUERY = 8, (6, 9, 13, 18), 8
 _LEAST_TOKENS, _LEAST_PASSAGES = 8, 4
 
 
@@ -22,6 +25,8 @@ class Passage:
     rows: tuple[np.ndarray, ...]
     scored: int = 0
     is_past_window: bool = False
+    texts: tuple[str, ...] = ()  # of a batch
+    query: str = ""  # that they are ranked for
 
     @property
     def size(self) -> int:
@@ -51,7 +56,11 @@ class Passages:
         import openvino_genai
 
         self._export, self._text, self._vocabulary_size = export, text, vocabulary_size
-        self._tokenizer = openvino_genai.Tokenizer(export.folder, add_second_input=export.task == "rerank")
+        self._query = " ".join(text.split()[:_WORDS_PER_QUERY])[: _WORDS_PER_QUERY * _CHARACTERS_PER_TOKEN]
+        try:
+            self._tokenizer = openvino_genai.Tokenizer(export.folder, add_second_input=export.task == "rerank")
+        except RuntimeError as error:
+            raise OutputError(f"OpenVINO cannot read the tokenizer in {export.folder}; export again.") from error
 
     def ordinary(self, tokens: int, length: int) -> list[Passage]:
         """About `tokens` in all, if the text has that many, in passages of at most `length`.
@@ -68,14 +77,23 @@ class Passages:
 
     def past_window(self, length: int, scored: int, count: int) -> list[Passage]:
         """`count` passages of this length. A text that is too short is repeated."""
-        starts = [len(self._text) * number // count for number in range(count)]
-        texts = [self._text[start:] + f"\n\n{self._text}" * (length * 4 // len(self._text) + 1) for start in starts]
-        rows = (self._encode([text[: length * _CHARACTERS_PER_TOKEN]])[0] for text in texts)
-        # The last token stays, as it may be the one that is pooled.
-        return [Passage((np.append(np.resize(row[:-1], length - 1), row[-1]),), scored, True) for row in rows]
+        words = self._text.split(" ")
+        starts = (len(words) * number // count for number in range(count))
+        texts = (" ".join(islice(cycle(words), start, start + length)) for start in starts)
+        return [replace(self._of_length(text, length, scored), is_past_window=True) for text in texts]
 
-    def spell(self, tokens: np.ndarray) -> list[str]:
-        return self._tokenizer.decode(tokens[:, None].tolist(), skip_special_tokens=False)
+    def paragraphs(self) -> list[str]:
+        return [paragraph for paragraph in self._text.split("\n\n") if paragraph]
+
+    def spell(self, rows: Iterable[np.ndarray]) -> list[str]:
+        return [self._tokenizer.decode(row.tolist(), skip_special_tokens=False) for row in rows]
+
+    def _of_length(self, text: str, length: int, scored: int) -> Passage:
+        text = text[: length * _CHARACTERS_PER_TOKEN]
+        if self._export.generates:
+            return Passage((np.resize(self._encode([text])[0], length),), scored)
+        end = bisect_left(range(len(text)), length, key=lambda end: self._batch([text[:end]]).size)
+        return self._batch([text[:end]])
 
     def _opening_and_body(self) -> tuple[np.ndarray, np.ndarray]:
         """Many models make nonsense of a passage that lacks their BOS token."""
@@ -96,11 +114,14 @@ class Passages:
             batch = texts[start : start + _TEXTS_PER_BATCH]
             if passages and (len(batch) < _TEXTS_PER_BATCH or sum(each.size for each in passages) >= tokens):
                 break
-            passages.append(Passage(tuple(self._encode(batch))))
+            passages.append(self._batch(batch))
         return passages
 
+    def _batch(self, texts: list[str]) -> Passage:
+        return Passage(tuple(self._encode(texts)), texts=tuple(texts), query=self._query)
+
     def _encode(self, texts: list[str], **options: Any) -> list[np.ndarray]:
-        inputs = ([" ".join(texts[0].split()[:8])], texts) if self._export.task == "rerank" else (texts,)
+        inputs = ([self._query], texts) if self._export.task == "rerank" else (texts,)
         batch = self._tokenizer.encode(*inputs, **options)
         rows = [ids[mask == 1] for ids, mask in zip(batch.input_ids.data, batch.attention_mask.data, strict=True)]
         if any(row.max(initial=0) >= self._vocabulary_size for row in rows):

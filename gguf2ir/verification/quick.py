@@ -10,7 +10,7 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
 from gguf2ir.units import format_bytes
-from gguf2ir.verification import runners, wording, worker
+from gguf2ir.verification import rules, runners, wording, worker
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.limits import LEAST_LIMIT, judge, typical_error
 from gguf2ir.verification.measures import Comparison, figures
@@ -28,7 +28,7 @@ _LATER = "run `gguf2ir verify` with more memory free"
 def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter: Reporter) -> dict[str, Any] | None:
     """The measured loss, or None if memory is short. A mismatch raises `VerificationError`."""
     oracle = Oracle(model, llama, export)
-    needed = export.model_path.with_suffix(".bin").stat().st_size + oracle.cache_bytes + _SPARE_BYTES
+    needed = export.weight_bytes + oracle.cache_bytes + _SPARE_BYTES
     if needed > (free := psutil.virtual_memory().available):
         reporter.notice(
             f"The export was not checked, which takes {format_bytes(needed)} of memory, "
@@ -42,10 +42,12 @@ def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter:
         reporter.notice(f"The export was not checked, as memory ran out; {_LATER}.")
         return None
     except worker.RunError as error:
-        raise _failure(f"OpenVINO cannot run it ({error})") from error
+        raise _failure(wording.cannot_run(error)) from error
     loss = figures(export.task, comparisons)
     if wording.is_ruined(loss):
         reporter.notice(wording.RUINED)
+    for overflow in rules.overflows(oracle.peaks, export.device):
+        reporter.notice(overflow.message)
     # Rounded, so that the manifest does not depend on the order of additions.
     return {"summary": wording.describe_loss(loss)} | {name: round(value, 4) for name, value in loss.items()}
 
@@ -53,7 +55,7 @@ def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter:
 def _measure(oracle: Oracle) -> list[Comparison]:
     """Does no more than the verdict needs: for most exports, one passage and no control."""
     export = oracle.export
-    setup = Setup("sdpa" if export.generates else None)
+    setup = Setup.plain(export)
     passages = Passages(export, read_text(None, 0), oracle.vocabulary_size)
     first, *others = passages.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES]
     comparisons = _compare([first], oracle, setup)

@@ -1,6 +1,6 @@
 """Outputs of the exported model, on each of the paths that GenAI takes. This runs in the worker."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -8,27 +8,30 @@ import numpy as np
 import openvino as ov
 
 from gguf2ir.verification.export import Export
+from gguf2ir.verification.paged import paged_feed
 from gguf2ir.verification.passages import Passage
 from gguf2ir.verification.setups import Setup
 
 Feed = Callable[[np.ndarray, int], np.ndarray]  # (new tokens, how many came before) -> their logits
-_TOKENS_AT_A_TIME, _SINGLE_STEPS, _NPU_STEPS = 256, 2, 16
+TOKENS_AT_A_TIME = 256
+_SINGLE_STEPS, _NPU_STEPS = 2, 16
+
+
+def available_devices() -> list[str]:
+    return ov.Core().available_devices
 
 
 def outputs(export: Export, setup: Setup, passages: Sequence[Passage]) -> list[np.ndarray]:
     model = ov.Core().read_model(export.model_path)
     if not export.generates:
-        request = _compiled(model, setup).create_infer_request()
+        request = compiled(model, setup).create_infer_request()
         return [_pooled(request, passage, export) for passage in passages]
     if setup.backend == "npu":
         return _static_logits(model, setup, passages)
     if setup.backend == "pa":
-        from gguf2ir.verification.paged import paged_feed
-
         feed = paged_feed(model, setup, max(passage.size for passage in passages))
     else:
-        request = _compiled(model, setup).create_infer_request()
-        feed = lambda tokens, past: step(request, tokens, past)[0][0]  # noqa: E731
+        feed = _feed(compiled(model, setup))
     return [_logits(feed, passage, _cuts(passage.size)) for passage in passages]
 
 
@@ -46,18 +49,23 @@ def step(request: ov.InferRequest, tokens: np.ndarray, past: int) -> Any:
     return request.infer({name: value for name, value in inputs.items() if name in names})
 
 
-def _compiled(model: ov.Model, setup: Setup, **more: Any) -> ov.CompiledModel:
+def compiled(model: ov.Model, setup: Setup, **more: Any) -> ov.CompiledModel:
     return ov.Core().compile_model(model, setup.plugin, setup.properties | more)
+
+
+def _feed(model: ov.CompiledModel, rows: slice = slice(None)) -> Feed:
+    request = model.create_infer_request()
+    return lambda tokens, past: step(request, tokens, past)[0][0, rows]
 
 
 def _cuts(length: int) -> Iterator[int]:
     """A prompt, more text on top of the cache, and then single tokens: each has kernels of its own."""
-    yield from range(0, length * 2 // 3, _TOKENS_AT_A_TIME)
-    yield from range(length * 2 // 3, length - _SINGLE_STEPS, _TOKENS_AT_A_TIME)
+    yield from range(0, length * 2 // 3, TOKENS_AT_A_TIME)
+    yield from range(length * 2 // 3, length - _SINGLE_STEPS, TOKENS_AT_A_TIME)
     yield from range(max(length - _SINGLE_STEPS, length * 2 // 3), length + 1)
 
 
-def _logits(feed: Feed, passage: Passage, cuts: Iterator[int] | Sequence[int]) -> np.ndarray:
+def _logits(feed: Feed, passage: Passage, cuts: Iterable[int]) -> np.ndarray:
     [tokens], parts = passage.rows, []
     for start, end in pairwise(cuts):
         logits = feed(tokens[start:end], start)
@@ -71,11 +79,7 @@ def _static_logits(model: ov.Model, setup: Setup, passages: Sequence[Passage]) -
     limits = setup.limits(max(passage.size for passage in passages))
     pipeline = {"NPU_USE_NPUW": "YES", "NPUW_LLM": "YES", "NPUW_LLM_BATCH_DIM": 0, "NPUW_LLM_SEQ_LEN_DIM": 2}
     pipeline |= {f"NPUW_LLM_{name}": size for name, size in limits.items()}
-    request = _compiled(model, setup, **pipeline).create_infer_request()
-
-    def feed(tokens: np.ndarray, past: int) -> np.ndarray:
-        return step(request, tokens, past)[0][0, -1:]
-
+    feed = _feed(compiled(model, setup, **pipeline), rows=slice(-1, None))
     return [_logits(feed, each, [0, *range(max(each.size - _NPU_STEPS + 1, 2), each.size + 1)]) for each in passages]
 
 

@@ -1,10 +1,18 @@
 """The ways in which an export is run: a backend of GenAI's, on a device, at some precision."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
+
+from gguf2ir.verification.export import Export
 
 _FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-_BACKEND_NAMES = {"sdpa": "stateful SDPA", "pa": "PagedAttention", "npu": "NPU pipeline", None: "the model"}
+_BACKEND_NAMES = {
+    "sdpa": "SDPA",
+    "pa": "PagedAttention",
+    "npu": "NPU pipeline",
+    "model": "model alone",
+    "pipeline": "pipeline",
+}
 _NPU_SIZE_STEP = 64
 
 
@@ -12,9 +20,14 @@ _NPU_SIZE_STEP = 64
 class Setup:
     """`is_precise`: in f32 throughout, to show the export itself. Else with the device's defaults, as users run it."""
 
-    backend: str | None  # None for a model that does not generate
+    backend: str  # "sdpa", "pa" or "npu"; or, if the model does not generate, "model" or "pipeline"
     device: str = "CPU"
     is_precise: bool = True
+
+    @classmethod
+    def plain(cls, export: Export) -> Self:
+        """With the least between the IR and its outputs."""
+        return cls("sdpa" if export.generates else "model")
 
     @property
     def plugin(self) -> str:
@@ -32,4 +45,18 @@ class Setup:
         return {"MAX_PROMPT_LEN": padded, "MIN_RESPONSE_LEN": _NPU_SIZE_STEP} if self.backend == "npu" else {}
 
     def __str__(self) -> str:
-        return f"{_BACKEND_NAMES[self.backend]} on the {self.device}{' in f32' * self.is_precise}"
+        return f"{_BACKEND_NAMES[self.backend]}, {self.device}, {'f32' if self.is_precise else 'default precision'}"
+
+
+def setups_for(export: Export, device: str, is_present: bool) -> list[Setup]:
+    """Those after the plain one. Where the device is absent, the CPU does what it can in its place."""
+    is_npu = device.startswith("NPU")
+    if not export.generates:
+        return [Setup("pipeline", device if is_present and not (is_npu and export.task == "rerank") else "CPU", False)]
+    has_paging = "pa" in export.backends
+    setups = [Setup("pa")] if has_paging else []
+    if is_npu and "npu" in export.backends:
+        return [*setups, Setup("npu", device, False) if is_present else Setup("npu")]
+    if device.startswith("GPU") and is_present:
+        return setups + [Setup(backend, device, False) for backend in ("sdpa", "pa") if backend in export.backends]
+    return [*setups, Setup("pa" if has_paging else "sdpa", "CPU", False)]  # as GenAI would choose

@@ -2,9 +2,10 @@
 
 from bisect import bisect
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gguf2ir.verification.limits import Verdict
+if TYPE_CHECKING:
+    from gguf2ir.verification.limits import Verdict
 
 _GRADES = ("none", "negligible", "slight", "noticeable", "heavy", "ruinous")
 _BOUNDS = {  # between the grades
@@ -32,7 +33,9 @@ def describe_loss(figures: Mapping[str, Any]) -> str:
     if "mean_cosine" in figures:
         detail = f"the embeddings of {figures['texts']} texts have cosine {figures['mean_cosine']:.5f} to llama.cpp's"
     elif "texts" in figures:
-        detail = f"{figures['texts']} scores lie within {small(figures['largest_score_difference'])} of llama.cpp's"
+        detail = (
+            f"{figures['texts']} scores differ from llama.cpp's by {small(figures['largest_score_difference'])} at most"
+        )
     else:
         detail = (
             f"it picks llama.cpp's next token {figures['top1_agreement']:.0%} of the time "
@@ -41,18 +44,28 @@ def describe_loss(figures: Mapping[str, Any]) -> str:
     return f"{grade(figures)}: {detail}"
 
 
-def describe_mismatch(verdict: Verdict) -> str:
+def describe_mismatch(verdict: "Verdict") -> str:
     place = " past the attention window" * verdict.comparison.passage.is_past_window
     return (
-        f"its outputs{place} are {percent(verdict.error)} off llama.cpp's, "
-        f"where rounding explains up to {percent(verdict.limit)}"
+        f"its outputs{place} are {percent(verdict.error**0.5)} off llama.cpp's, "
+        f"where rounding explains up to {percent(verdict.limit**0.5)}"
     )
 
 
-def percent(squared_error: float) -> str:
-    value = 100 * squared_error**0.5
-    return f"{value:.0f}%" if value >= 10 else f"{value:.2g}%" if value >= 0.001 else "under 0.001%"
+def cannot_run(error: Exception) -> str:
+    return f"OpenVINO cannot run it ({error})"
+
+
+def by_cause(causes: dict[str, str]) -> list[str]:
+    """A sentence for each different cause, with the first run that has it."""
+    first_runs = {cause: run for run, cause in reversed(causes.items())}
+    return [f"The export fails ({run}): {cause}." for cause, run in reversed(first_runs.items())]
+
+
+def percent(fraction: float) -> str:
+    value = 100 * fraction
+    return f"{value:.0f}%" if value >= 10 else f"{value:.2g}%" if value >= 0.001 else "<0.001%"
 
 
 def small(number: float) -> str:
-    return f"{number:.3g}" if number >= 1e-4 else "under 0.0001"
+    return f"{number:.3g}" if number >= 1e-4 else "<0.0001"

@@ -64,6 +64,11 @@ def started(
             worker.wait()
 
 
+def run(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    with started(function, *args, **kwargs) as result:
+        return result()
+
+
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends the process at once, in the middle of C++ too.
     reply = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
