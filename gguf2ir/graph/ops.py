@@ -225,8 +225,13 @@ class KeyValues(Op):
 
 
 @dataclass(frozen=True)
+class DistanceBias(Op):
+    """(table [heads, n]) -> a bias for each key, by how far back it lies; the last entry is for all farther keys."""
+
+
+@dataclass(frozen=True)
 class Attention(Op):
-    """(queries [heads, size], KeyValues, sinks [heads] if any) -> [heads, value size].
+    """(queries [heads, size], KeyValues, DistanceBias if any, sinks [heads] if any) -> [heads, value size].
 
     Scores are scaled, then squeezed to ±`softcap`, then lowered by each head's slope times the distance.
     """

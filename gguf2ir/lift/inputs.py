@@ -1,10 +1,9 @@
 """What llama.cpp's inputs mean, read from the values that they hold under probing and never from their names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
-from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import UntranslatableError
@@ -26,7 +25,7 @@ def holds(site: Site, expected: Callable[[Probe], object]) -> bool:
 @rule(Leaf.INPUT)
 def _input(site: Site) -> Node:
     if holds(site, lambda probe: probe.tokens):
-        return site.lifter.shared.setdefault(ops.Tokens, Node(ops.Tokens(), (), (), per_token=True, integer=True))  # type: ignore[no-any-return]
+        return site.lifter.shared.setdefault(ops.Tokens, Node(ops.Tokens(), (), (), per_token=True, integer=True))
     if holds(site, lambda probe: probe.positions):
         positions = Node(ops.Positions(), (), (), per_token=True, integer=True)
         return positions if site.tensor.dtype.startswith("I") else build.apply(ops.Cast(), positions)
@@ -75,46 +74,3 @@ def _temperature_node(slope: float, offset: int, period: int, stepped: bool) -> 
     ratio = build.affine(build.reshape(build.apply(ops.Cast(), steps), (1,)), 1 if stepped else 1 / period, 1)
     logarithm = build.unary("log", ratio)
     return build.affine(logarithm, slope, 1) if stepped else build.unary("exp", build.affine(logarithm, slope))
-
-
-def explain_mask(site: Site) -> ops.Mask:
-    """The one mask that fits every trace. Cache cells lie in no fixed order, so rows are compared sorted."""
-    key = (ops.Mask, site.index)
-    if key not in site.lifter.shared:
-        pairs = list(zip(site.input_values(), site.lifter.traces, strict=True))
-        for mask in _possible_masks(site.lifter.subject.window):
-            if all(_fits(mask, values, trace.probe) for values, trace in pairs):
-                site.lifter.shared[key] = mask
-                break
-        else:
-            raise site.refusal("it is neither a causal nor a windowed, chunked or ALiBi mask")
-    found: ops.Mask = site.lifter.shared[key]
-    if not found.causal and site.lifter.subject.task == "text-generation":
-        raise UnsupportedModelError(
-            "This model is not causal: its tokens attend to later ones, so LLMPipeline cannot generate with it."
-        )
-    return found
-
-
-def _possible_masks(window: int) -> Iterator[ops.Mask]:
-    for holds_distance in (False, True):
-        for causal in (True, False):
-            yield ops.Mask(causal, holds_distance=holds_distance)
-            if window:
-                yield ops.Mask(causal, window, holds_distance=holds_distance)
-                yield ops.Mask(causal, chunk=window, holds_distance=holds_distance)
-                yield ops.Mask(causal, window // 2 + 1, holds_distance=holds_distance)
-
-
-def _fits(mask: ops.Mask, values: np.ndarray, probe: Probe) -> bool:
-    rows = values.reshape(-1, values.shape[-1])
-    keys = np.concatenate([np.array(probe.cached, int), probe.positions])
-    if len(rows) != len(probe.tokens):
-        return False
-    for query, row in zip(probe.positions, rows, strict=True):
-        distance = abs(query - keys[mask.allows(query, keys)])
-        with np.errstate(over="ignore"):  # In float16 a far key's distance is infinite, as it is in llama.cpp.
-            expected = (-distance * mask.holds_distance).astype(row.dtype)
-        if not np.array_equal(np.sort(row[row > -np.inf]), np.sort(expected[expected > -np.inf])):
-            return False
-    return True

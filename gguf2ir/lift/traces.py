@@ -42,6 +42,11 @@ class Probe:
     def positions(self) -> np.ndarray:
         return self.start + np.arange(len(self.tokens))
 
+    @property
+    def keys(self) -> np.ndarray:
+        """The positions of the cached tokens and of the batch."""
+        return np.concatenate([np.array(self.cached, int), self.positions])
+
 
 @dataclass(frozen=True)
 class Trace:

@@ -58,7 +58,7 @@ class LlamaProcess:
                 raise self._cause_of_death() from None
         if error is not None:
             raise error
-        return result  # type: ignore[no-any-return]
+        return result
 
     def close(self) -> None:
         self._child.kill()

@@ -32,7 +32,7 @@ class Session:
         params.use_extra_bufts = False  # Repacking would copy the weights into memory.
         params.vocab_only = vocab_only
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
-        model = ll.llama_model_load_from_splits(names, len(paths), params)  # type: ignore[arg-type]
+        model = ll.llama_model_load_from_splits(names, len(paths), params)
         if not model:
             raise self._load_failure()
         self.model: Any = model

@@ -29,7 +29,9 @@ def judge_backends(graph: Graph, device: str) -> dict[Backend, Support]:
         return backends | {"pa": Support(False, _NO_ATTENTION), "npu": Support(False, _NO_ATTENTION)}
     if obstacle := next(filter(None, (_beyond_paged_attention(node, device) for node in nodes)), None):
         backends["pa"] = Support(False, f"it cannot express {obstacle}")
-    if ops.CausalConv in kinds and device != "NPU":
+    if any(isinstance(node.op, ops.KeyValues) and _are_one_tensor(*node.inputs) for node in nodes):
+        backends["npu"] = Support(False, "it stores values transposed, and this model's values are its keys")
+    elif ops.CausalConv in kinds and device != "NPU":
         backends["npu"] = Support(note="prompts that it reads in several chunks need an export with --device NPU")
     return backends
 
@@ -43,6 +45,10 @@ def fuses_only_on_cpu(experts: ops.Experts) -> bool:
     return activation != ops.ClampedSwish(activation.beta, limit, -limit, limit, shift=1)
 
 
+def _are_one_tensor(keys: Node, values: Node) -> bool:
+    return keys is values or (keys.op == values.op == ops.Reshape() and keys.inputs == values.inputs)
+
+
 def _beyond_paged_attention(node: Node, device: str) -> str | None:
     match node.op:
         case ops.Attention(softcap=float()):
@@ -51,6 +57,8 @@ def _beyond_paged_attention(node: Node, device: str) -> str | None:
             return "chunked attention"
         case ops.Attention(mask=ops.Mask(window=int()), slopes=tuple()):
             return "ALiBi within a window"
+        case ops.DistanceBias():
+            return "a learned bias for each distance"
         case ops.DeltaNet() if node.inputs[3].shape[-1] > 1:
             return "a delta net with a decay for each channel"
         case ops.SelectiveScan() if node.inputs[2].shape[-1] > 1:

@@ -55,6 +55,11 @@ def _alibi(slopes: tuple[float, ...], key: Value, query: Value) -> Value:
     return reshape(reshape(bias, (0, 0, 0, 0)), (0, 0, 0, 0))
 
 
+def distances(inputs: Inputs) -> Value:
+    """[B, 1, T, N]: how many positions each key lies before each query."""
+    return opset.subtract(_as_queries(inputs.tokens_so_far, inputs), _as_keys(inputs.tokens_so_far))
+
+
 def _as_keys(by_slot: Value) -> Value:
     return unsqueeze(by_slot, (1, 2))
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
+from numpy.typing import ArrayLike
 from openvino.passes import ConstantFolding, Manager
 
 Value = Any  # an `ov.Output`, or an `ov.Node` that has one output
@@ -22,11 +23,11 @@ def rank_of(value: Value) -> int:
     return len(output_of(value).get_partial_shape())
 
 
-def ints(values: int | Sequence[int] | np.ndarray) -> Value:
+def ints(values: ArrayLike) -> Value:
     return ov.op.Constant(np.array(values, np.int64))
 
 
-def floats(values: float | Sequence[float] | np.ndarray, rank: int = 0) -> Value:
+def floats(values: ArrayLike, rank: int = 0) -> Value:
     return ov.op.Constant(np.array(values, np.float32, ndmin=rank))
 
 

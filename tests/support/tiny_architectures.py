@@ -64,6 +64,7 @@ DELTA_NET = {
     "ssm_norm": (64,),
     "ssm_out": (WIDTH, 256),
 }
+LINEAR_ATTENTION = {"attn_qkv": (3 * WIDTH, WIDTH), "attn_gate": (WIDTH, WIDTH)} | norms("attn_norm_2") | OUTPUT
 MAMBA = {
     "ssm_in": (1024, WIDTH),
     "ssm_conv1d": (512, 4),
@@ -171,6 +172,10 @@ ARCHITECTURES = {
     "granitehybrid": Architecture(
         [NORMS | MAMBA2 | GATED, NORMS | ATTENTION | GATED],
         state_space(inner=512, state=32, rank=8, groups=2) | {"attention.head_count_kv": [0, KV_HEADS]},
+    ),
+    "minimax-01": Architecture(
+        [NORMS | LINEAR_ATTENTION | MIXTURE, NORMS | ATTENTION | MIXTURE],
+        experts_settings() | {"full_attention_interval": 2, "residual_scale": 1.5},
     ),
     "mamba": Architecture([norms("attn_norm") | MAMBA] * 2, state_space(inner=512, state=16, rank=16, groups=0)),
     "bert": Architecture(

@@ -114,7 +114,7 @@ def _invert_silu(value: float) -> float:
 
 def _parse_projection(node: Node) -> _Projection | None:
     if isinstance(node.op, ops.ExpertLinear):
-        return _Projection(node.op.stack, *node.inputs)
+        return _Projection(node.op.stack, x=node.inputs[0], ids=node.inputs[1])
     if not node.inputs or not isinstance(node.op, ops.Rearrange | ops.Binary):
         return None
     inner = _parse_projection(node.inputs[0])

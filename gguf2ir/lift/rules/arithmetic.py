@@ -7,6 +7,7 @@ import numpy as np
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import UntranslatableError
+from gguf2ir.lift.rules.linear_attention import is_linear_attention, linear_attention
 from gguf2ir.lift.rules.movement import require_same_tokens
 from gguf2ir.lift.site import Site, rule
 
@@ -27,6 +28,8 @@ def _unary(site: Site) -> Node:
 
 @rule("ADD", "SUB", "MUL", "DIV")
 def _binary(site: Site) -> Node:
+    if is_linear_attention(site):
+        return linear_attention(site)
     left, right = site.operand(0), site.operand(1)
     require_same_tokens(site, site.source(1))
     right = build.reshape(right, site.geometry.squeeze(site.source(1).geometry.sizes))

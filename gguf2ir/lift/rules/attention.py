@@ -5,20 +5,18 @@ import math
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import Strided, UntranslatableError, addresses
-from gguf2ir.lift.inputs import explain_mask
-from gguf2ir.lift.site import VIEW_OPS, Site, rule
+from gguf2ir.lift.masks import explain_mask
+from gguf2ir.lift.site import Site, rule
 from gguf2ir.lift.traces import Leaf
-
-_SPARSE_KEYS = "attention.indexer.top_k"
 
 
 @rule("FLASH_ATTN_EXT")
 def _flash_attention(site: Site) -> Node:
     scale, max_bias, softcap = site.floats[:3]
-    mask = _mask(site.source(3))
+    mask, bias = explain_mask(site.source(3))
     sinks = site.operand(4) if site.has(4) else None
     key_values = _key_values(site.source(1), site.source(2), values_transposed=False)
-    return _attend(site.source(0), key_values, sinks, mask, scale, softcap or None, max_bias)
+    return _attend(site.source(0), key_values, sinks, bias, mask, scale, softcap or None, max_bias)
 
 
 def is_spelled_out_attention(product: Site) -> bool:
@@ -39,16 +37,17 @@ def spelled_out_attention(product: Site) -> Node:
         else:
             raise scores.refusal("it changes attention scores in a way that gguf2ir does not know")
         scores = scores.source(0)
-    mask = _mask(softmax.source(1))
+    mask, bias = explain_mask(softmax.source(1))
     sinks = softmax.operand(2) if softmax.has(2) else None
     key_values = _key_values(scores.source(0), product.source(0), values_transposed=True)
-    return _attend(scores.source(1), key_values, sinks, mask, scale, softcap, max_bias)
+    return _attend(scores.source(1), key_values, sinks, bias, mask, scale, softcap, max_bias)
 
 
 def _attend(
     queries: Site,
     key_values: Node,
     sinks: Node | None,
+    bias: Node | None,
     mask: ops.Mask,
     scale: float,
     softcap: float | None,
@@ -56,8 +55,10 @@ def _attend(
 ) -> Node:
     query = _by_head(queries, transposed=False)
     heads = query.shape[0]
+    if sinks and sinks.per_token:
+        raise UntranslatableError("its sinks differ from token to token")
     slopes = _alibi_slopes(heads, max_bias) if mask.holds_distance else None
-    inputs = (query, key_values) if sinks is None else (query, key_values, build.reshape(sinks, (heads,)))
+    inputs = filter(None, (query, key_values, bias, sinks and build.reshape(sinks, (heads,))))
     return build.apply(ops.Attention(scale, mask, softcap, slopes), *inputs, shape=(heads, key_values.shape[1]))
 
 
@@ -65,27 +66,6 @@ def _alibi_slopes(heads: int, max_bias: float) -> tuple[float, ...]:
     whole = 2 ** int(math.log2(heads))
     exponents = [head + 1 if head < whole else head - whole + 0.5 for head in range(heads)]
     return tuple(2 ** (-max_bias * exponent / whole) for exponent in exponents)
-
-
-def _mask(site: Site) -> ops.Mask:
-    while site.op in VIEW_OPS | {"CPY", "CONT"} and site.tensor.sizes == site.source(0).tensor.sizes:
-        site = site.source(0)
-    if site.op == "TOP_K_MASK":
-        return _mask_with_every_key_chosen(site)
-    if site.op != Leaf.INPUT:
-        raise site.refusal("it computes an attention mask or bias, which gguf2ir cannot follow")
-    return explain_mask(site)
-
-
-def _mask_with_every_key_chosen(site: Site) -> ops.Mask:
-    """Sparse attention keeps the best keys. In a context no longer than their number, that is all of them."""
-    subject, cells = site.lifter.subject, site.tensor.sizes[0]
-    kept = subject.settings.get(_SPARSE_KEYS)
-    if not isinstance(kept, int) or site.has(3) or site.source(1).tensor.sizes[0] != min(kept, cells):
-        raise site.refusal("it chooses keys in blocks, which gguf2ir cannot follow")
-    if subject.context_length > kept:
-        raise site.refusal(f"sparse attention is only exact for {kept} tokens; pass --context-length {kept}")
-    return _mask(site.source(0))
 
 
 def _key_values(keys: Site, values: Site, values_transposed: bool) -> Node:

@@ -50,7 +50,7 @@ def _remembered_input(concat: Site) -> Node:
     state_sizes = concat.source(0).tensor.sizes[::-1]
     strides = concat.strided.strides
     latest = addresses(state_sizes, concat.strided) + concat.lifter.counts[0] * strides[axis]
-    _require_round_trip(concat.source(0), concat, latest.ravel())
+    require_round_trip(concat.source(0), concat, latest.ravel())
     return x
 
 
@@ -84,12 +84,12 @@ def _selective_scan(site: Site) -> Node:
 
 def _require_appended_state(site: Site, state: Site, output_size: int, state_size: int) -> None:
     start = output_size * site.lifter.counts[0]
-    _require_round_trip(state, site, np.arange(start, start + state_size))
+    require_round_trip(state, site, np.arange(start, start + state_size))
 
 
-def _require_round_trip(state: Site, producer: Site, next_state: np.ndarray) -> None:
+def require_round_trip(state: Site, producer: Site, next_state: np.ndarray) -> None:
     """The elements `next_state` of `producer` must be copied to the place that `state` is read from."""
-    cache = state.root.source(0).root if state.root.op == "GET_ROWS" else state.root
+    cache = state_cache(state)
     if cache.op != Leaf.CACHE:
         raise UntranslatableError(f"its state comes from {cache.describe()} and not from a cache")
     row = cache.tensor.sizes[0]
@@ -100,6 +100,10 @@ def _require_round_trip(state: Site, producer: Site, next_state: np.ndarray) -> 
             if np.array_equal(_elements(writer.source(0)), next_state) and np.array_equal(written_to, read_from):
                 return
     raise UntranslatableError("its next state is not stored where the last one is read")
+
+
+def state_cache(state: Site) -> Site:
+    return state.root.source(0).root if state.root.op == "GET_ROWS" else state.root
 
 
 def _elements(site: Site) -> np.ndarray:

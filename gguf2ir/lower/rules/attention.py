@@ -7,13 +7,14 @@ from openvino.utils.node_factory import NodeFactory
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, StateKind, lower_op
-from gguf2ir.lower.masks import build_mask
+from gguf2ir.lower.masks import build_mask, distances
 from gguf2ir.lower.tensors import (
     Value,
     cut,
     floats,
     ints,
     output_of,
+    pick,
     repeat_to,
     reshape,
     swap_heads_and_tokens,
@@ -42,18 +43,26 @@ def _append(kind: StateKind, new: Value, source: Node, context: Context) -> Valu
 
 
 @lower_op.register
+def _distance_bias(op: ops.DistanceBias, node: Node, context: Context) -> Value:
+    entries = opset.clamp(context.once(distances, lambda: distances(context.inputs)), 0, node.shape[1] - 1)
+    return pick(swap_heads_and_tokens(*context.operands(node)), entries, 3)
+
+
+@lower_op.register
 def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
-    queries, cached, *sinks = context.operands(node)
+    queries, cached, *extras = context.operands(node)
     heads = node.shape[0]
     queries = swap_heads_and_tokens(queries)
     keys, values = _for_each_head(cached, node, context)
     mask = context.once((op.mask, op.slopes), lambda: build_mask(op.mask, op.slopes, context.inputs))
-    sinks = [reshape(sink, (1, heads, 1, 1)) for sink in sinks]
+    if has_bias := any(isinstance(source.op, ops.DistanceBias) for source in node.inputs):
+        mask = opset.add(mask, extras.pop(0))
+    sinks = [reshape(sink, (1, heads, 1, 1)) for sink in extras]
     if op.softcap:
         return swap_heads_and_tokens(_capped_attention(op, queries, keys, values, mask, *sinks))
     operands = [output_of(value) for value in (queries, keys, values, mask, floats(op.scale), *sinks)]
     attended = swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
-    if (op.mask, op.slopes) == context.widest_mask and context.readers[node.inputs[1]] == 1:
+    if (op.mask, op.slopes) == context.widest_mask and context.readers[node.inputs[1]] == 1 and not has_bias:
         return attended
     # For a prompt in chunks, the NPU pipeline gives every attention that it recognises one mask and its own cache.
     # It does not recognise one that ends in this product, which the other plugins remove.

@@ -12,7 +12,8 @@ from gguf2ir.weights import Role
 
 @lower_op.register
 def _lookup(op: ops.Lookup, node: Node, context: Context) -> Value:
-    rows = context.store.lookup(*context.operands(node), context.names.matrix(op.matrix, Role.embedding))
+    [ids] = context.operands(node)
+    rows = context.store.lookup(ids, context.names.matrix(op.matrix, Role.embedding))
     if context.inputs.stateful and not context.suits_paged_attention:
         return _tied_to_mask(rows, context)
     return rows

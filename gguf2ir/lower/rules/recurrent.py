@@ -87,7 +87,8 @@ def _delta_step(state: Value, query: Value, key: Value, value: Value, decay: Val
 
 @lower_op.register
 def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Value:
-    x, step, rates, *projections = context.operands(node)
+    x, step, _, *projections = context.spread(node)
+    rates = context.values[node.inputs[2]]
     (heads, size), (groups, width) = node.shape, node.inputs[3].shape
     step = _without_padding(step, context)
     write, read = (
