@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from gguf2ir.errors import Gguf2irError, SourceError
 
@@ -35,10 +35,10 @@ class LlamaProcess:
             stderr=subprocess.PIPE,
             env={**os.environ, "GGML_NO_BACKTRACE": "1"},
         )
-        assert self._child.stdin and self._child.stdout and self._child.stderr
-        self._requests, self._replies = self._child.stdin, self._child.stdout
+        pipes = self._child.stdin, self._child.stdout, self._child.stderr
+        self._requests, self._replies, self._log = cast("tuple[IO[bytes], IO[bytes], IO[bytes]]", pipes)
         self._last_words: deque[bytes] = deque(maxlen=20)
-        self._listener = threading.Thread(target=self._last_words.extend, args=(self._child.stderr,), daemon=True)
+        self._listener = threading.Thread(target=self._last_words.extend, args=(self._log,), daemon=True)
         self._listener.start()
         self._lock = threading.Lock()
         self._send(([os.fspath(path) for path in paths], vocab_only))
@@ -67,8 +67,7 @@ class LlamaProcess:
         self._child.wait()
         self._listener.join()
         self._replies.close()
-        assert self._child.stderr
-        self._child.stderr.close()
+        self._log.close()
 
     def __enter__(self) -> Self:
         return self

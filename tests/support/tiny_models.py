@@ -29,8 +29,8 @@ _SETTINGS = {
 def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False, repeat=1, settings=None, tensors=None):
     """Write a model of a kind in `ARCHITECTURES`, in any of llama-quantize's types, and return its path.
 
-    `repeat` multiplies the layers. `settings` adds or replaces metadata, without the architecture's prefix. `tensors` adds or replaces tensors by
-    their whole names: an array, a shape to be filled, or None to leave the tensor out.
+    `repeat` multiplies the layers. `settings` adds or replaces metadata, without the architecture's prefix.
+    `tensors` adds or replaces tensors by their whole names: an array, a shape to fill, or None to leave it out.
     """
     if file_type != "F32":
         from examples.sample_model import quantize
@@ -46,8 +46,10 @@ def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False,
     architecture = ARCHITECTURES[kind]
     writer = gguf.GGUFWriter(path, kind)
     writer.add_block_count(len(architecture.layers) * repeat)
-    for key, value in (_SETTINGS | architecture.settings | (settings or {})).items():
-        value = value * repeat if key == "attention.head_count_kv" and isinstance(value, list) else value
+    settings = _SETTINGS | architecture.settings | (settings or {})
+    if isinstance(by_layer := settings["attention.head_count_kv"], list):
+        settings["attention.head_count_kv"] = by_layer * repeat
+    for key, value in settings.items():
         value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{kind}.{key}", value, value_type)
     _add_vocabulary(writer)
