@@ -1,4 +1,4 @@
-"""Cut a job into runs of rows that see the same activations and fit in memory."""
+"""What a job consists of, down to runs of rows that see the same activations and fit in memory."""
 
 from collections.abc import Iterator
 
@@ -17,6 +17,11 @@ def sources(job: Job) -> tuple[Matrix, ...]:
 def matrix_count(job: Job) -> int:
     """One, or how many experts or heads the job stacks."""
     return job.shape[0] if len(job.shape) == 3 else 1
+
+
+def is_coarse(job: Job) -> bool:
+    """With 8 bits, the errors are no larger than those of llama.cpp's own arithmetic, and cannot be followed."""
+    return job.layout.bits < 8
 
 
 def pieces(job: Job, matrix: int) -> Iterator[tuple[int, int]]:

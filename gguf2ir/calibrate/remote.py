@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from gguf2ir.calibrate.dataset import Passage
 from gguf2ir.calibrate.importance import Importance
-from gguf2ir.calibrate.pieces import Rounded
+from gguf2ir.calibrate.pieces import Rounded, is_coarse
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.source import open_gguf
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Work = Iterator[Item | Progress | str]  # a string is a notice
 
-# Windows of text, and tokens in each. Mean squares settle long before the products of all pairs of columns do.
-_FOR_IMPORTANCE, _FOR_FEEDBACK = (16, 128), (32, 256)
+# Windows of text, and tokens in each. Only error feedback on 4 bits gains enough from more to be worth the time.
+_SHORT_TEXT, _LONG_TEXT = (16, 128), (32, 256)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def measure_importance(session: "Session", corpus: Corpus, jobs: Sequence[Job]) 
     from gguf2ir.calibrate import text, walk
     from gguf2ir.llama.network import open_network
 
-    windows = yield from text.windows(session, corpus.passages, *_FOR_IMPORTANCE)
+    windows = yield from text.windows(session, corpus.passages, *_SHORT_TEXT)
     with open_network(session, windows, embeddings=not corpus.generates) as network:
         yield from walk.measure_importance(network, jobs)
 
@@ -45,7 +45,9 @@ def round_with_feedback(session: "Session", corpus: Corpus, path: Path, jobs: Se
     from gguf2ir.calibrate import text, walk
     from gguf2ir.llama.network import open_network
 
-    windows = yield from text.windows(session, corpus.passages, *_FOR_FEEDBACK)
+    windows = yield from text.windows(
+        session, corpus.passages, *(_LONG_TEXT if any(map(is_coarse, jobs)) else _SHORT_TEXT)
+    )
     with open_gguf(path) as model, open_network(session, windows, embeddings=not corpus.generates) as network:
         yield from walk.round_with_feedback(network, model, jobs)
 

@@ -10,7 +10,7 @@ import numpy as np
 from gguf2ir.calibrate.feedback import Feedback
 from gguf2ir.calibrate.importance import trusted
 from gguf2ir.calibrate.inputs import Inputs
-from gguf2ir.calibrate.pieces import Rounded, pieces, sources
+from gguf2ir.calibrate.pieces import Rounded, is_coarse, pieces, sources
 from gguf2ir.llama.compute import StandIn
 from gguf2ir.llama.network import Network, Site
 from gguf2ir.llama.stream import Stream
@@ -24,14 +24,14 @@ class SequentialRounding:
     def __init__(self, network: Network, model: GgufModel, jobs: Sequence[Job]) -> None:
         self._model = model
         self._rounded = Stream(network)
-        self._original = Stream(network) if any(map(_is_coarse, jobs)) else None
+        self._original = Stream(network) if any(map(is_coarse, jobs)) else None
 
     def round(self, site: Site, jobs: Sequence[Job]) -> Iterator[Rounded]:
         """To be called for each site in turn."""
         self._rounded.advance(site)
         if self._original:
             self._original.advance(site)
-        followed = {m.tensor for job in jobs if _is_coarse(job) and Role.head not in job.roles for m in sources(job)}
+        followed = {m.tensor for job in jobs if is_coarse(job) and Role.head not in job.roles for m in sources(job)}
         stand_ins = {tensor: self._stand_in(tensor) for tensor in followed}
         for matrix in range(site.matrices):
             yield from self._round_matrix(site, matrix, jobs, stand_ins)
@@ -45,7 +45,7 @@ class SequentialRounding:
         feedback = Feedback(inputs.batches(), inputs.tokens, importance)
         for job in jobs:
             # Experts get other tokens in the two streams, and a tied head must still serve as the embedding.
-            corrects = _is_coarse(job) and len(job.shape) == 2 and site.choices is None and len(job.roles) == 1
+            corrects = is_coarse(job) and len(job.shape) == 2 and site.choices is None and len(job.roles) == 1
             for start, stop in pieces(job, matrix):
                 target = values = job.read(self._model).values(start, stop)
                 if self._original and corrects:
@@ -72,8 +72,3 @@ class SequentialRounding:
 
     def _rows(self, job: Job, source: Matrix) -> Rows:
         return Rows(self._model, source.tensor, source.rows, stacked=len(job.shape) == 3)
-
-
-def _is_coarse(job: Job) -> bool:
-    """With 8 bits, the errors are no larger than those of llama.cpp's own arithmetic, and cannot be followed."""
-    return job.layout.bits < 8
