@@ -7,11 +7,14 @@ from typing import Any
 
 import openvino_genai
 
+from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import spell, tokenize
+from gguf2ir.progress import Reporter
 from gguf2ir.tokenizer.framing import Framing
 from gguf2ir.tokenizer.huggingface import JSON_NAME
-from gguf2ir.tokenizer.vocabulary import Vocabulary
+from gguf2ir.tokenizer.recipe import ADVICE
+from gguf2ir.tokenizer.vocabulary import Kind, Vocabulary
 
 Differences = dict[str, str]  # By text, where the result goes wrong.
 
@@ -20,6 +23,21 @@ class TokenizerCheck:
     def __init__(self, folder: Path, llama: LlamaProcess, vocabulary: Vocabulary, framing: Framing) -> None:
         self._folder, self._llama, self._vocabulary, self._framing = folder, llama, vocabulary, framing
         self._genai = openvino_genai.Tokenizer(folder, add_second_input=framing.takes_pairs)
+
+    def review(self, texts: list[str], is_supplied: bool, reporter: Reporter) -> int:
+        """Refuse wrong ids for the first text, and give a notice for any other difference. Counts such texts."""
+        encoding = self.encoding(texts)
+        if texts[0] in encoding and not is_supplied:
+            raise UnsupportedModelError(f"The tokenizer differs from llama.cpp's: {encoding[texts[0]]}; {ADVICE}.")
+        findings = {"The tokenizer": encoding, "The detokenizer": self.decoding(texts)}
+        # For BPE, tokenizer.json has the very same patterns and merges, and loading it would double the check's time.
+        if self._vocabulary.kind is not Kind.BPE and not is_supplied:
+            findings[f"{JSON_NAME}, which GenAI does not use,"] = self._json_encoding(texts)
+        for subject, differences in findings.items():
+            if differences:
+                share, example = f"{len(differences)} of {len(texts)}", next(iter(differences.values()))
+                reporter.notice(f"{subject} differs from llama.cpp on {share} hard texts: {example}.")
+        return len(set().union(*findings.values()))
 
     def encoding(self, texts: list[str]) -> Differences:
         """With special tokens on and off."""
@@ -44,7 +62,7 @@ class TokenizerCheck:
             differences |= _differences(texts, shown, restored)
         return differences
 
-    def json_encoding(self, texts: list[str]) -> Differences:
+    def _json_encoding(self, texts: list[str]) -> Differences:
         from tokenizers import Tokenizer
 
         encoder = Tokenizer.from_file(str(self._folder / JSON_NAME))

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.folder.manifest import write_json
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import token_roles
@@ -17,9 +16,9 @@ from gguf2ir.tokenizer.chat.templates import write_templates
 from gguf2ir.tokenizer.framing import GENERATION, Framing, framing_for
 from gguf2ir.tokenizer.generation import generation_config
 from gguf2ir.tokenizer.hard_texts import hard_texts
-from gguf2ir.tokenizer.huggingface import CONFIG_NAME, JSON_NAME, tokenizer_config, write_tokenizer_json
-from gguf2ir.tokenizer.recipe import ADVICE, Recipe, recipe_for
-from gguf2ir.tokenizer.vocabulary import Kind, Vocabulary
+from gguf2ir.tokenizer.huggingface import CONFIG_NAME, tokenizer_config, write_tokenizer_json
+from gguf2ir.tokenizer.recipe import Recipe, recipe_for
+from gguf2ir.tokenizer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,8 @@ def write_tokenizer(
     chat_template: Path | None = None,
 ) -> TokenizerReport:
     """`tokenizer` and `chat_template` replace those of the file."""
+    from gguf2ir.tokenizer.check import TokenizerCheck
+
     vocabulary = Vocabulary(model.metadata, llama.call(token_roles))
     is_comparable = bool(vocabulary.tokens)
     supplied = None
@@ -75,7 +76,8 @@ def write_tokenizer(
             _write_own(folder, vocabulary, recipe := recipe_for(vocabulary), framing)
         write_json(folder / CONFIG_NAME, tokenizer_config(vocabulary, framing))
         texts = hard_texts(vocabulary, llama) if is_comparable else []
-        differing = _check(folder, llama, vocabulary, framing, texts, bool(supplied), reporter) if texts else 0
+        check = TokenizerCheck(folder, llama, vocabulary, framing)
+        differing = check.review(texts, bool(supplied), reporter) if texts else 0
     return TokenizerReport(
         kind=recipe.kind.value if recipe else "supplied",
         pre_tokenizer=recipe.pre_tokenizer if recipe else None,
@@ -92,30 +94,3 @@ def _write_own(folder: Path, vocabulary: Vocabulary, recipe: Recipe, framing: Fr
 
     save_models(tokenizer_model(vocabulary, recipe, framing), detokenizer_model(vocabulary, recipe), folder, vocabulary)
     write_tokenizer_json(folder, vocabulary, recipe, framing)
-
-
-def _check(
-    folder: Path,
-    llama: LlamaProcess,
-    vocabulary: Vocabulary,
-    framing: Framing,
-    texts: list[str],
-    is_supplied: bool,
-    reporter: Reporter,
-) -> int:
-    """Refuse wrong ids for the everyday text, and give a notice for any other difference. Counts the texts."""
-    from gguf2ir.tokenizer.check import TokenizerCheck
-
-    check = TokenizerCheck(folder, llama, vocabulary, framing)
-    encoding = check.encoding(texts)
-    if texts[0] in encoding and not is_supplied:
-        raise UnsupportedModelError(f"The tokenizer differs from llama.cpp's: {encoding[texts[0]]}; {ADVICE}.")
-    findings = {"The tokenizer": encoding, "The detokenizer": check.decoding(texts)}
-    # For BPE, tokenizer.json has the very same patterns and merges, and loading it would double the check's time.
-    if vocabulary.kind is not Kind.BPE and not is_supplied:
-        findings[f"{JSON_NAME}, which GenAI does not use,"] = check.json_encoding(texts)
-    for subject, differences in findings.items():
-        if differences:
-            share, example = f"{len(differences)} of {len(texts)}", next(iter(differences.values()))
-            reporter.notice(f"{subject} differs from llama.cpp on {share} hard texts: {example}.")
-    return len(set().union(*findings.values()))

@@ -121,7 +121,7 @@ def test_a_missing_template_gives_a_notice(oracle, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("mine.jinja", "\ufeff{% if true %}\r\né{% endif %}" + PLAIN + "\r\n"),
+        ("mine.jinja", "\ufeff{% if true %}\r\né{% endif %}" + PLAIN + "\r\n \r\n\r\n"),
         ("tokenizer_config.JSON", json.dumps({"chat_template": "é" + PLAIN})),
         ("named.json", json.dumps({"chat_template": [{"name": "default", "template": "é" + PLAIN}]})),
     ],

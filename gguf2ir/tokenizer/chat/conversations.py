@@ -47,7 +47,7 @@ _WEATHER_PARAMETERS = {
     "unit": {"type": "string", "description": "The scale.", "enum": ["celsius", "fahrenheit"], "default": "celsius"},
     "hours": {"type": "array", "description": "When.", "items": {"type": "integer"}},
     "margin": {"type": "number", "description": "In degrees.", "default": 0.5},
-    "windChill": {"type": "boolean", "description": "Whether to allow for wind."},
+    "windChill": {"type": "boolean", "description": "Whether to allow for wind.", "default": None},
     "area": {"type": "object", "description": "Where.", "properties": {"km": {"type": "integer"}}, "required": ["km"]},
 }
 _TOOLS = [

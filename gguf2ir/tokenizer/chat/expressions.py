@@ -163,6 +163,8 @@ def _data_names(tree: nodes.Template) -> set[str]:
 
 
 def _is_data(node: nodes.Node, names: set[str]) -> bool:
+    if (member := _member(node)) and member[1] == nodes.Const("default"):  # Often null in a tool's schema.
+        return True
     if isinstance(node, nodes.Getitem):
         node = node.arg
     return isinstance(node, nodes.Name) and node.name in names
@@ -177,7 +179,7 @@ def _may_be_mapping(node: nodes.Expr) -> bool:
     return isinstance(node, _Lookup)
 
 
-def _member(node: nodes.Expr) -> tuple[nodes.Expr, nodes.Expr] | None:
+def _member(node: nodes.Node) -> tuple[nodes.Expr, nodes.Expr] | None:
     """The owner and the key, if `node` looks up a name."""
     match node:
         case nodes.Getattr(node=nodes.Name(name="loop")):

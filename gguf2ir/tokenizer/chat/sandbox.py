@@ -15,10 +15,8 @@ from gguf2ir.errors import InstallationError
 
 CPU_SECONDS = 10  # Not by the clock, so that a busy machine does not fail a sound template.
 MEMORY_BYTES = 2**30
-_ORPHAN_SECONDS = 300
-_BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(input()); from gguf2ir.tokenizer.chat.sandbox import serve; serve()"
-)
+_ORPHAN_SECONDS = 120
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from gguf2ir.tokenizer.chat.sandbox import serve; serve()"
 
 
 @dataclass(frozen=True)
@@ -40,14 +38,14 @@ class Verdict:
     unusable: str | None = None  # Why it is no chat template at all, or must not be run.
 
 
-def prove_in_sandbox(request: Request) -> Verdict:
-    with tempfile.TemporaryDirectory(prefix="gguf2ir-", ignore_cleanup_errors=True) as name:
+def prove_in_sandbox(request: Request, scratch: Path | None = None) -> Verdict:
+    """The process works in a folder of its own inside `scratch`, by default the system's."""
+    with tempfile.TemporaryDirectory(prefix="gguf2ir-", dir=scratch, ignore_cleanup_errors=True) as name:
         inbox, outbox, log = (Path(name, part) for part in ("request", "reply", "log"))
-        inbox.write_text(f"{json.dumps(sys.path)}\n{json.dumps([asdict(request), name])}\n")
+        inbox.write_text(json.dumps([asdict(request), name]))
         with inbox.open() as stdin, outbox.open("w") as stdout, log.open("w") as stderr:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP], stdin=stdin, stdout=stdout, stderr=stderr
-            )
+            command = [sys.executable, "-P", "-c", _BOOTSTRAP, *sys.path]
+            child = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr)
         excess = None
         while child.returncode is None:
             try:
@@ -79,6 +77,7 @@ def _stop_if_beyond_limits(pid: int) -> str | None:
 def serve() -> None:
     from gguf2ir.tokenizer.chat.proof import prove
 
-    faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)  # In case the parent is killed.
-    request, folder = json.loads(input())
+    # In case the parent is killed. A Python thread could not do this: minja never lets go of the interpreter's lock.
+    faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)
+    request, folder = json.load(sys.stdin)
     print(json.dumps(asdict(prove(Request(**request), Path(folder)))))

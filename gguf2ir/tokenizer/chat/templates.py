@@ -37,7 +37,9 @@ def write_templates(
     outcomes = {}
     for name, source in templates.items():
         request = _request(source, vocabulary)
-        form = _proved_form(request, name, replacement if name == _DEFAULT else None, reporter)
+        form = _accepted(
+            prove_in_sandbox(request, folder.parent), name, replacement if name == _DEFAULT else None, reporter
+        )
         outcomes[name] = "left out" if form is None else "unchanged" if form == request.source else "rewritten"
         if form is not None:
             _write(_path(folder, name), form)
@@ -77,9 +79,8 @@ def _request(source: str, vocabulary: Vocabulary) -> Request:
     )
 
 
-def _proved_form(request: Request, name: str, file: Path | None, reporter: Reporter) -> str | None:
+def _accepted(verdict: Verdict, name: str, file: Path | None, reporter: Reporter) -> str | None:
     subject = "The chat template" if name == _DEFAULT else f"The chat template {name[:40]!r}"
-    verdict = prove_in_sandbox(request)
     if verdict.unusable:
         if file:
             raise OptionError(f"{file} is not a usable Jinja chat template: {verdict.unusable}.")
@@ -104,7 +105,9 @@ def _problem(verdict: Verdict) -> str | None:
 def _read(path: Path) -> str:
     """A .json file holds the template under "chat_template", as tokenizer_config.json does."""
     try:
-        text = path.read_text("utf-8-sig")
+        text = re.sub(
+            r"(?<=%\})\s+\Z", "", path.read_text("utf-8-sig")
+        )  # An editor's blank lines would end each prompt.
         template = json.loads(text)["chat_template"] if path.suffix.lower() == ".json" else text
         return template if isinstance(template, str) else {x["name"]: x["template"] for x in template}[_DEFAULT]
     except UnicodeDecodeError as error:
