@@ -10,9 +10,9 @@ import llama_cpp
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
-import psutil
 
 from benchmarks.models import VOCABULARY
+from gguf2ir.llama.compute import thread_count
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def openvino_genai(folder_or_gguf: Path) -> Engine:
 
 
 def llama(path: Path) -> Engine:
-    cores = psutil.cpu_count(logical=False)
+    cores = thread_count()
     model = llama_cpp.Llama(str(path), n_threads=cores, n_threads_batch=cores, flash_attn=True, verbose=False)
 
     def run(prompt: list[int], steps: int) -> Speed:

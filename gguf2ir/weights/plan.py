@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gguf2ir.weights.blocks import FORMATS
+from gguf2ir.weights.policy import suits_npu
 from gguf2ir.weights.profile import Profile
 from gguf2ir.weights.stored import Stored
 
@@ -32,6 +33,7 @@ class Plan:
     total_bytes: int
     bits_per_weight: float
     exact: bool
+    suits_npu: bool  # the NPU pipeline can load every layout
     notices: tuple[str, ...]
 
 
@@ -59,7 +61,8 @@ def make_plan(matrices: Sequence[Stored], profile: Profile) -> Plan:
             "The cpu-fast profile gives a smaller and faster model."
         )
     exact = all(tensor.exact for tensor in tensors)
-    return Plan(tensors, weights, total, 8 * total / max(weights, 1), exact, tuple(notices))
+    for_npu = all(suits_npu(s.choice.layout, s.rows.columns, len(s.shape) == 3) for s in matrices)
+    return Plan(tensors, weights, total, 8 * total / max(weights, 1), exact, for_npu, tuple(notices))
 
 
 def _weights(matrices: Iterable[Stored]) -> int:

@@ -41,8 +41,20 @@ def choose(profile: Profile, rows: Rows, roles: Collection[Role], use: Use) -> C
     if rule.format in ("f32", "f16"):
         return Choice(Layout(rule.format), rule.format == "f32" or rows.type_name == "F16")
     layout, fallback = _integer_layout(rule, rows.columns, profile.device, use)
+    if profile.device == "NPU" and use is Use.stack and not suits_npu(layout, rows.columns, stacked=True):
+        return Choice(Layout("f16"), False, f"the NPU pipeline takes no stack as {layout.describe(rows.columns)}")
     source = source_format(rows)
     return Choice(layout, source is not None and _holds(layout, source), fallback)
+
+
+def suits_npu(layout: Layout, columns: int, stacked: bool) -> bool:
+    """Whether the NPU pipeline can unpack the layout, as it does where the driver takes no compressed weights."""
+    if not layout.group:
+        return True
+    if layout.shift is Shift.zero_point or (layout.bits == 4 and layout.group % NPU_INT4_RUN):
+        return False
+    # It unpacks a stack of int4 only with one scale a row, and one of int8 only in groups.
+    return not stacked or (layout.group == columns) == (layout.bits == 4)
 
 
 def source_format(rows: Rows) -> BlockFormat | None:
@@ -73,8 +85,8 @@ def _integer_layout(rule: Rule, columns: int, device: str, use: Use) -> tuple[La
     while columns % group and group > max(run, 16):
         group //= 2
     fallback = "" if group == wanted else f"{wanted} does not divide rows of {columns}"
-    if device == "NPU" and use is Use.stack and wanted != columns:
-        group, fallback = columns, "the NPU pipeline takes no groups in a stack of matrices"
+    if device == "NPU" and use is Use.stack and bits == 4 and wanted != columns and columns % run == 0:
+        group, fallback = columns, "the NPU pipeline takes no stack of int4 in groups"
     if columns % group or columns % run:
         bits, group = 8, columns
         fallback = fallback or f"int4 needs rows that are a multiple of {run}, not {columns}"

@@ -89,6 +89,27 @@ def test_a_group_that_does_not_divide_falls_back_and_says_so(tmp_path, profile, 
     assert store.plan().notices == (f"w is stored as {layout}: {reason}.",)
 
 
+def test_experts_that_the_npu_cannot_take_as_integers_become_floats(tmp_path):
+    assert plan_of(tmp_path, "Q8_0", (2, 32, 160), "npu", Role.expert).notices == (
+        "w is stored as f16: the NPU pipeline takes no stack as i8, one scale a row.",
+    )
+
+
+@pytest.mark.parametrize(
+    ("profile", "type_name", "role", "suits"),
+    [
+        ("npu", "Q4_K", "expert", True),
+        ("cpu", "Q8_0", "expert", True),
+        ("cpu", "Q5_K", "attention", True),
+        ("cpu", "Q4_0", "attention", False),
+        ("gpu", "Q5_K", "attention", False),
+        ("cpu-fast", "Q8_0", "expert", False),
+    ],
+)
+def test_the_plan_knows_what_the_npu_pipeline_loads(tmp_path, profile, type_name, role, suits):
+    assert plan_of(tmp_path, type_name, (32, 512), profile, Role(role)).suits_npu == suits
+
+
 @pytest.mark.parametrize(("profile", "suggested"), [("npu", True), ("npu-cw", False), ("gpu", False)])
 def test_one_scale_a_row_is_suggested_for_large_npu_models(tmp_path, monkeypatch, profile, suggested):
     assert not plan_of(tmp_path, "Q8_0", (32, 512), profile).notices
