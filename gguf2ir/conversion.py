@@ -50,18 +50,18 @@ class Conversion:
 
     def facts(self) -> dict[str, Any]:
         """What the manifest, `ExportResult` and `Inspection` all say, under the same names."""
-        translation = self.translation
+        translation, plan = self.translation, self.plan()
+        backends = {name: asdict(support) for name, support in translation.backends.items()}
+        if backends.get("npu", {}).get("supported") and not plan.suits_npu:
+            backends["npu"] = {"supported": False, "note": "it cannot load these layouts; export with --device NPU"}
         return {
             "task": translation.task,
             "pooling": translation.pooling,
             "context_length": translation.context_length,
             "device": self.device,
             "profile": self.store.profile.name,
-            "bits_per_weight": round(self.plan().bits_per_weight, 3),
-            "backends": {
-                name: {"supported": support.supported, "note": support.note}
-                for name, support in translation.backends.items()
-            },
+            "bits_per_weight": round(plan.bits_per_weight, 3),
+            "backends": backends,
         }
 
     def tensors(self) -> list[dict[str, Any]]:

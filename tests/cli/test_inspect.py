@@ -55,5 +55,11 @@ def test_a_hub_file_is_judged_by_its_header_alone(hub, tmp_path, kind):
     assert not list((tmp_path / "huggingface").rglob("*.gguf"))
 
 
+def test_the_npu_is_promised_only_for_layouts_that_it_loads(tmp_path):
+    source = write_tiny_model(tmp_path / "model.gguf", file_type="Q4_0")
+    assert gguf2ir.inspect(source, device="NPU").backends["npu"]["supported"]
+    assert "Not NPU: it cannot load these layouts" in succeed("inspect", source).stdout
+
+
 def test_the_graph(tiny_gguf):
     assert "blk.1.ffn_down.weight" in succeed("inspect", tiny_gguf, "--graph").stdout
