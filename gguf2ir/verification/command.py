@@ -80,8 +80,10 @@ def _described_export(manifest: Mapping[str, Any], folder: Path) -> Export:
         raise OutputError(f"{folder} holds only a tokenizer, which was checked when it was written; export the model.")
     try:
         export = Export.described_by(manifest, folder)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise OutputError(f"{folder / MANIFEST_NAME} is damaged ({error!r}); export again.") from error
+    except (LookupError, TypeError, ValueError, AttributeError):
+        export = None
+    if export is None or not manifest.keys() >= {"source", "adapters", "tokenizer"}:
+        raise OutputError(f"{folder / MANIFEST_NAME} is damaged; export again.")
     needed = (name for name in manifest["files"] if name.startswith("openvino_"))
     if missing := next((name for name in needed if not (folder / name).is_file()), None):
         raise OutputError(f"{folder} lacks {missing}; export again.")

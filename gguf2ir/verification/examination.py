@@ -85,7 +85,7 @@ class Examination:
             tokenizer=tokenizer,
             rules=list(map(asdict, broken_rules)),
             layers=list(map(asdict, sites)),
-            first_divergence=layers.first_divergence(sites) if first.problem else None,
+            first_divergence=layers.first_divergence(sites, output_agrees=not first.problem),
         )
 
     def points(self) -> list[TokenPoint]:
@@ -134,6 +134,8 @@ class Examination:
         export, texts = self._export, self._cutter.paragraphs()
         found = compare_tokenizer(self._model, export.folder, self._llama, task=export.task, record=record, texts=texts)
         problems = [f"The token ids differ from llama.cpp's: {example}." for example in found.wrong[:1]]
+        if problems and record.get("kind") == "supplied":  # --tokenizer may have been given for that very reason.
+            self._reporter.notice(problems.pop())
         if found.chat:
             cause = next(iter(found.chat.values()))
             problems.append(f"The chat prompt differs from the source's with {' or '.join(found.chat)}: {cause}.")

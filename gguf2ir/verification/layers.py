@@ -58,13 +58,15 @@ def compare_layers(oracle: Oracle, passage: Passage) -> list[Site]:
     return sites
 
 
-def first_divergence(sites: Sequence[Site]) -> str | None:
-    """For a model whose output disagrees."""
+def first_divergence(sites: Sequence[Site], output_agrees: bool) -> str | None:
+    """A fault in one layer may stand out there, and yet be lost in a lossy profile's error at the output."""
     for number, site in enumerate(sites):
         if not site.agrees:
             agreed = f"they still agree at the input of {sites[number - 1].node}" if number else "it is the first"
             return f"The two part before {site.node}; {agreed}."
-    return f"The two part after the input of {sites[-1].node}, the last that can be compared." if sites else None
+    if output_agrees or not sites:
+        return None
+    return f"The two part after the input of {sites[-1].node}, the last that can be compared."
 
 
 def _tapped_inputs(export: Export, passage: Passage) -> dict[_Tap, np.ndarray]:

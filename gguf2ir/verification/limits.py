@@ -7,6 +7,7 @@ import numpy as np
 
 from gguf2ir.verification.measures import FORBIDDEN, Comparison
 from gguf2ir.verification.oracle import Oracle
+from gguf2ir.verification.passages import Passage
 from gguf2ir.verification.setups import Setup
 
 LEAST_LIMIT = 1e-5  # f32 arithmetic in another order comes to about 1e-11.
@@ -53,15 +54,20 @@ def judge(comparisons: Sequence[Comparison], oracle: Oracle, setup: Setup) -> Ve
     return max(verdicts, key=lambda verdict: verdict.excess)
 
 
-def is_plausible(written: np.ndarray, logits: np.ndarray, verdict: Verdict, oracle: Oracle) -> bool:
+def is_plausible(written: np.ndarray, logits: np.ndarray, limit: float, has_experts: bool) -> bool:
     """Whether each token of a greedy continuation is llama.cpp's first choice, or within the allowed error of it."""
     shortfalls = logits.max(1) - logits[np.arange(len(written)), written]
     spreads = logits.std(1, where=logits > FORBIDDEN)
-    misses = shortfalls > spreads * max(_DEVIATIONS * verdict.limit**0.5, _LEAST_SHORTFALL)
-    return bool(misses.mean() <= (0.25 if oracle.has_experts else 0))
+    misses = shortfalls > spreads * max(_DEVIATIONS * limit**0.5, _LEAST_SHORTFALL)
+    return bool(misses.mean() <= (0.25 if has_experts else 0))
+
+
+def limit_for(passage: Passage, oracle: Oracle, setup: Setup, last: int = 0) -> float:
+    """On the `last` of the passage's outputs, or on all."""
+    limit = allowed_error(oracle.control(passage).errors[-last:], oracle)
+    return limit if setup.is_precise else limit + _DEVICE_NOISE
 
 
 def _verdict(comparison: Comparison, oracle: Oracle, setup: Setup) -> Verdict:
-    limit = allowed_error(oracle.control(comparison.passage).errors[-len(comparison.errors) :], oracle)
-    error = typical_error(comparison.errors, oracle.has_experts)
-    return Verdict(comparison, error, limit if setup.is_precise else limit + _DEVICE_NOISE)
+    limit = limit_for(comparison.passage, oracle, setup, last=len(comparison.errors))
+    return Verdict(comparison, typical_error(comparison.errors, oracle.has_experts), limit)

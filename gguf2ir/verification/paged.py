@@ -8,6 +8,7 @@ from openvino._offline_transformations import paged_attention_transformation
 
 from gguf2ir.verification.setups import Setup
 
+_BLOCK_SIZE = 32  # tokens, on the CPU
 _CACHES = ("key_cache.", "value_cache.")
 
 
@@ -16,17 +17,16 @@ def paged_feed(model: ov.Model, setup: Setup, length: int) -> Callable[[np.ndarr
     paged_attention_transformation(model)
     request = ov.Core().compile_model(model, setup.plugin, setup.properties).create_infer_request()
     ports = {port.any_name: port for port in request.model_inputs}
-    block_size = 16 if setup.device.startswith("GPU") else 32
     tables = []
     for name, port in ports.items():
         if name.startswith(_CACHES) or "_state_table." in name:
-            blocks = -(-length // block_size) if name.startswith(_CACHES) else 1
+            blocks = -(-length // _BLOCK_SIZE) if name.startswith(_CACHES) else 1
             tables.append(ov.Tensor(port.element_type, [blocks, *(x.get_length() for x in port.partial_shape[1:])]))
             request.set_tensor(name, tables[-1])
 
     def feed(tokens: np.ndarray, past: int) -> np.ndarray:
         end = past + len(tokens)
-        blocks = -(-end // block_size)
+        blocks = -(-end // _BLOCK_SIZE)
         for table in tables if not past else ():
             table.data[...] = 0
         inputs = {

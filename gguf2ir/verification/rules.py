@@ -34,6 +34,7 @@ class _Matrix:
     name: str
     element: str
     group: int
+    is_grouped: bool  # or else the group is the whole row
     zero_point: str | None  # its element type
 
 
@@ -49,7 +50,8 @@ def _matrices(model: ov.Model) -> Iterator[_Matrix]:
         if source.get_type_name() == "Convert" and (codes := _source(source)).get_type_name() == "Constant":
             shape = list(codes.get_output_shape(0))
             if len(shape) > 1 and codes.get_output_element_type(0).bitwidth <= 8:
-                yield _Matrix(codes.get_friendly_name(), _element(codes), shape[-1], zero_point)
+                is_grouped = any(x.get_node().get_type_name() == "Reshape" for x in node.output(0).get_target_inputs())
+                yield _Matrix(codes.get_friendly_name(), _element(codes), shape[-1], is_grouped, zero_point)
 
 
 def _source(node: ov.Node, place: int = 0) -> ov.Node:
@@ -77,8 +79,7 @@ def _short_groups(model: ov.Model) -> list[str]:
 
 
 def _grouped_int8(model: ov.Model) -> list[str]:
-    matrices = (each for each in _matrices(model) if each.element in ("i8", "u8"))
-    return [each.name for each in matrices if each.group <= 32]
+    return [each.name for each in _matrices(model) if each.element in ("i8", "u8") and each.is_grouped]
 
 
 def _mixed_ranks(model: ov.Model) -> list[str]:
@@ -132,7 +133,7 @@ _RULES: tuple[tuple[str, tuple[str, ...], bool, Callable[[ov.Model], list[str]],
     ("head", _ALL, False, _hidden_head, "The logits come from a {}, so GenAI computes them for the whole prompt"),
     ("state names", ("NPU",), True, _odd_state_names, "The NPU pipeline does not know the state {}"),
     ("layouts", ("NPU",), True, _short_groups, "The NPU needs 4-bit groups of a multiple of 64, unlike those of {}"),
-    ("layouts", ("NPU",), False, _grouped_int8, "The NPU has no fast path for the small 8-bit groups of {}"),
+    ("layouts", ("NPU",), False, _grouped_int8, "The NPU is fastest with one scale a row for 8 bits, unlike {}"),
     ("layouts", ("GPU", "NPU"), False, _unusual_codes, "The {device} may expand the weight type of {}"),
     ("zero points", ("GPU", "NPU"), True, _float_zero_points, "The {device} needs integer zero points, unlike {}"),
     ("zero points", ("NPU",), False, _asymmetric, "The NPU is fastest without zero points, which {} has"),

@@ -1,5 +1,7 @@
 """The ways in which an export is run: a backend of GenAI's, on a device, at some precision."""
 
+import platform
+import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +16,7 @@ _BACKEND_NAMES = {
     "pipeline": "pipeline",
 }
 _NPU_SIZE_STEP = 64
+_HAS_NPU_PLUGIN = sys.platform != "darwin" and platform.machine().lower() in ("x86_64", "amd64")
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,21 @@ class Setup:
 
     @property
     def plugin(self) -> str:
-        return "NPU" if self.backend == "npu" and self.device == "CPU" else self.device
+        return "NPU" if self._is_emulated else self.device
+
+    @property
+    def _is_emulated(self) -> bool:
+        """The NPU pipeline can hand what it has rewritten to the CPU."""
+        return self.backend == "npu" and self.device == "CPU"
+
+    @property
+    def shows_outputs(self) -> bool:
+        """On a GPU the paged cache lies in device memory, which is left to GenAI. That shows only tokens."""
+        return self.backend != "pa" or self.device == "CPU"
 
     @property
     def properties(self) -> dict[str, Any]:
-        if self.plugin != self.device:  # The NPU pipeline hands what it has rewritten to another device.
+        if self._is_emulated:
             return {"NPUW_DEVICES": self.device, "INFERENCE_PRECISION_HINT": "f32"}
         return dict(_FULL_PRECISION) if self.is_precise else {}
 
@@ -55,7 +68,7 @@ def setups_for(export: Export, device: str, is_present: bool) -> list[Setup]:
         return [Setup("pipeline", device if is_present and not (is_npu and export.task == "rerank") else "CPU", False)]
     has_paging = "pa" in export.backends
     setups = [Setup("pa")] if has_paging else []
-    if is_npu and "npu" in export.backends:
+    if is_npu and "npu" in export.backends and _HAS_NPU_PLUGIN:
         return [*setups, Setup("npu", device, False) if is_present else Setup("npu")]
     if device.startswith("GPU") and is_present:
         return setups + [Setup(backend, device, False) for backend in ("sdpa", "pa") if backend in export.backends]

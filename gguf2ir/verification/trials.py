@@ -8,7 +8,7 @@ import numpy as np
 
 from gguf2ir.progress import Reporter
 from gguf2ir.verification import pipelines, runners, wording, worker
-from gguf2ir.verification.limits import Verdict, is_plausible, judge
+from gguf2ir.verification.limits import Verdict, is_plausible, judge, limit_for
 from gguf2ir.verification.measures import Comparison, compare, figures
 from gguf2ir.verification.oracle import Oracle
 from gguf2ir.verification.passages import Passage, Passages
@@ -63,9 +63,10 @@ class Trials:
         trial = Trial(setup)
         self.first = self.first or trial
         try:
-            self._compare_outputs(trial)
-            if self._oracle.export.generates and trial.verdict:
-                self._compare_continuation(trial, trial.verdict)
+            if setup.shows_outputs:
+                self._compare_outputs(trial)
+            if self._oracle.export.generates and trial.problem != wording.NOT_FINITE:
+                self._compare_continuation(trial)
         except worker.RunError as error:
             trial.problem = wording.cannot_run(error)
         return trial
@@ -87,7 +88,7 @@ class Trials:
             each = zip(self._passages, self._first_outputs, outputs, strict=True)
             trial.against_cpu = figures(task, [compare(task, *arguments) for arguments in each])
 
-    def _compare_continuation(self, trial: Trial, verdict: Verdict) -> None:
+    def _compare_continuation(self, trial: Trial) -> None:
         """llama.cpp reads what the pipeline wrote, so that one near tie does not spoil all tokens after it."""
         export = self._oracle.export
         prompt = self._passages[0].rows[0][: min(_PROMPT_TOKENS, export.context_length // 2)]
@@ -98,5 +99,6 @@ class Trials:
         prompt_text, text = self._cutter.spell([prompt, written])
         same = int((logits.argmax(1) == written).sum())
         trial.continuation = {"prompt": prompt_text, "text": text, "tokens": len(written), "same_tokens": same}
-        if not is_plausible(written, logits, verdict, self._oracle):
+        limit = limit_for(self._passages[0], self._oracle, trial.setup)
+        if not is_plausible(written, logits, limit, self._oracle.has_experts):
             trial.problem = trial.problem or f"LLMPipeline writes {text!r}, which llama.cpp would not"

@@ -10,13 +10,13 @@ import gguf2ir
 from gguf2ir.llama import adapters, reference
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.verification.runners import step
+from tests.lower.harness import EXACT
 from tests.support.tiny_architectures import ARCHITECTURES, WIDTH
 from tests.support.tiny_models import write_tiny_model
 
 _PROSE = (Path(__file__).parents[2] / "benchmarks" / "held_out.txt").read_text("utf-8")
 SEEN = _PROSE[:2000]
 _UNSEEN = np.frombuffer(_PROSE[2000:2200].encode(), np.uint8).astype(np.int64)  # a tiny model's ids are bytes
-_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 LOUD = np.where(np.arange(WIDTH) % 32, 0.3, 4).astype(np.float32)
 
 
@@ -52,5 +52,5 @@ def losses(source, *models, lora=None):
             llama.call(adapters.load_adapters, [(str(lora), 1.0)])
         request = reference.Request("text-generation", None, [_UNSEEN], len(_UNSEEN), 256, roundings={})
         expected = llama.call(reference.evaluate, request).outputs
-    requests = (ov.Core().compile_model(model, "CPU", _EXACT).create_infer_request() for model in models)
+    requests = (ov.Core().compile_model(model, "CPU", EXACT).create_infer_request() for model in models)
     return [np.mean((step(request, _UNSEEN, 0)[0][0] - expected) ** 2) for request in requests]

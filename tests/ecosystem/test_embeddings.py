@@ -7,7 +7,7 @@ from openvino_genai import TextEmbeddingPipeline
 import gguf2ir
 from tests.ecosystem.pooled import llama_embeddings
 from tests.support.sample_encoders import write_sample_encoder
-from tests.support.tiny_encoders import CLS, EMBEDDERS, LAST, MEAN, write_tiny_encoder
+from tests.support.tiny_encoders import CLS, EMBEDDERS, LAST, MEAN, Encoder, write_tiny_encoder
 
 POOLINGS = {MEAN: "MEAN", CLS: "CLS", LAST: "LAST_TOKEN"}
 TEXTS = ["the cat is on the mat, and the rat is in the hat.", "a", "what is the capital of france?"]
@@ -72,3 +72,9 @@ def test_each_kind_matches_llama_cpp_on_either_padding_side(name, tmp_path):
         for side in ("left", "right"):
             # ggml looks GELU up in a table of 16-bit floats.
             assert relative_error(embed(result.output, TEXTS, pooling, padding_side=side), expected) < 1e-3
+
+
+def test_a_convolution_that_looks_ahead_is_refused(tmp_path):
+    source = write_tiny_encoder(tmp_path / "model.gguf", Encoder("lfm2", CLS, {"attention.causal": False}))
+    with pytest.raises(gguf2ir.UnsupportedModelError, match="SSM_CONV"):
+        gguf2ir.export(source, tmp_path / "out")

@@ -61,6 +61,7 @@ STATEMENTS = [
     "{% macro m(text) %}[{{ text }}]{% endmacro %}{{ m() }}",
     "{% macro m(x) %}[{{ x }}]{% endmacro %}{% for k, v in data|items %}{{ m(data[k]) }}{{ v }}{% endfor %}",
     "{% set ns = namespace() %}{% set ns.x %}a{% endset %}{% set y | upper | reverse %}bc{% endset %}{{ ns.x }}{{ y }}",
+    "{% set x = data.get('B') %}{{ x }}{{ {'default': none}.default }}",
     "{% filter replace('a', 'b') %}banana{% endfilter %}",
     "{% set seen = [] %}{% do seen.append(1) %}{{ seen }}",
     "{% generation %}{% for x in numbers if x is odd %}{{ x }}{% break %}{% endfor %}{% endgeneration %}",

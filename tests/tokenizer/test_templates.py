@@ -153,6 +153,7 @@ def test_a_file_that_is_no_template_is_refused(name, content, cause, with_templa
         ("{% set x = messages|string * 9999999 %}{{ x|upper|length }}", {"MEMORY_BYTES": 2**28}, "256 MiB"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() if missing is none }}", {}, "crashes"),
         ("{% for %}", {}, "line 1"),
+        ("{{ '\\ud800' if x is undefined }}", {}, "causes"),
     ],
 )
 def test_a_template_that_runs_away_or_is_broken_is_left_out(source, limit, cause, with_template, monkeypatch):

@@ -9,7 +9,8 @@ from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
 from gguf2ir.tokenizer.chat.equivalents import equivalent
-from gguf2ir.tokenizer.chat.scopes import MINJA_FILTERS, bound_names
+from gguf2ir.tokenizer.chat.scopes import MINJA_FILTERS
+from gguf2ir.tokenizer.chat.usage import conditions, data_names, is_data, may_be_mapping, member
 
 _MINJA_TESTS = "none boolean integer float number string mapping iterable sequence defined true false"
 _MINJA_HAS = {
@@ -18,7 +19,6 @@ _MINJA_HAS = {
     "method": frozenset(("capitalize", "startswith", "endswith")),
 }
 _SYNONYMS = {"d": "default", "count": "length", "equalto": "eq", "greaterthan": "gt", "lessthan": "lt"}
-_Lookup = nodes.Name | nodes.Getattr | nodes.Getitem
 
 
 class ExpressionRewriter(NodeTransformer):
@@ -26,20 +26,20 @@ class ExpressionRewriter(NodeTransformer):
 
     def __init__(self, tree: nodes.Template) -> None:
         self.filled_gap = False
-        self._data_names = _data_names(tree)
-        self._conditions = {id(part) for part in _conditions(tree)}
+        self._data_names = data_names(tree)
+        self._conditions = {id(part) for part in conditions(tree)}
 
     def visit(self, node: nodes.Node, *args: object, **kwargs: object) -> nodes.Node:
         self.generic_visit(node)
         rewritten = self._rewritten(node) or node
-        if id(node) in self._conditions and isinstance(rewritten, nodes.Expr) and _may_be_mapping(rewritten):
+        if id(node) in self._conditions and isinstance(rewritten, nodes.Expr) and may_be_mapping(rewritten):
             return _operator("truth", rewritten)
         return rewritten
 
     def _rewritten(self, node: nodes.Node) -> nodes.Node | None:
         match node:
             case nodes.Output():
-                return nodes.Output([self._text(x) if _is_data(x, self._data_names) else x for x in node.nodes])
+                return nodes.Output([self._text(x) if is_data(x, self._data_names) else x for x in node.nodes])
             case nodes.Concat():
                 return nodes.Concat(list(map(self._text, node.nodes)))
             case nodes.And() | nodes.Or() if id(node) not in self._conditions:
@@ -125,7 +125,7 @@ class ExpressionRewriter(NodeTransformer):
             return node
         if isinstance(node, nodes.Name) and node.name not in self._data_names:
             node = nodes.Filter(node, "default", [nodes.Const("")], [], None, None)
-        elif _member(node):
+        elif member(node):
             node = nodes.CondExpr(_definition_test("defined", node), node, nodes.Const(""))
         return _operator("text", node)
 
@@ -136,64 +136,9 @@ def _operator(name: str, *operands: nodes.Expr) -> nodes.Expr:
     return rewritten
 
 
-def _conditions(tree: nodes.Template) -> Iterator[nodes.Node]:
-    """The expressions of which only the truth is used."""
-    unread = [node.node for node in tree.find_all(nodes.Not)]
-    unread += [node.test for node in tree.find_all((nodes.If, nodes.CondExpr, nodes.For)) if node.test]  # type: ignore[attr-defined]
-    while unread:
-        yield (node := unread.pop())
-        if isinstance(node, nodes.And | nodes.Or):
-            unread += [node.left, node.right]
-
-
-def _data_names(tree: nodes.Template) -> set[str]:
-    """The names that hold the entries of a list or mapping, such as a call's arguments.
-
-    Where minja finds null in one of these, Jinja2 has none and prints it. In any other, the value is likely undefined.
-    """
-    parameters = {macro.name: [name.name for name in macro.args] for macro in tree.find_all(nodes.Macro)}
-    flows = [(x.target.name, x.node) for x in tree.find_all(nodes.Assign) if isinstance(x.target, nodes.Name)]
-    for call in tree.find_all(nodes.Call):
-        if isinstance(call.node, nodes.Name):
-            flows += zip(parameters.get(call.node.name, ()), call.args, strict=False)
-    names = {name for loop in tree.find_all(nodes.For) for name in bound_names(loop.target)}
-    while reached := {name for name, value in flows if _is_data(value, names)} - names:
-        names |= reached
-    return names
-
-
-def _is_data(node: nodes.Node, names: set[str]) -> bool:
-    if (member := _member(node)) and member[1] == nodes.Const("default"):  # Often null in a tool's schema.
-        return True
-    if isinstance(node, nodes.Getitem):
-        node = node.arg
-    return isinstance(node, nodes.Name) and node.name in names
-
-
-def _may_be_mapping(node: nodes.Expr) -> bool:
-    match node:
-        case nodes.Name(name="add_generation_prompt" | "tools") | nodes.Getattr(node=nodes.Name(name="loop")):
-            return False
-        case nodes.Call(node=nodes.Getattr(attr="get")) | nodes.Filter(name="default"):
-            return True
-    return isinstance(node, _Lookup)
-
-
-def _member(node: nodes.Node) -> tuple[nodes.Expr, nodes.Expr] | None:
-    """The owner and the key, if `node` looks up a name."""
-    match node:
-        case nodes.Getattr(node=nodes.Name(name="loop")):
-            return None
-        case nodes.Getattr():
-            return node.node, nodes.Const(node.attr)
-        case nodes.Getitem(arg=nodes.Const(value=str())):
-            return node.node, node.arg
-    return None
-
-
 def _definition_test(name: str, value: nodes.Expr) -> nodes.Expr:
-    if member := _member(value):
-        return _operator(f"member_{name}", value, *member)
+    if owner_and_key := member(value):
+        return _operator(f"member_{name}", value, *owner_and_key)
     return nodes.Test(value, name, [], [], None, None)
 
 

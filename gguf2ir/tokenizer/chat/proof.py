@@ -1,5 +1,6 @@
 """Find a form of a template that GenAI renders as Jinja2 renders the original. This runs in the sandbox."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from os.path import commonprefix
 from pathlib import Path
@@ -41,7 +42,7 @@ def prove(request: Request, empty_folder: Path) -> Verdict:
     forms = _forms(request.source)
     if not reference.conversations:
         cause = reference.first_error or "the user's message does not appear"
-        return Verdict(reference.with_bos(next(forms)), unproved=cause[:200])
+        return Verdict(reference.with_bos(next(forms)), unproved=textwrap.shorten(cause, 200))
 
     best = None
     for form in map(reference.with_bos, forms):

@@ -52,7 +52,7 @@ def prove_in_sandbox(request: Request, scratch: Path | None = None) -> Verdict:
                 child.wait(0.1)
             except subprocess.TimeoutExpired:
                 excess = excess or _stop_if_beyond_limits(child.pid)
-        if not excess and child.returncode == 1:  # Python's status for an exception.
+        if not excess and child.returncode == 1:  # Python's status for an exception, which leaves only the imports.
             cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
             raise InstallationError(f"Cannot check the chat template ({cause}).")
         if child.returncode:
@@ -80,4 +80,8 @@ def serve() -> None:
     # In case the parent is killed. A Python thread could not do this: minja never lets go of the interpreter's lock.
     faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)
     request, folder = json.load(sys.stdin)
-    print(json.dumps(asdict(prove(Request(**request), Path(folder)))))
+    try:
+        verdict = prove(Request(**request), Path(folder))
+    except Exception as error:  # A template can provoke any error in the engines.
+        verdict = Verdict("", unusable=f"it causes {type(error).__name__}")
+    print(json.dumps(asdict(verdict)))

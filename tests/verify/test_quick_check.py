@@ -1,0 +1,87 @@
+"""The check at the end of an export."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+import gguf2ir
+from gguf2ir.verification import wording, worker
+from tests.support.command import refuse, succeed
+from tests.support.tiny_architectures import WIDTH
+from tests.support.tiny_models import VOCABULARY, write_tiny_model
+from tests.verify import faults
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+def test_the_loss_is_printed_and_recorded(tiny_gguf, tiny_export, tmp_path):
+    exact = json.loads((tiny_export / "gguf2ir.json").read_bytes())["verification"]
+    assert (exact["kl_divergence"], exact["top1_agreement"], exact["tokens"]) == (0, 1, 64)
+    assert exact["summary"].startswith("none: it picks llama.cpp's next token 100% of the time")
+    assert "slight: it picks llama.cpp's next token" in succeed("export", tiny_gguf, tmp_path, "-d", "NPU").stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "file_type", "profile", "fault"),
+    [
+        ("llama", "Q4_K_M", "cpu", faults.slightly_wrong_rotation),
+        ("qwen3moe", "Q4_K_M", "cpu", faults.wrong_rotation),
+        ("gemma3", "Q8_0", "cpu", faults.dropped_window),
+        ("llama", "F16", "gpu", faults.wrong_rotation),
+        ("llama", "Q8_0", "npu", faults.wrong_rotation),
+    ],
+)
+def test_a_fault_fails_the_export(tmp_path, monkeypatch, kind, file_type, profile, fault):
+    source = write_tiny_model(tmp_path / "tiny.gguf", kind, file_type)
+    faults.plant(monkeypatch, fault)
+    assert "off llama.cpp's, where rounding explains" in refuse("export", source, tmp_path / "out", "-p", profile)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_outputs_that_are_not_finite_fail_it_unless_the_check_is_off(tiny_gguf, tmp_path, monkeypatch):
+    faults.plant(monkeypatch, faults.overflow)
+    with pytest.raises(gguf2ir.VerificationError, match="its outputs are not finite"):
+        gguf2ir.export(tiny_gguf, tmp_path / "out", device="NPU")
+    assert gguf2ir.export(tiny_gguf, tmp_path / "out", verify=False).verification is None
+
+
+def test_a_damaged_source_gets_the_blame(tmp_path):
+    source = write_tiny_model(tmp_path / "tiny.gguf", tensors={"output_norm.weight": np.full(WIDTH, np.nan, "f4")})
+    assert "the file is damaged" in refuse("export", source, tmp_path / "out")
+
+
+def test_a_profile_that_ruins_the_model_says_so(tmp_path):
+    head = np.random.default_rng(0).normal(size=(VOCABULARY, WIDTH)).astype("f4")  # for sharp predictions
+    source = write_tiny_model(tmp_path / "tiny.gguf", tensors={"output.weight": head})
+    result = gguf2ir.export(source, tmp_path / "out", profile="npu-cw")
+    assert result.verification["summary"].startswith("ruinous")
+    assert wording.RUINED in result.notices
+    assert gguf2ir.verify(source, tmp_path / "out", device="CPU", tokens=64).problems == [wording.RUINED]
+
+
+def test_activations_beyond_f16_are_told_for_a_gpu(tmp_path):
+    source = write_tiny_model(tmp_path / "tiny.gguf", "granite", settings={"embedding_scale": 1e6})
+    assert any("beyond the range of f16" in x for x in gguf2ir.export(source, tmp_path / "gpu", device="GPU").notices)
+
+
+def test_it_is_skipped_with_a_notice_when_memory_is_short(tiny_gguf, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**28))
+        short = gguf2ir.export(tiny_gguf, tmp_path / "short")
+
+    def run_out(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(worker, "started", run_out)
+    for result in (short, gguf2ir.export(tiny_gguf, tmp_path / "run out")):
+        assert result.verification is None
+        assert any(notice.startswith("The export was not checked") for notice in result.notices)
+
+
+@pytest.mark.parametrize("context_length", [256, 1024])
+def test_llama_cpp_takes_the_longrope_factors_that_the_export_has(tmp_path, context_length):
+    source = write_tiny_model(tmp_path / "tiny.gguf", "phi3")
+    assert gguf2ir.export(source, tmp_path / "out", context_length=context_length).verification["kl_divergence"] == 0

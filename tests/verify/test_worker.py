@@ -1,0 +1,46 @@
+"""The process that holds the compiled model."""
+
+import os
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from gguf2ir.verification import worker
+
+
+def fail():
+    print("chatter")
+    raise RuntimeError("Exception from core.cpp:1:\nThe cause.\n\n")
+
+
+def test_a_failure_gives_its_cause_and_a_crash_is_survived():
+    with pytest.raises(worker.RunError, match=r"The cause$"):
+        worker.run(fail)
+    with pytest.raises(worker.RunError, match="crashed with status 3"):
+        worker.run(os._exit, 3)
+    with pytest.raises(MemoryError):
+        worker.run(np.empty, 2**58)
+
+
+def test_it_does_not_outlive_an_interruption():
+    def interrupt():
+        with worker.started(time.sleep, 600):
+            assert set(psutil.Process().children()) - before
+            raise KeyboardInterrupt
+
+    before = set(psutil.Process().children())
+    with pytest.raises(KeyboardInterrupt):
+        interrupt()
+    assert set(psutil.Process().children()) <= before
+
+
+def run_short_of_memory():
+    worker._LEAST_FREE_BYTES = 2**60
+    time.sleep(600)
+
+
+def test_it_leaves_before_the_machine_swaps():
+    with pytest.raises(MemoryError):
+        worker.run(run_short_of_memory)
