@@ -38,7 +38,8 @@ def view(address: int) -> np.ndarray:
     tensor = _at(address)
     span = 4 + sum((size - 1) * stride for size, stride in zip(tensor.ne, tensor.nb, strict=True))
     element = np.int32 if tensor.type == ll.GGML_TYPE_I32 else np.float32
-    return np.ndarray(tensor.ne[::-1], element, (ctypes.c_char * span).from_address(tensor.data), 0, tensor.nb[::-1])
+    memory = memoryview((ctypes.c_char * span).from_address(tensor.data))
+    return np.ndarray(tensor.ne[::-1], element, memory, 0, tensor.nb[::-1])
 
 
 class Products:

@@ -13,7 +13,7 @@ from tests.support.gguf_bytes import read_files
 
 # The command, but it stops to wait once it has written the weights.
 PAUSING_COMMAND = """
-import time
+import signal, time
 from gguf2ir.cli import main
 from gguf2ir.weights import WeightStore
 
@@ -24,6 +24,7 @@ def save_and_wait(*arguments, save=WeightStore.save):
         time.sleep(0.1)
 
 WeightStore.save = save_and_wait
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A test run in the background inherits that it is ignored.
 main()
 """
 

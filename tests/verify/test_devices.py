@@ -31,7 +31,12 @@ def mixture(tmp_path_factory):
 def test_each_profile_keeps_its_devices_rules_and_not_the_others(mixture):
     assert [broken(folder, device) for device, folder in mixture.items()] == [set()] * 3
     assert broken(mixture["CPU"], "GPU.1") == {("zero points", True)}
-    assert broken(mixture["GPU"], "NPU") == {("layouts", True), ("layouts", False), ("zero points", False)}
+    assert broken(mixture["GPU"], "NPU") == {
+        ("backend", True),
+        ("layouts", True),
+        ("layouts", False),
+        ("zero points", False),
+    }
 
 
 def rename_an_input(model):
