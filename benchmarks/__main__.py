@@ -15,6 +15,7 @@ BENCHMARKS = {
     "export": ("Export time and memory", exporting.export_speed),
     "npu": ("Export for the NPU", exporting.npu_export),
     "large": ("Large models", exporting.large_models),
+    "calibration": ("Calibration at 8B", exporting.calibration),
     "dense": ("Decode and prefill", inference.dense_speed),
     "mixture": ("Mixture of experts", inference.mixture_speed),
 }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.processes import Command, Cost, compare
+from benchmarks.processes import Command, Cost, compare, run
 from benchmarks.report import FILE_TYPES, Row, Setup
 from examples.sample_model import REPOSITORY, sample_gguf
 
@@ -46,6 +46,14 @@ def large_models(setup: Setup) -> Iterator[Row]:
         gigabytes = source.stat().st_size / 1e9
         source.unlink()
         yield name, f"{gigabytes:.1f} GB", _describe(cost), f"{cost.seconds / gigabytes:.1f}"
+
+
+def calibration(setup: Setup) -> Iterator[Row]:
+    yield "Level", "Time and memory"
+    source = models.enlarged(models.LAYERS_OF_8B, setup.scratch / "wide.gguf")
+    for quality in ("good", "best"):
+        command = _gguf2ir(source, "--device", "NPU", "--quality", quality)
+        yield f"`{quality}`", _describe(run(command, setup.scratch, watch=True))
 
 
 def _describe(cost: Cost) -> str:

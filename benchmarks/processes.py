@@ -24,12 +24,12 @@ class Cost:
 
 def compare(commands: Sequence[Command], scratch: Path, rounds: int) -> list[Cost]:
     """Runs the commands in turn. Watching memory takes time, so it has a run of its own, which warms the caches."""
-    peaks = [_run(command, scratch, watch=True).peak_bytes for command in commands]
-    times = [[_run(command, scratch, watch=False).seconds for command in commands] for _ in range(rounds)]
+    peaks = [run(command, scratch, watch=True).peak_bytes for command in commands]
+    times = [[run(command, scratch, watch=False).seconds for command in commands] for _ in range(rounds)]
     return [Cost(statistics.median(each), peak) for peak, *each in zip(peaks, *times, strict=True)]
 
 
-def _run(command: Command, scratch: Path, watch: bool) -> Cost:
+def run(command: Command, scratch: Path, watch: bool) -> Cost:
     folder, peak = Path(tempfile.mkdtemp(dir=scratch)), 0
     arguments = command(folder)
     with tempfile.TemporaryFile("w+", errors="replace") as log:

@@ -65,7 +65,9 @@ class Conversion:
         }
 
     def tensors(self) -> list[dict[str, Any]]:
-        return [asdict(each) | {"shape": list(each.shape), "roles": list(each.roles)} for each in self.plan().tensors]
+        """As JSON would give them back."""
+        entries = map(asdict, self.plan().tensors)
+        return [{key: list(x) if isinstance(x, tuple) else x for key, x in entry.items()} for entry in entries]
 
 
 def bytes_beside_weights(model: GgufModel) -> int:

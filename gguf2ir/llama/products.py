@@ -5,9 +5,10 @@ small fault. All other nodes, and the graph itself, remain llama.cpp's.
 """
 
 import ctypes
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import llama_cpp as ll
 import numpy as np
@@ -15,12 +16,13 @@ from threadpoolctl import threadpool_limits
 
 from gguf2ir.cores import usable_cores
 from gguf2ir.llama import ggml
-from gguf2ir.llama.reference import Rounding
+from gguf2ir.llama.reference import Rounding, Substitute
 
 _WEIGHTS_AT_A_TIME = 1 << 18  # as many as stay in a core's cache
 _LEAST_ROWS = 128  # Fewer would make BLAS spend its time on arranging the activations.
 _ToFloat = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 _at = ggml.Tensor.from_address
+Read = Callable[[int, int], np.ndarray]  # from an address and a count to that many rows
 
 
 def weight_of(node: int) -> str | None:
@@ -43,47 +45,57 @@ def view(address: int) -> np.ndarray:
 
 
 class Products:
-    """`roundings` names the weights that are to be rounded first, as a lossy profile rounds them."""
+    """A weight is first replaced by its substitute, if it has one, and then rounded, if `roundings` names it."""
 
-    def __init__(self, roundings: Mapping[str, Rounding], pool: ThreadPoolExecutor) -> None:
-        self._roundings, self._pool = roundings, pool
+    def __init__(
+        self, roundings: Mapping[str, Rounding], substitutes: Mapping[str, Substitute], pool: ThreadPoolExecutor
+    ) -> None:
+        self._roundings, self._substitutes, self._pool = roundings, substitutes, pool
 
     def takes(self, node: int) -> bool:
         if not (name := weight_of(node)) or 0 in _at(node).ne:
             return False
         matrix, operand = map(_at, _at(node).src[:2])
         if ggml.op_name(node) == "GET_ROWS":
-            return name in self._roundings and _at(node).type == ll.GGML_TYPE_F32
+            return (name in self._roundings or name in self._substitutes) and _at(node).type == ll.GGML_TYPE_F32
         return operand.type == ll.GGML_TYPE_F32 and (matrix.type != ll.GGML_TYPE_F32 or matrix.nb[0] == 4)
 
     def compute(self, node: int) -> None:
         matrix, operand, choices = _at(node).src[:3]
-        rounding = self._roundings.get(weight_of(node) or "")
         x, result, stack = view(operand), view(node), _at(matrix)
+        read = partial(self._read, weight_of(node) or "", stack)
         match ggml.op_name(node):
             case "GET_ROWS":
                 for place, row in np.ndenumerate(x[0]):
                     start = stack.data + place[0] * stack.nb[3] + place[1] * stack.nb[2] + int(row) * stack.nb[1]
-                    result[place] = _rows(stack, start, 1, rounding)
+                    result[place] = read(start, 1)
             case "MUL_MAT":
                 for outer, inner in np.ndindex(x.shape[:2]):  # Each matrix of a stack serves a run of heads.
                     start = stack.data + outer * stack.ne[3] // x.shape[0] * stack.nb[3]
                     start += inner * stack.ne[2] // x.shape[1] * stack.nb[2]
-                    result[outer, inner] = self._product(x[outer, inner], stack, start, rounding)
+                    result[outer, inner] = self._product(x[outer, inner], stack, start, read)
             case "MUL_MAT_ID":
                 experts = view(choices)[0, 0]
                 for expert in np.unique(experts).tolist():
                     tokens, slots = np.nonzero(experts == expert)
                     chosen, start = x[0, tokens, slots % x.shape[2]], stack.data + expert * stack.nb[2]
-                    result[0, tokens, slots] = self._product(chosen, stack, start, rounding)
+                    result[0, tokens, slots] = self._product(chosen, stack, start, read)
 
-    def _product(self, x: np.ndarray, matrix: ggml.Tensor, start: int, rounding: Rounding | None) -> np.ndarray:
+    def _read(self, name: str, matrix: ggml.Tensor, start: int, count: int) -> np.ndarray:
+        rows, owner = _rows(matrix, start, count), _at(matrix.view_src) if matrix.view_src else matrix
+        if name in self._substitutes and (matrix.ne[0], matrix.nb[1]) == (owner.ne[0], owner.nb[1]):
+            self._substitutes[name].overwrite((start - owner.data) // owner.nb[1], rows)
+        elif name.endswith(".lora_b") and name.removesuffix(".lora_b") in self._substitutes:
+            rows.fill(0)
+        return _rounded(rows, self._roundings[name]) if name in self._roundings else rows
+
+    def _product(self, x: np.ndarray, matrix: ggml.Tensor, start: int, read: Read) -> np.ndarray:
         columns, height = matrix.ne[:2]
         product, step = np.empty((height, len(x)), np.float32), max(_WEIGHTS_AT_A_TIME // columns, _LEAST_ROWS)
         transposed = np.ascontiguousarray(x.T)
 
         def fill(first: int) -> None:
-            rows = _rows(matrix, start + first * matrix.nb[1], min(step, height - first), rounding)
+            rows = read(start + first * matrix.nb[1], min(step, height - first))
             np.matmul(rows, transposed, out=product[first : first + step])
 
         list((self._pool.map if height > step else map)(fill, range(0, height, step)))
@@ -91,13 +103,13 @@ class Products:
 
 
 @contextmanager
-def open_products(roundings: Mapping[str, Rounding]) -> Iterator[Products]:
+def open_products(roundings: Mapping[str, Rounding], substitutes: Mapping[str, Substitute]) -> Iterator[Products]:
     """Unpacking takes as long as multiplying, so each thread does both, and BLAS starts none of its own."""
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(usable_cores()) as pool:
-        yield Products(roundings, pool)
+        yield Products(roundings, substitutes, pool)
 
 
-def _rows(matrix: ggml.Tensor, start: int, count: int, rounding: Rounding | None) -> np.ndarray:
+def _rows(matrix: ggml.Tensor, start: int, count: int) -> np.ndarray:
     """`count` rows from the address `start` on, unpacked by ggml itself."""
     traits = ggml.base().ggml_get_type_traits(matrix.type).contents
     rows = np.empty((count, matrix.ne[0]), np.float32)
@@ -107,7 +119,7 @@ def _rows(matrix: ggml.Tensor, start: int, count: int, rounding: Rounding | None
             ctypes.memmove(run.ctypes.data, start + number * matrix.nb[1], run.nbytes)
         else:
             _ToFloat(traits.to_float)(start + number * matrix.nb[1], run.ctypes.data, run.size)
-    return _rounded(rows, rounding) if rounding else rows
+    return rows
 
 
 def _rounded(rows: np.ndarray, rounding: Rounding) -> np.ndarray:

@@ -1,8 +1,8 @@
 """What llama.cpp makes of some tokens. These functions run in the child, through `LlamaProcess.call`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -20,6 +20,13 @@ class Rounding:
     group: int  # how many weights share a scale; 0 for a whole row
 
 
+class Substitute(Protocol):
+    """Other values for a weight, with its adapters already in them."""
+
+    def overwrite(self, first: int, rows: np.ndarray) -> None:
+        """`rows` are those from number `first` on, counted through all matrices of a stack."""
+
+
 @dataclass(frozen=True)
 class Request:
     """With `roundings`, even none, all arithmetic is in f32. Without, llama.cpp runs as it does for its users."""
@@ -31,6 +38,7 @@ class Request:
     least_context: int
     roundings: Mapping[str, Rounding] | None
     watched: int = 0  # for how many of the last tokens to keep each matrix's input
+    substitutes: Mapping[str, Substitute] = field(default_factory=dict)
 
 
 @dataclass
@@ -52,7 +60,7 @@ def evaluate(session: "Session", request: Request) -> Evaluation:
     params.type_k = params.type_v = ll.GGML_TYPE_F32
     params.flash_attn_type = ll.LLAMA_FLASH_ATTN_TYPE_DISABLED
     params.n_threads = params.n_threads_batch = 1  # Idle ones would spin while others do the products.
-    with open_products(request.roundings) as products:
+    with open_products(request.roundings, request.substitutes) as products:
         observer = Observer(products, request.watched)
         params.cb_eval = observer.callback
         outputs = _outputs(session, request, params, observer.inputs.clear)

@@ -55,6 +55,8 @@ class Examination:
         unaltered = self._ask_llama()
         trials = self._run_all()
         first = trials[0]
+        if export.roundings and not self._oracle.twin:
+            self._reporter.notice(wording.NO_TWIN)
         problems += wording.by_cause({str(trial.setup): trial.problem for trial in trials if trial.problem})
         if first.figures and not first.problem and wording.is_ruined(first.figures):
             problems.append(wording.RUINED)

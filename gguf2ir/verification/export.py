@@ -21,6 +21,7 @@ class Export:
     device: str
     profile: str
     backends: tuple[str, ...]  # those that are said to run it
+    tensors: list[dict[str, Any]]
     roundings: dict[str, Rounding]  # of the tensors that do not hold the source's values
 
     @classmethod
@@ -34,7 +35,8 @@ class Export:
             manifest["device"],
             manifest["profile"],
             tuple(name for name, backend in manifest["backends"].items() if backend["supported"]),
-            {tensor["name"].partition("#")[0]: _rounding(tensor["layout"]) for tensor in rounded},
+            manifest["tensors"],
+            {origin["tensor"]: _rounding(each["layout"]) for each in rounded for origin in each["made_of"]},
         )
 
     @property

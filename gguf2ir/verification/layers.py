@@ -1,7 +1,7 @@
 """Where in the network the export and llama.cpp part: the input of each matrix, on both sides."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from gguf2ir.verification import runners, worker
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.limits import allowed_error, typical_error
 from gguf2ir.verification.measures import relative_errors
-from gguf2ir.verification.oracle import Oracle
+from gguf2ir.verification.oracle import Inputs, Oracle
 from gguf2ir.verification.passages import Passage
 from gguf2ir.verification.setups import Setup
 
@@ -42,9 +42,15 @@ def compare_layers(oracle: Oracle, passage: Passage) -> list[Site]:
     """In the order of computation. Outputs are not compared, as the export may have reordered a matrix's rows."""
     passage = Passage(passage.rows[-1:], passage.scored)
     with worker.started(_tapped_inputs, oracle.export, passage) as tapped:
-        truth, control = oracle.inputs(passage, _WATCHED_TOKENS)
+        expected = oracle.inputs(passage, _WATCHED_TOKENS)
         found = tapped()
-    sites = []
+    views = [list(_sites(found, *expected, oracle))]
+    if all(site.error is not None for site in views[0]) and (twin := oracle.twin):
+        views.append(list(_sites(found, *twin.inputs(passage, _WATCHED_TOKENS), twin)))
+    return min(views, key=lambda sites: [site.agrees for site in sites])  # the one that differs first
+
+
+def _sites(found: Mapping[_Tap, np.ndarray], truth: Inputs, control: Inputs, oracle: Oracle) -> Iterator[Site]:
     for tap, ours in found.items():
         if tap.use >= len(truth.get(tap.tensor, ())) or (right := truth[tap.tensor][tap.use]).shape != ours.shape:
             continue  # Such as a layer after pooling, which the export applies to each token before it.
@@ -54,12 +60,11 @@ def compare_layers(oracle: Oracle, passage: Passage) -> list[Site]:
             errors = relative_errors(right, scale * ours)
         error = typical_error(errors, oracle.has_experts) ** 0.5 if np.isfinite(errors).all() else None
         limit = allowed_error(relative_errors(right, control[tap.tensor][tap.use]), oracle) ** 0.5
-        sites.append(Site(tap.node, tap.tensor, error, limit))
-    return sites
+        yield Site(tap.node, tap.tensor, error, limit)
 
 
 def first_divergence(sites: Sequence[Site], output_agrees: bool) -> str | None:
-    """A fault in one layer may stand out there, and yet be lost in a lossy profile's error at the output."""
+    """A small fault in one layer may stand out there, and yet be lost in the error at the output."""
     for number, site in enumerate(sites):
         if not site.agrees:
             agreed = f"they still agree at the input of {sites[number - 1].node}" if number else "it is the first"

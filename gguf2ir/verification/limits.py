@@ -65,7 +65,9 @@ def is_plausible(written: np.ndarray, logits: np.ndarray, limit: float, has_expe
 def limit_for(passage: Passage, oracle: Oracle, setup: Setup, last: int = 0) -> float:
     """On the `last` of the passage's outputs, or on all."""
     limit = allowed_error(oracle.control(passage).errors[-last:], oracle)
-    return limit if setup.is_precise else limit + _DEVICE_NOISE
+    # The NPU pipeline keeps its cache in f16, which shows once no rounding of weights covers it.
+    is_precise = setup.is_precise and not (oracle.is_twin and setup.backend == "npu")
+    return limit if is_precise else limit + _DEVICE_NOISE
 
 
 def _verdict(comparison: Comparison, oracle: Oracle, setup: Setup) -> Verdict:

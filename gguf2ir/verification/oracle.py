@@ -1,7 +1,9 @@
 """llama.cpp on the source, as the truth and as the measure of how far from it a right export may lie."""
 
+import copy
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -10,11 +12,12 @@ from gguf2ir.folder.config import model_sizes
 from gguf2ir.lift.rules.rope import LONG_FACTORS, ORIGINAL_CONTEXT
 from gguf2ir.llama import reference, tracing
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.llama.reference import Evaluation, Rounding
+from gguf2ir.llama.reference import Evaluation, Rounding, Substitute
 from gguf2ir.source import GgufModel
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.measures import Comparison, compare
 from gguf2ir.verification.passages import Passage
+from gguf2ir.verification.stored import stored_tensors
 
 # Well above what an exact tensor loses to f16 scales, or ggml to its f16 table of GELU; far below any int8 layout.
 _EXACT_TENSOR = Rounding(bits=10, group=32)
@@ -24,7 +27,7 @@ Inputs = dict[str, list[np.ndarray]]
 
 class Oracle:
     def __init__(self, model: GgufModel, llama: LlamaProcess, export: Export) -> None:
-        self.export, self._llama = export, llama
+        self.export, self._model, self._llama = export, model, llama
         self.window, self.vocabulary_size = llama.call(tracing.window_and_vocabulary_size)
         self.parameters = sum(math.prod(tensor.shape) for tensor in model.tensors.values())
         sizes = model_sizes(model)
@@ -34,8 +37,22 @@ class Oracle:
         self._least_context = original + 1 if LONG_FACTORS in model.tensors and export.context_length > original else 0
         cached = math.prod(sizes.get(name, 0) for name in ("num_hidden_layers", "num_key_value_heads", "head_dim"))
         self.cache_bytes = 2 * 4 * cached * self._least_context
+        self._start(export.roundings, {})
+
+    @cached_property
+    def twin(self) -> "Oracle | None":
+        """llama.cpp with the export's rounded weights. Against it, a fault cannot hide in what rounding has lost."""
+        if self.is_twin or not self.export.roundings or not (tensors := stored_tensors(self._model, self.export)):
+            return None
+        twin = copy.copy(self)
+        twin._start({}, tensors)
+        return twin
+
+    def _start(self, roundings: Mapping[str, Rounding], substitutes: Mapping[str, Substitute]) -> None:
+        self.is_twin = bool(substitutes)
         self.peaks: dict[str, float] = {}  # the largest activation at each place, over all passages so far
-        self._roundings = dict.fromkeys(model.tensors, _EXACT_TENSOR) | export.roundings
+        self._roundings = dict.fromkeys(self._model.tensors, _EXACT_TENSOR) | dict(roundings)
+        self._substitutes = substitutes
         self._truths: dict[Passage, Evaluation] = {}
         self._controls: dict[Passage, Comparison] = {}
 
@@ -69,8 +86,8 @@ class Oracle:
         return self._evaluate(passage, {}, tokens).inputs, self._evaluate(passage, self._roundings, tokens).inputs
 
     def _evaluate(self, passage: Passage, roundings: Mapping[str, Rounding] | None, watched: int = 0) -> Evaluation:
-        export = self.export
+        task, pooling, context = self.export.task, self.export.pooling, self._least_context
         request = reference.Request(
-            export.task, export.pooling, passage.rows, passage.scored, self._least_context, roundings, watched
+            task, pooling, passage.rows, passage.scored, context, roundings, watched, self._substitutes
         )
         return self._llama.call(reference.evaluate, request)

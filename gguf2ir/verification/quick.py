@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import psutil
 
 from gguf2ir.errors import VerificationError
@@ -43,6 +44,8 @@ def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter:
         return None
     except worker.RunError as error:
         raise _failure(wording.cannot_run(error)) from error
+    if export.roundings and not oracle.twin:
+        reporter.notice(wording.NO_TWIN)
     loss = figures(export.task, comparisons)
     if wording.is_ruined(loss):
         reporter.notice(wording.RUINED)
@@ -55,28 +58,40 @@ def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter:
 def _measure(oracle: Oracle) -> list[Comparison]:
     """Does no more than the verdict needs: for most exports, one passage and no control."""
     export = oracle.export
-    setup = Setup.plain(export)
     passages = Passages(export, read_text(None, 0), oracle.vocabulary_size)
     first, *others = passages.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES]
-    comparisons = _compare([first], oracle, setup)
+    outputs = _outputs([first], oracle)
     bits = min((rounding.bits for rounding in export.roundings.values()), default=32)
-    if typical_error(comparisons[0].errors, oracle.has_experts) <= _USUAL_ERRORS.get(bits, LEAST_LIMIT):
+
+    def agreement(reference: Oracle, usual_error: float) -> list[Comparison]:
+        comparisons = [_finite(reference.compare(first, outputs[0]))]
+        if typical_error(comparisons[0].errors, oracle.has_experts) <= usual_error:
+            return comparisons
+        setup = Setup.plain(export)
+        if oracle.has_experts and judge(comparisons, reference, setup).excess > 1:
+            outputs.extend(_outputs(others, reference) if len(outputs) == 1 else ())
+            comparisons += map(_finite, map(reference.compare, others, outputs[1:]))
+        if (verdict := judge(comparisons, reference, setup)).excess > 1:
+            raise _failure(wording.describe_mismatch(verdict, with_same_weights=reference.is_twin))
         return comparisons
-    if oracle.has_experts and judge(comparisons, oracle, setup).excess > 1:
-        comparisons += _compare(others, oracle, setup)
-    if (verdict := judge(comparisons, oracle, setup)).excess > 1:
-        raise _failure(wording.describe_mismatch(verdict))
-    return comparisons
+
+    with_source = agreement(oracle, _USUAL_ERRORS.get(bits, LEAST_LIMIT))
+    if oracle.twin:
+        agreement(oracle.twin, LEAST_LIMIT)
+    return with_source
 
 
-def _compare(passages: Sequence[Passage], oracle: Oracle, setup: Setup) -> list[Comparison]:
-    with worker.started(runners.outputs, oracle.export, setup, passages) as outputs:
+def _outputs(passages: Sequence[Passage], oracle: Oracle) -> list[np.ndarray]:
+    with worker.started(runners.outputs, oracle.export, Setup.plain(oracle.export), passages) as outputs:
         for passage in passages:  # while the worker compiles
             oracle.truth(passage)
-        comparisons = list(map(oracle.compare, passages, outputs()))
-    if not all(comparison.is_finite for comparison in comparisons):
+        return outputs()
+
+
+def _finite(comparison: Comparison) -> Comparison:
+    if not comparison.is_finite:
         raise _failure(wording.NOT_FINITE)
-    return comparisons
+    return comparison
 
 
 def _failure(cause: str) -> VerificationError:

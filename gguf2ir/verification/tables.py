@@ -27,6 +27,8 @@ def runs(result: Verification) -> list[list[str]]:
     rows: list[Mapping[str, Any]] = []
     for run in result.runs:
         rows.append(run)
+        if run["same_weights"]:
+            rows.append(run["same_weights"] | {"label": "  with the same weights"})
         if run["against_cpu"]:
             rows.append(run["against_cpu"] | {"label": "  against the CPU in f32"})
     if result.llama_cpp:

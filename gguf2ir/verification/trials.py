@@ -23,30 +23,35 @@ class Trial:
     problem: str | None = None
     comparisons: list[Comparison] = field(default_factory=list)
     verdict: Verdict | None = None
+    twin_verdict: Verdict | None = None  # against llama.cpp with the export's own weights
     figures: dict[str, Any] = field(default_factory=dict)
     against_cpu: dict[str, Any] | None = None
     continuation: dict[str, Any] | None = None
 
     @property
     def worst_passage(self) -> Passage:
-        if self.verdict:
-            return self.verdict.comparison.passage
+        if verdict := self.twin_verdict or self.verdict:
+            return verdict.comparison.passage
         return next(each.passage for each in self.comparisons if not each.is_finite)
 
     def to_dict(self) -> dict[str, Any]:
-        setup, verdict = self.setup, self.verdict
+        setup = self.setup
         return {
             "label": str(setup),
             "backend": setup.backend,
             "device": setup.device,
             "precision": "f32" if setup.is_precise else "default",
             "passed": self.problem is None,
-            "error": verdict and verdict.error**0.5,
-            "limit": verdict and verdict.limit**0.5,
+            **_error_and_limit(self.verdict),
             **self.figures,
+            "same_weights": self.twin_verdict and _error_and_limit(self.twin_verdict),
             "against_cpu": self.against_cpu,
             "continuation": self.continuation,
         }
+
+
+def _error_and_limit(verdict: Verdict | None) -> dict[str, Any]:
+    return {"error": verdict and verdict.error**0.5, "limit": verdict and verdict.limit**0.5}
 
 
 class Trials:
@@ -81,7 +86,11 @@ class Trials:
             return
         trial.figures, trial.verdict = figures(task, trial.comparisons), judge(trial.comparisons, oracle, setup)
         if trial.verdict.excess > 1:
-            trial.problem = wording.describe_mismatch(trial.verdict)
+            trial.problem = wording.describe_mismatch(trial.verdict, with_same_weights=False)
+        elif twin := oracle.twin:
+            trial.twin_verdict = judge(list(map(twin.compare, self._passages, outputs)), twin, setup)
+            if trial.twin_verdict.excess > 1:
+                trial.problem = wording.describe_mismatch(trial.twin_verdict, with_same_weights=True)
         if trial is self.first:
             self._first_outputs = outputs
         elif self._first_outputs and not setup.is_precise:

@@ -17,6 +17,9 @@ RUINED = (
     "This profile ruins the model: expect nonsense from it. "
     "Use --quality best, or a profile with smaller groups or more bits."
 )
+NO_TWIN = (
+    "llama.cpp could not be run with this export's weights, so a fault smaller than their rounding would go unseen."
+)
 NOT_FINITE = "its outputs are not finite"
 
 
@@ -44,9 +47,10 @@ def describe_loss(figures: Mapping[str, Any]) -> str:
     return f"{grade(figures)}: {detail}"
 
 
-def describe_mismatch(verdict: "Verdict") -> str:
+def describe_mismatch(verdict: "Verdict", with_same_weights: bool) -> str:
     place = " past the attention window" * verdict.comparison.passage.is_past_window
     return (
+        f"{'with the same weights, ' * with_same_weights}"
         f"its outputs{place} are {percent(verdict.error**0.5)} off llama.cpp's, "
         f"where rounding explains up to {percent(verdict.limit**0.5)}"
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from gguf2ir.weights.blocks import FORMATS
 from gguf2ir.weights.policy import suits_npu
 from gguf2ir.weights.profile import Profile
+from gguf2ir.weights.row_ranges import describe_rows
 from gguf2ir.weights.stored import Stored
 
 # Intel advises one scale a row on the NPU above 4 to 5 billion parameters.
@@ -15,8 +16,15 @@ _NPU_GROUPS_UP_TO = 4.5e9
 
 
 @dataclass(frozen=True)
+class Origin:
+    tensor: str
+    rows: str | None  # None: all, in their order
+
+
+@dataclass(frozen=True)
 class TensorPlan:
     name: str
+    made_of: tuple[Origin, ...]  # If there are two, their rows take turns.
     source_type: str
     shape: tuple[int, ...]
     roles: tuple[str, ...]
@@ -41,6 +49,7 @@ def make_plan(matrices: Sequence[Stored], profile: Profile) -> Plan:
     tensors = tuple(
         TensorPlan(
             stored.name,
+            tuple(Origin(each.tensor, describe_rows(each.rows) if each.rows else None) for each in stored.matrices),
             stored.rows.info.type_name,
             stored.shape,
             tuple(sorted(role.value for role in stored.roles)),

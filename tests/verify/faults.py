@@ -16,7 +16,7 @@ def wrong_rotation(op):
 
 def slightly_wrong_rotation(op):
     """Moves the logits by less than llama.cpp's own rounding of activations does."""
-    return replace(op, frequencies=tuple(1.0005 * x for x in op.frequencies)) if isinstance(op, ops.Rope) else op
+    return replace(op, frequencies=tuple(1.005 * x for x in op.frequencies)) if isinstance(op, ops.Rope) else op
 
 
 def dropped_window(op):

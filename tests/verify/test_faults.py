@@ -29,6 +29,7 @@ def verified(source, profile="cpu", **options):
 def test_a_right_export_passes(tmp_path, kind, file_type, profile):
     result = verified(write_tiny_model(tmp_path / "tiny.gguf", kind, file_type), profile)
     assert result.problems == []
+    assert (result.runs[0]["same_weights"] is None) == (profile == "cpu")
     assert ("pa" in [run["backend"] for run in result.runs]) == (kind != "gemma2")
 
 
@@ -36,7 +37,8 @@ def test_a_right_export_passes(tmp_path, kind, file_type, profile):
 def test_a_wrong_rotation_is_traced_to_its_layer(tmp_path, monkeypatch, profile):
     faults.plant(monkeypatch, faults.wrong_rotation, from_layer=1)
     result = verified(write_tiny_model(tmp_path / "tiny.gguf", "qwen3", "Q8_0"), profile, layers=True)
-    assert not result.passed or profile == "npu"  # At the output, int4 costs this model more than the fault does.
+    # int4 costs this model more than the fault does.
+    assert ("with the same weights" in result.problems[0]) == (profile == "npu")
     assert result.first_divergence.startswith("The two part before model.layers.1.self_attn.o_proj")
 
 

@@ -46,6 +46,7 @@ def test_a_forbidden_token_must_be_forbidden_on_both_sides():
 )
 def test_only_a_tie_between_experts_is_forgiven(has_experts, passages, passes):
     control = Comparison(PASSAGE, np.full(4, 1e-4))
-    oracle = SimpleNamespace(export=SimpleNamespace(task=TASK), has_experts=has_experts, control=lambda _: control)
+    export = SimpleNamespace(task=TASK)
+    oracle = SimpleNamespace(export=export, has_experts=has_experts, is_twin=False, control=lambda _: control)
     comparisons = [Comparison(PASSAGE, np.array(errors, float)) for errors in passages]
     assert (judge(comparisons, oracle, Setup("sdpa")).excess <= 1) == passes

@@ -32,6 +32,7 @@ def test_the_loss_is_printed_and_recorded(tiny_gguf, tiny_export, tmp_path):
         ("gemma3", "Q8_0", "cpu", faults.dropped_window),
         ("llama", "F16", "gpu", faults.wrong_rotation),
         ("llama", "Q8_0", "npu", faults.wrong_rotation),
+        ("llama", "Q8_0", "npu", faults.slightly_wrong_rotation),
     ],
 )
 def test_a_fault_fails_the_export(tmp_path, monkeypatch, kind, file_type, profile, fault):

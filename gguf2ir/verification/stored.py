@@ -1,0 +1,132 @@
+"""The folder's rounded matrices, read back as rows of the source's tensors, for llama.cpp to run with.
+
+The llama.cpp process imports this module, so it does without OpenVINO.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from gguf2ir.source import GgufModel
+from gguf2ir.verification.export import Export
+
+_DTYPES = {"f32": "<f4", "f16": "<f2", "i8": "i1", "u8": "u1"}
+_PAIRS = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1).astype(np.float32)
+_NIBBLES = {"u4": _PAIRS, "i4": np.where(_PAIRS < 8, _PAIRS, _PAIRS - 16)}  # the two codes of each byte
+
+
+@dataclass(frozen=True)
+class _Constant:
+    element: str
+    offset: int
+    width: int  # numbers in a row
+
+    def rows(self, file: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        data = file[self.offset :]
+        if self.element in _DTYPES:
+            dtype = np.dtype(_DTYPES[self.element])
+            return _byte_rows(data, self.width * dtype.itemsize, indices).view(dtype).astype(np.float32)
+        table = _NIBBLES[self.element]
+        if self.width % 2 == 0:
+            return table.take(_byte_rows(data, self.width // 2, indices), 0).reshape(-1, self.width)
+        places = indices[:, None] * self.width + np.arange(self.width)  # Neighbouring rows share a byte.
+        return table[data[places // 2], places % 2]
+
+
+def _byte_rows(data: np.ndarray, size: int, indices: np.ndarray) -> np.ndarray:
+    return data[: len(data) // size * size].reshape(-1, size)[indices]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """What one of the IR's matrices holds of a tensor. In a stack, each matrix has its rows in the same places."""
+
+    places: np.ndarray  # for each of the tensor's rows, or -1
+    height: int
+    codes: _Constant
+    scales: _Constant | None
+    zero_points: _Constant | None
+
+    def overwrite(self, file: np.ndarray, first: int, rows: np.ndarray) -> None:
+        matrices, wanted = np.divmod(np.arange(first, first + len(rows)), len(self.places))
+        is_held = self.places[wanted] >= 0
+        if not is_held.any():
+            return
+        indices = (matrices * self.height + self.places[wanted])[is_held]
+        values = self.codes.rows(file, indices)
+        if self.scales:
+            groups = values.reshape(len(indices), self.scales.width, -1)
+            if self.zero_points:
+                groups -= self.zero_points.rows(file, indices)[..., None]
+            groups *= self.scales.rows(file, indices)[..., None]
+        rows[is_held] = values
+
+
+@dataclass
+class StoredTensor:
+    path: Path
+    pieces: list[_Piece]
+    _file: np.ndarray | None = None
+
+    def overwrite(self, first: int, rows: np.ndarray) -> None:
+        """Replace those of the tensor's rows, from number `first` on, that the export has rounded."""
+        if self._file is None:
+            self._file = np.asarray(np.memmap(self.path, np.uint8, "r"))
+        for piece in self.pieces:
+            piece.overwrite(self._file, first, rows)
+
+
+def stored_tensors(model: GgufModel, export: Export) -> dict[str, StoredTensor] | None:
+    """None if they cannot stand in for the model's: the IR was reworked, or it has a row twice, rounded in two ways."""
+    constants = {
+        layer.get("name", ""): data.attrib
+        for layer in ElementTree.parse(export.model_path).iterfind("layers/layer[@type='Const']")
+        for data in layer.iterfind("data")
+    }
+    pieces, uses = defaultdict(list), defaultdict(list)
+    try:
+        for entry in export.tensors:
+            for tensor, places in _places(entry, model):
+                uses[tensor].append(places >= 0)
+                if not entry["exact"]:
+                    pieces[tensor].append(_Piece(places, entry["shape"][-2], *_parts(entry, constants)))
+        if any(np.sum(uses[tensor], 0).max() > 1 for tensor in pieces):
+            return None
+    except (LookupError, ValueError):
+        return None
+    return {tensor: StoredTensor(export.model_path.with_suffix(".bin"), each) for tensor, each in pieces.items()}
+
+
+def _places(entry: Mapping[str, Any], model: GgufModel) -> Iterator[tuple[str, np.ndarray]]:
+    from gguf2ir.weights.row_ranges import parse_rows
+
+    *stack, height, columns = entry["shape"]
+    origins = entry["made_of"]
+    for turn, origin in enumerate(origins):
+        count = math.prod(model.tensors[origin["tensor"]].shape) // math.prod([*stack, columns])
+        places = np.full(count, -1, np.int32)
+        ranges = parse_rows(origin["rows"]) if origin["rows"] else [range(count)]
+        places[np.concatenate([np.arange(x.start, x.stop, x.step) for x in ranges])] = range(turn, height, len(origins))
+        yield origin["tensor"], places
+
+
+def _parts(
+    entry: Mapping[str, Any], constants: Mapping[str, Mapping[str, str]]
+) -> tuple[_Constant, _Constant | None, _Constant | None]:
+    name, rows = entry["name"], entry["shape"][:-1]
+    scales, zero_points = (
+        _constant(constants[part], rows) if part in constants else None for part in (f"{name}/scales", f"{name}/shifts")
+    )
+    return _constant(constants[name], rows), scales, zero_points
+
+
+def _constant(data: Mapping[str, str], rows: Sequence[int]) -> _Constant:
+    if (element := data["element_type"]) not in _DTYPES | _NIBBLES:
+        raise ValueError(element)
+    return _Constant(element, int(data["offset"]), math.prod(map(int, data["shape"].split(","))) // math.prod(rows))
