@@ -38,7 +38,8 @@ LLAMA_1B = Shape()  # Llama 3.2 1B's layers
 LLAMA_10B = replace(LLAMA_1B, layers=160)
 HUGE_TENSORS = replace(LLAMA_1B, layers=1, hidden=2**19)  # three matrices of a billion weights each
 LAYERS_OF_8B = Shape(width=4096, hidden=14336, kv_heads=16, layers=2)  # two of Llama 3 8B's
-MIXTURE = replace(LLAMA_1B, layers=8, hidden=1024, experts=64, experts_used=4)  # OLMoE's experts
+# With more layers and all experts in use, the graph would exceed llama.cpp's budget of nodes.
+MIXTURE = replace(LLAMA_1B, layers=4, hidden=2048, experts=64, experts_used=4)
 
 
 def llama_1b(file_type: str) -> Path:
