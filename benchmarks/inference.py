@@ -32,9 +32,11 @@ def mixture_speed(setup: Setup) -> Iterator[Row]:
 
 def _dense_rows(file_type: str, scratch: Path) -> Iterator[Row]:
     source = models.llama_1b(file_type)
-    contenders = {f"gguf2ir, `{name}`": _exported(source, name, scratch / name) for name in ("cpu", "cpu-fast")}
+    # `npu-cw` has the fewest bytes that the CPU plugin can read, and so shows what no layout will beat.
+    profiles = ("cpu", "cpu-fast", "npu-cw") if file_type == "Q4_K_M" else ("cpu", "cpu-fast")
+    contenders = {f"gguf2ir, `{name}`": _exported(source, name, scratch / name) for name in profiles}
     contenders |= {"GenAI's reader": engines.openvino_genai(source), "llama.cpp": engines.llama(source)}
-    speeds = engines.compare(list(contenders.values()), prompt_length=256, steps=32, rounds=3)
+    speeds = engines.compare(list(contenders.values()), prompt_length=256, steps=16, rounds=9)
     for name, speed in zip(contenders, speeds, strict=True):
         decode = (f"{speed.decode / peer.decode:.2f}×" for peer in speeds[-2:])
         prefill = (f"{speed.prefill / peer.prefill:.2f}×" for peer in speeds[-2:])

@@ -18,11 +18,10 @@ from benchmarks.report import markdown
 from examples.sample_model import REPOSITORY, sample_gguf
 
 # Each profile, from a source that it has to round. `cpu` is exact, and shows what the source itself has lost.
-# `npu-fp16` gives the same bytes as `npu` from a source without Q6_K, and `gpu-int8` as `gpu` from floats.
 CASES = {
     "Q8_0": ("cpu", "npu", "npu-cw", "cpu-fast"),
     "Q4_0": ("cpu", "npu"),
-    "F16": ("gpu",),
+    "Q4_K_M": ("cpu", "gpu", "gpu-int8", "npu-fp16"),
 }
 _OPTIMUM_PLAIN = "--task text-generation-with-past --weight-format int4 --sym --group-size 64 --ratio 1.0"
 _OPTIMUM_LEVELS = {"no data": "", "AWQ, scale estimation": "--awq --scale-estimation --dataset auto"}
