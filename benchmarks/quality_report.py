@@ -37,7 +37,7 @@ def table(outcomes: Sequence[Outcome]) -> Iterator[Row]:
         "Against the first level",
         "KL from F16",
         "Top-1",
-        "Time",
+        "Processor time",
     )
     for levels in _series(outcomes):
         for each in levels:
@@ -47,17 +47,26 @@ def table(outcomes: Sequence[Outcome]) -> Iterator[Row]:
 
 
 def plot(outcomes: Sequence[Outcome], path: Path) -> None:
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    axes = figure.subplots()
-    handles = [Line2D([], [], color="black", marker=m, linestyle="", label=level) for level, m in _MARKERS.items()]
-    for levels, color in zip(_series(outcomes), matplotlib.color_sequences["Paired"][::-1], strict=False):
+    """A panel for each source, as one profile gives the same size from all of them."""
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    sources = list(dict.fromkeys(each.source for each in outcomes))
+    panels = dict(
+        zip(sources, figure.subplots(1, len(sources), sharex=True, sharey=True, squeeze=False)[0], strict=True)
+    )
+    colors = {name: f"C{number}" for number, name in enumerate(dict.fromkeys(each.profile for each in outcomes))}
+    for levels in _series(outcomes):
+        axes, color = panels[levels[0].source], colors[levels[0].profile]
         sizes, losses = [each.size_bytes / 1e6 for each in levels], [each.from_f16 for each in levels]
-        handles += axes.plot(sizes, losses, color=color, label=f"{levels[0].profile}, from {levels[0].source}")
+        axes.plot(sizes, losses, color=color)
         for each, size, loss in zip(levels, sizes, losses, strict=True):
             marker = _MARKERS.get(each.quality, "D")
-            axes.plot(size, loss, marker, color=color, markeredgecolor="black", markersize=12 if marker == "*" else 7)
-    axes.set(xlabel="Weights, MB", ylabel="KL divergence from F16", yscale="log", title="SmolLM2-135M-Instruct")
-    axes.grid(alpha=0.3)
+            axes.plot(size, loss, marker, color=color, markeredgecolor="black", markersize=11 if marker == "*" else 6)
+    for source, axes in panels.items():
+        axes.set(title=f"From {source}", xlabel="Weights, MB", yscale="log")
+        axes.grid(alpha=0.3, which="both")
+    figure.supylabel("KL divergence from F16", fontsize="medium")
+    handles = [Line2D([], [], color="black", marker=m, linestyle="", label=level) for level, m in _MARKERS.items()]
+    handles += [Line2D([], [], color=color, linewidth=4, label=name) for name, color in colors.items()]
     figure.legend(handles=handles, loc="outside right center", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gguf2ir"}):
         figure.savefig(path, metadata={"Date": None})
