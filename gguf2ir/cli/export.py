@@ -12,6 +12,7 @@ from gguf2ir.cli.summary import describe_task, echo_backends, echo_notices
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
 from gguf2ir.results import ExportResult
 from gguf2ir.units import format_bytes
+from gguf2ir.verification.wording import is_worth_calibrating
 
 _NPU_EMBEDDING_TOKENS = 512
 
@@ -62,6 +63,8 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
         echo_row("Profile", f"{result.profile}, for the {result.device}")
         echo_row("Size", f"{format_bytes(result.size_bytes)}, {result.bits_per_weight:.2f} bits per weight")
         echo_row("Loss", result.verification["summary"] if result.verification else "not measured")
+        if result.quality == "fast" and result.verification and is_worth_calibrating(result.verification):
+            echo_row("", "--quality good or best takes longer, and loses less at the same size")
         echo_backends(result.backends)
     else:
         echo_row("Size", format_bytes(result.size_bytes))

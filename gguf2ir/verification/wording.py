@@ -32,6 +32,11 @@ def is_ruined(figures: Mapping[str, Any]) -> bool:
     return grade(figures) == _GRADES[-1]
 
 
+def is_worth_calibrating(figures: Mapping[str, Any]) -> bool:
+    """A ruinous loss has advice of its own."""
+    return grade(figures) in ("noticeable", "heavy")
+
+
 def describe_loss(figures: Mapping[str, Any]) -> str:
     if "mean_cosine" in figures:
         detail = f"the embeddings of {figures['texts']} texts have cosine {figures['mean_cosine']:.5f} to llama.cpp's"

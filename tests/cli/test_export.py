@@ -44,6 +44,12 @@ def test_the_summary_gives_size_and_bits_per_weight_and_progress_goes_elsewhere(
     assert "Loading the model" not in result.stdout
 
 
+@pytest.mark.parametrize(("device", "is_suggested"), [("NPU", True), ("CPU", False)])
+def test_calibration_is_suggested_only_for_a_noticeable_loss(sample, device, is_suggested):
+    summary = succeed("export", sample("Q8_0"), "out", "--device", device).stdout
+    assert ("--quality good or best" in summary) is is_suggested
+
+
 def test_json_is_the_librarys_result(tiny_gguf):
     printed = json.loads(succeed("export", tiny_gguf, "out", "--json", "--no-verify").stdout)
     assert printed == gguf2ir.export(tiny_gguf, "out", overwrite=True, verify=False).to_dict()
