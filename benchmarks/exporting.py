@@ -18,12 +18,13 @@ _GENAI_READER = "import sys, openvino_genai; openvino_genai.LLMPipeline(sys.argv
 
 
 def export_speed(setup: Setup) -> Iterator[Row]:
-    yield "File", "gguf2ir", "C++ frontend", "GenAI's reader", "Time, against the frontend", "Against the reader"
+    contenders = "gguf2ir", "With its closing check", "C++ frontend", "GenAI's reader"
+    yield "File", *contenders, "Time, against the frontend", "Against the reader"
     for file_type in FILE_TYPES:
         source = models.llama_1b(file_type)
-        commands = [_gguf2ir(source), _frontend(source), _genai_reader(source)]
-        ours, *peers = compare(commands, setup.scratch, rounds=3)
-        yield file_type, *map(_describe, (ours, *peers)), *(f"{ours.seconds / peer.seconds:.2f}×" for peer in peers)
+        commands = [_gguf2ir(source), _gguf2ir(source, "--verify"), _frontend(source), _genai_reader(source)]
+        costs = compare(commands, setup.scratch, rounds=3)
+        yield file_type, *map(_describe, costs), *(f"{costs[0].seconds / peer.seconds:.2f}×" for peer in costs[-2:])
 
 
 def npu_export(setup: Setup) -> Iterator[Row]:
