@@ -9,10 +9,10 @@ from scipy.special import log_softmax
 from examples.sample_model import sample_gguf
 from gguf2ir.llama import reference, vocabulary
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.verification.runners import step
+from gguf2ir.verification.runners import compiled, step
+from gguf2ir.verification.setups import Setup
 
 _WINDOW = 512
-_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
 class Judge:
@@ -25,7 +25,7 @@ class Judge:
     def compare(self, folder: Path, source: str) -> tuple[float, float, float]:
         """The mean KL divergence from the source and from F16, and how often the likeliest token is F16's."""
         references = zip(self._references(source), self._references("F16"), strict=True)
-        request = ov.Core().compile_model(folder / "openvino_model.xml", "CPU", _EXACT).create_infer_request()
+        request = compiled(ov.Core().read_model(folder / "openvino_model.xml"), Setup("sdpa")).create_infer_request()
         scores = []
         for window, files in zip(self._windows, references, strict=True):
             found = log_softmax(step(request, window, 0)[0][0], 1)

@@ -32,7 +32,7 @@ def mixture_speed(setup: Setup) -> Iterator[Row]:
 
 def _dense_rows(file_type: str, scratch: Path) -> Iterator[Row]:
     source = models.llama_1b(file_type)
-    # `npu-cw` has the fewest bytes that the CPU plugin can read, and so shows what no layout will beat.
+    # `npu-cw` has the fewest bytes of any profile, and so shows the most that coarser weights gain.
     profiles = ("cpu", "cpu-fast", "npu-cw") if file_type == "Q4_K_M" else ("cpu", "cpu-fast")
     contenders = {f"gguf2ir, `{name}`": _exported(source, name, scratch / name) for name in profiles}
     contenders |= {"GenAI's reader": engines.openvino_genai(source), "llama.cpp": engines.llama(source)}

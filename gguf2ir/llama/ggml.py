@@ -124,6 +124,15 @@ def type_traits(type_id: int) -> TypeTraits | None:
     return TypeTraits(traits.type_name.decode().upper(), traits.blck_size, traits.type_size)
 
 
+def owner_of(tensor: int) -> int:
+    """The tensor whose memory this one is a view of, or else itself."""
+    return Tensor.from_address(tensor).view_src or tensor
+
+
+def name_of(tensor: int) -> str:
+    return Tensor.from_address(tensor).name.decode(errors="replace")
+
+
 def op_name(address: int) -> str:
     """The op of the tensor at `address`; unary and gated ops go by their own names ("SILU", "SWIGLU")."""
     return str(base().ggml_op_desc(address).decode())

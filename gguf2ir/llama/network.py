@@ -16,6 +16,7 @@ from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.llama import ggml
 from gguf2ir.llama.adapters import apply_adapters
 from gguf2ir.llama.compute import NodeRunner, decode, library, open_runner
+from gguf2ir.llama.ggml import name_of, owner_of
 from gguf2ir.llama.session import Session
 
 _VIEWS = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
@@ -128,15 +129,6 @@ def open_network(session: Session, windows: np.ndarray, embeddings: bool) -> Ite
 
 def sources_of(node: int) -> list[int]:
     return [source for source in tensor_at(node).src if source]
-
-
-def owner_of(tensor: int) -> int:
-    """The tensor whose memory this one is a view of, or else itself."""
-    return tensor_at(tensor).view_src or tensor
-
-
-def name_of(tensor: int) -> str:
-    return tensor_at(tensor).name.decode(errors="replace")
 
 
 def memory_of(tensor: int) -> np.ndarray:

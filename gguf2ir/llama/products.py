@@ -29,10 +29,9 @@ def weight_of(node: int) -> str | None:
     """The name of the matrix that a node multiplies with or looks rows up in, if it does either."""
     if ggml.op_name(node) not in ("MUL_MAT", "MUL_MAT_ID", "GET_ROWS"):
         return None
-    matrix = _at(_at(node).src[0])
-    owner = _at(matrix.view_src) if matrix.view_src else matrix
-    name = owner.name.decode(errors="replace")
-    return name if not owner.op and name.endswith((".weight", ".lora_a", ".lora_b")) else None
+    owner = ggml.owner_of(_at(node).src[0])
+    name = ggml.name_of(owner)
+    return name if not _at(owner).op and name.endswith((".weight", ".lora_a", ".lora_b")) else None
 
 
 def view(address: int) -> np.ndarray:
@@ -63,7 +62,7 @@ class Products:
     def compute(self, node: int) -> None:
         matrix, operand, choices = _at(node).src[:3]
         x, result, stack = view(operand), view(node), _at(matrix)
-        read = partial(self._read, weight_of(node) or "", stack)
+        read = partial(self._read, weight_of(node) or "", stack, _at(ggml.owner_of(matrix)))
         match ggml.op_name(node):
             case "GET_ROWS":
                 for place, row in np.ndenumerate(x[0]):
@@ -81,8 +80,8 @@ class Products:
                     chosen, start = x[0, tokens, slots % x.shape[2]], stack.data + expert * stack.nb[2]
                     result[0, tokens, slots] = self._product(chosen, stack, start, read)
 
-    def _read(self, name: str, matrix: ggml.Tensor, start: int, count: int) -> np.ndarray:
-        rows, owner = _rows(matrix, start, count), _at(matrix.view_src) if matrix.view_src else matrix
+    def _read(self, name: str, matrix: ggml.Tensor, owner: ggml.Tensor, start: int, count: int) -> np.ndarray:
+        rows = _rows(matrix, start, count)
         if name in self._substitutes and (matrix.ne[0], matrix.nb[1]) == (owner.ne[0], owner.nb[1]):
             self._substitutes[name].overwrite((start - owner.data) // owner.nb[1], rows)
         elif name.endswith(".lora_b") and name.removesuffix(".lora_b") in self._substitutes:

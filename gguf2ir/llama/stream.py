@@ -3,7 +3,8 @@
 import numpy as np
 
 from gguf2ir.llama.compute import StandIn
-from gguf2ir.llama.network import ELEMENTS, Network, Site, memory_of, name_of, owner_of, sources_of, tensor_at
+from gguf2ir.llama.ggml import name_of, owner_of
+from gguf2ir.llama.network import ELEMENTS, Network, Site, memory_of, sources_of, tensor_at
 
 # Activations with more columns, the inside of a large feed-forward block, are kept as bf16.
 _WIDE = 8192

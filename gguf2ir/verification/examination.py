@@ -55,7 +55,7 @@ class Examination:
         unaltered = self._ask_llama()
         trials = self._run_all()
         first = trials[0]
-        if export.roundings and not self._oracle.twin:
+        if self._oracle.lacks_twin:
             self._reporter.notice(wording.NO_TWIN)
         problems += wording.by_cause({str(trial.setup): trial.problem for trial in trials if trial.problem})
         if first.figures and not first.problem and wording.is_ruined(first.figures):

@@ -48,8 +48,16 @@ class Oracle:
         twin._start({}, tensors)
         return twin
 
+    @property
+    def is_twin(self) -> bool:
+        return bool(self._substitutes)
+
+    @property
+    def lacks_twin(self) -> bool:
+        """Whether there is rounding for a fault to hide in, and no twin to show it."""
+        return bool(self.export.roundings) and not self.twin
+
     def _start(self, roundings: Mapping[str, Rounding], substitutes: Mapping[str, Substitute]) -> None:
-        self.is_twin = bool(substitutes)
         self.peaks: dict[str, float] = {}  # the largest activation at each place, over all passages so far
         self._roundings = dict.fromkeys(self._model.tensors, _EXACT_TENSOR) | dict(roundings)
         self._substitutes = substitutes

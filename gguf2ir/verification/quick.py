@@ -44,7 +44,7 @@ def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter:
         return None
     except worker.RunError as error:
         raise _failure(wording.cannot_run(error)) from error
-    if export.roundings and not oracle.twin:
+    if oracle.lacks_twin:
         reporter.notice(wording.NO_TWIN)
     loss = figures(export.task, comparisons)
     if wording.is_ruined(loss):
@@ -59,39 +59,39 @@ def _measure(oracle: Oracle) -> list[Comparison]:
     """Does no more than the verdict needs: for most exports, one passage and no control."""
     export = oracle.export
     passages = Passages(export, read_text(None, 0), oracle.vocabulary_size)
-    first, *others = passages.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES]
-    outputs = _outputs([first], oracle)
+    candidates = passages.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES]
+    outputs: dict[Passage, np.ndarray] = {}
     bits = min((rounding.bits for rounding in export.roundings.values()), default=32)
-
-    def agreement(reference: Oracle, usual_error: float) -> list[Comparison]:
-        comparisons = [_finite(reference.compare(first, outputs[0]))]
-        if typical_error(comparisons[0].errors, oracle.has_experts) <= usual_error:
-            return comparisons
-        setup = Setup.plain(export)
-        if oracle.has_experts and judge(comparisons, reference, setup).excess > 1:
-            outputs.extend(_outputs(others, reference) if len(outputs) == 1 else ())
-            comparisons += map(_finite, map(reference.compare, others, outputs[1:]))
-        if (verdict := judge(comparisons, reference, setup)).excess > 1:
-            raise _failure(wording.describe_mismatch(verdict, with_same_weights=reference.is_twin))
-        return comparisons
-
-    with_source = agreement(oracle, _USUAL_ERRORS.get(bits, LEAST_LIMIT))
+    with_source = _agreement(candidates, oracle, outputs, _USUAL_ERRORS.get(bits, LEAST_LIMIT))
     if oracle.twin:
-        agreement(oracle.twin, LEAST_LIMIT)
+        _agreement(candidates, oracle.twin, outputs, LEAST_LIMIT)
     return with_source
 
 
-def _outputs(passages: Sequence[Passage], oracle: Oracle) -> list[np.ndarray]:
-    with worker.started(runners.outputs, oracle.export, Setup.plain(oracle.export), passages) as outputs:
-        for passage in passages:  # while the worker compiles
-            oracle.truth(passage)
-        return outputs()
+def _agreement(
+    passages: Sequence[Passage], oracle: Oracle, outputs: dict[Passage, np.ndarray], usual_error: float
+) -> list[Comparison]:
+    comparisons, setup = _compare(passages[:1], oracle, outputs), Setup.plain(oracle.export)
+    if typical_error(comparisons[0].errors, oracle.has_experts) <= usual_error:
+        return comparisons
+    if oracle.has_experts and judge(comparisons, oracle, setup).excess > 1:
+        comparisons += _compare(passages[1:], oracle, outputs)
+    if (verdict := judge(comparisons, oracle, setup)).excess > 1:
+        raise _failure(wording.describe_mismatch(verdict, with_same_weights=oracle.is_twin))
+    return comparisons
 
 
-def _finite(comparison: Comparison) -> Comparison:
-    if not comparison.is_finite:
+def _compare(passages: Sequence[Passage], oracle: Oracle, outputs: dict[Passage, np.ndarray]) -> list[Comparison]:
+    """`outputs` keeps the export's, so that it runs once on a passage, however many oracles judge it."""
+    if new := [passage for passage in passages if passage not in outputs]:
+        with worker.started(runners.outputs, oracle.export, Setup.plain(oracle.export), new) as found:
+            for passage in new:  # while the worker compiles
+                oracle.truth(passage)
+            outputs.update(zip(new, found(), strict=True))
+    comparisons = [oracle.compare(passage, outputs[passage]) for passage in passages]
+    if not all(comparison.is_finite for comparison in comparisons):
         raise _failure(wording.NOT_FINITE)
-    return comparison
+    return comparisons
 
 
 def _failure(cause: str) -> VerificationError:

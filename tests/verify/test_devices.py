@@ -1,6 +1,5 @@
 """The static rules of each device, and runs on a device that is present."""
 
-import json
 import shutil
 
 import numpy as np
@@ -8,6 +7,7 @@ import openvino.opset13 as opset
 import pytest
 
 import gguf2ir
+from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.verification import rules, runners
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.setups import Setup
@@ -16,7 +16,7 @@ from tests.verify.faults import edit_model
 
 
 def broken(folder, device):
-    export = Export.described_by(json.loads((folder / "gguf2ir.json").read_bytes()), folder)
+    export = Export.described_by(read_manifest(folder), folder)
     return {(each.rule, each.is_fatal) for each in rules.check_model(export, device)}
 
 

@@ -1,6 +1,5 @@
 """The check at the end of an export."""
 
-import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +7,7 @@ import psutil
 import pytest
 
 import gguf2ir
+from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.verification import wording, worker
 from tests.support.command import refuse, succeed
 from tests.support.tiny_architectures import WIDTH
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def test_the_loss_is_printed_and_recorded(tiny_gguf, tiny_export, tmp_path):
-    exact = json.loads((tiny_export / "gguf2ir.json").read_bytes())["verification"]
+    exact = read_manifest(tiny_export)["verification"]
     assert (exact["kl_divergence"], exact["top1_agreement"], exact["tokens"]) == (0, 1, 64)
     assert exact["summary"].startswith("none: it picks llama.cpp's next token 100% of the time")
     assert "slight: it picks llama.cpp's next token" in succeed("export", tiny_gguf, tmp_path, "-d", "NPU").stdout

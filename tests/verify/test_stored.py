@@ -1,12 +1,11 @@
 """llama.cpp with the export's own weights gives the export's logits, however those are laid out."""
 
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gguf2ir
+from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.source import open_gguf
 from gguf2ir.verification import runners, wording
@@ -41,7 +40,7 @@ def test_the_twin_has_the_exports_logits(tmp_path, kind, profile):
     source, own_profile = write_tiny_model(tmp_path / "tiny.gguf", kind, "Q4_K_M"), tmp_path / "own.toml"
     own_profile.write_text(ZERO_POINT_A_ROW)
     folder = gguf2ir.export(source, tmp_path / "out", profile=profile or own_profile, verify=False).output
-    export = Export.described_by(json.loads((folder / "gguf2ir.json").read_bytes()), folder)
+    export = Export.described_by(read_manifest(folder), folder)
     passage = Passage((tokens(16),), 16)
     [logits] = runners.outputs(export, Setup.plain(export), [passage])
     with open_gguf(source) as model, LlamaProcess(model.paths) as llama:
