@@ -41,7 +41,7 @@ def paged_feed(model: ov.Model, setup: Setup, length: int) -> Callable[[np.ndarr
             "la.block_indices": [0, 0],
             "la.block_indices_begins": [0, 2],
             "la.past_lens": [past],
-            "la.cache_interval": [0],
+            "la.cache_interval": [length],  # With 0, the state space kernel would write nothing back.
         }
         for name in inputs.keys() & ports.keys():
             request.set_tensor(name, ov.Tensor(np.array(inputs[name], ports[name].element_type.to_dtype())))
