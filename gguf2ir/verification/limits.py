@@ -12,6 +12,7 @@ from gguf2ir.verification.setups import Setup
 
 LEAST_LIMIT = 1e-5  # f32 arithmetic in another order comes to about 1e-11.
 _DEVICE_NOISE = 0.05  # Devices compute in 16 bits by default, and round activations and the cache to 8.
+_F16_CACHE_NOISE = 1e-3  # The NPU pipeline's, which shows once no rounding of weights covers it.
 # The fewer numbers an error is averaged over, the more it varies between two roundings that are equally good.
 _TIMES_THE_CONTROL = {"text-generation": 3, "embedding": 4, "rerank": 30}
 _DEVIATIONS, _LEAST_SHORTFALL = 4, 0.05
@@ -65,9 +66,9 @@ def is_plausible(written: np.ndarray, logits: np.ndarray, limit: float, has_expe
 def limit_for(passage: Passage, oracle: Oracle, setup: Setup, last: int = 0) -> float:
     """On the `last` of the passage's outputs, or on all."""
     limit = allowed_error(oracle.control(passage).errors[-last:], oracle)
-    # The NPU pipeline keeps its cache in f16, which shows once no rounding of weights covers it.
-    is_precise = setup.is_precise and not (oracle.is_twin and setup.backend == "npu")
-    return limit if is_precise else limit + _DEVICE_NOISE
+    if not setup.is_precise:
+        return limit + _DEVICE_NOISE
+    return limit + _F16_CACHE_NOISE if oracle.is_twin and setup.backend == "npu" else limit
 
 
 def _verdict(comparison: Comparison, oracle: Oracle, setup: Setup) -> Verdict:

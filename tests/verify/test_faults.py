@@ -7,7 +7,7 @@ import openvino.opset13 as opset
 import pytest
 
 import gguf2ir
-from gguf2ir.verification import pipelines
+from gguf2ir.verification import pipelines, runners
 from tests.support.gguf_bytes import contents, edited
 from tests.support.tiny_encoders import EMBEDDERS, RERANKERS, write_tiny_encoder
 from tests.support.tiny_models import write_tiny_model
@@ -69,6 +69,14 @@ def test_a_window_that_only_paged_attention_drops(tmp_path):
     faults.edit_model(gguf2ir.export(source, tmp_path / "out", verify=False).output, hide_the_window)
     runs = gguf2ir.verify(source, tmp_path / "out", tokens=128).runs
     assert [(run["backend"], run["passed"]) for run in runs[:2]] == [("sdpa", True), ("pa", False)]
+
+
+def test_a_fault_of_the_npu_pipeline_that_is_smaller_than_the_loss_of_int4(tiny_gguf, tmp_path, monkeypatch):
+    folder, logits = gguf2ir.export(tiny_gguf, tmp_path / "out", device="NPU").output, runners._static_logits
+    monkeypatch.setattr(runners, "_static_logits", lambda *arguments: [1.05 * x for x in logits(*arguments)])
+    result = gguf2ir.verify(tiny_gguf, folder, device="NPU.7", tokens=64)
+    assert [(run["backend"], run["passed"]) for run in result.runs] == [("sdpa", True), ("pa", True), ("npu", False)]
+    assert "with the same weights" in result.problems[0]
 
 
 def test_another_models_weights(tiny_gguf, tmp_path):
