@@ -56,7 +56,7 @@ def _adapted_tensors(session: "Session") -> set[str]:
         node = ggml.Tensor.from_address(address)
         node.flags &= ~ggml.FLAG_COMPUTE
         if node.src[0]:
-            operands.add(ggml.Tensor.from_address(node.src[0]).name.decode(errors="replace"))
+            operands.add(ggml.name_of(node.src[0]))
         return False
 
     params = ll.llama_context_default_params()

@@ -50,13 +50,9 @@ class Observer:
             if self._watched and x.shape[:2] == (1, 1):
                 self.inputs.setdefault(weight, []).append(x[0, 0, -self._watched :].copy())
         if _at(node).type == ll.GGML_TYPE_F32:
-            self._note_peak(f"the product with {weight}" if weight else _name(node), view(node))
+            self._note_peak(f"the product with {weight}" if weight else ggml.name_of(node), view(node))
 
     def _note_peak(self, place: str, values: np.ndarray) -> None:
         peak = max(float(values.max()), -float(values.min()))
         if peak < 1e30:  # Masks hold infinities, or numbers that stand for them.
             self.peaks[place] = max(peak, self.peaks.get(place, 0))
-
-
-def _name(node: int) -> str:
-    return _at(node).name.decode(errors="replace")
