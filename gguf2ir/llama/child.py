@@ -10,6 +10,7 @@ import traceback
 from typing import Any, BinaryIO
 
 from gguf2ir.errors import Gguf2irError, InstallationError
+from gguf2ir.llama.failures import trapped_illegal_instruction
 
 
 def serve() -> None:
@@ -37,7 +38,8 @@ def _open_session(paths: list[str], vocab_only: bool) -> tuple[Any, Gguf2irError
     except Gguf2irError as error:
         return None, error
     except (ImportError, OSError, RuntimeError) as error:
-        return None, InstallationError(f"Cannot start llama.cpp ({error}); reinstall llama-cpp-python.")
+        failure = InstallationError(f"Cannot start llama.cpp ({error}); reinstall llama-cpp-python.")
+        return None, trapped_illegal_instruction(error) or failure
 
 
 def _receive_until_parent_leaves(incoming: BinaryIO, requests: "queue.SimpleQueue[bytes]") -> None:
@@ -55,4 +57,4 @@ def _run(request: bytes, session: Any) -> tuple[Any, Exception | None]:
     except Exception as error:
         if not isinstance(error, Gguf2irError):
             error.add_note(f"In the llama.cpp process:\n{traceback.format_exc()}")
-        return None, error
+        return None, trapped_illegal_instruction(error) or error

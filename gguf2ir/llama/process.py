@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import re
 import subprocess
 import sys
 import threading
@@ -12,7 +11,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
-from gguf2ir.errors import Gguf2irError, SourceError
+from gguf2ir.errors import Gguf2irError
+from gguf2ir.llama.failures import cause_of_death
 
 if TYPE_CHECKING:
     from gguf2ir.llama.session import Session
@@ -83,9 +83,4 @@ class LlamaProcess:
     def _cause_of_death(self) -> Gguf2irError:
         status = self._child.wait()
         self._listener.join()
-        lines = [line.decode(errors="replace").strip() for line in self._last_words if line.strip()]
-        cause = re.sub(r"^\S*[/\\](?=[\w.-]+:\d+:)", "", lines[-1]) if lines else f"exit status {status}"
-        return SourceError(
-            f"llama.cpp stopped on this model ({cause}); its metadata may contradict its tensors, "
-            "so download or convert it again."
-        )
+        return cause_of_death(status, self._last_words)
