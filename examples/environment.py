@@ -1,6 +1,7 @@
 """Set up the checkout's own virtual environment, `.venv`. Only the standard library is needed here."""
 
 import os
+import signal
 import subprocess
 import sys
 import venv
@@ -25,6 +26,14 @@ def python_with(extra: str) -> Path:
 
 
 def run(*command: str | Path) -> None:
-    """Run a command in the checkout. If it fails, it has said why, so leave with its status."""
-    if status := subprocess.run(command, cwd=ROOT, check=False).returncode:
+    """Run a command in the checkout. If it fails, leave with its status: it has said why, unless it crashed."""
+    status = subprocess.run(command, cwd=ROOT, check=False).returncode
+    if status == -signal.SIGILL:
+        sys.exit(
+            "This processor lacks an instruction that was used, so llama-cpp-python was most likely compiled for "
+            f"another. Delete {_FOLDER}, run `pip cache remove llama_cpp_python`, and try again."
+        )
+    if status < 0:
+        sys.exit(f"The command crashed or was stopped ({signal.strsignal(-status)}).")
+    if status:
         sys.exit(status)

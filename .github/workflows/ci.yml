@@ -23,9 +23,6 @@ jobs:
           - { os: windows-latest, python: "3.12" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 90
-    env:
-      # pip's cache keeps the compiled llama.cpp, and the next runner may have another processor.
-      CMAKE_ARGS: -DGGML_NATIVE=OFF
     steps:
       - uses: actions/checkout@v4
         with:
@@ -33,6 +30,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-          cache: pip
       - run: bash .ci/run
         shell: bash

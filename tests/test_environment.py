@@ -1,0 +1,21 @@
+"""The README's two commands say why a step failed, even one that dies without a word."""
+
+import os
+import sys
+
+import pytest
+
+from examples.environment import run
+
+
+def test_a_failed_step_passes_on_its_status():
+    with pytest.raises(SystemExit) as stopped:
+        run(sys.executable, "-c", "raise SystemExit(3)")
+    assert stopped.value.code == 3
+
+
+@pytest.mark.skipif(os.name == "nt", reason="On Windows, ctypes turns a crash into an exception.")
+@pytest.mark.parametrize(("name", "advice"), [("SIGILL", "pip cache remove llama_cpp_python"), ("SIGKILL", "Killed")])
+def test_a_step_that_dies_is_explained(name, advice):
+    with pytest.raises(SystemExit, match=advice):
+        run(sys.executable, "-c", f"import signal; signal.raise_signal(signal.{name})")
