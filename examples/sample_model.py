@@ -19,7 +19,7 @@ import llama_cpp
 import numpy as np
 import safetensors
 from filelock import FileLock
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,7 +37,7 @@ def sample_gguf(file_type: str = "Q8_0") -> Path:
         if not path.exists():
             unfinished = path.with_suffix(".unfinished")
             if file_type == "F16":
-                _convert_checkpoint(_download_checkpoint(), unfinished)
+                _convert_checkpoint(unfinished)
             else:
                 quantize(sample_gguf("F16"), unfinished, file_type)
             unfinished.replace(path)
@@ -63,17 +63,17 @@ def _file_type_number(file_type: str) -> int:
     return getattr(llama_cpp, name)
 
 
-def _download_checkpoint() -> Path:
-    files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-    return Path(snapshot_download(REPOSITORY, allow_patterns=files))
+def _download(name: str) -> bytes:
+    # By name: where a mirror cannot list a repository, snapshot_download fails or returns only what was cached.
+    return Path(hf_hub_download(REPOSITORY, name)).read_bytes()
 
 
-def _convert_checkpoint(checkpoint: Path, target: Path) -> None:
-    config = _read_json(checkpoint / "config.json")
+def _convert_checkpoint(target: Path) -> None:
+    config = json.loads(_download("config.json"))
     writer = gguf.GGUFWriter(target, "llama")
     _add_hyperparameters(writer, config)
-    _add_vocabulary(writer, checkpoint, config)
-    for name, values in _tensors(checkpoint, config):
+    _add_vocabulary(writer, config)
+    for name, values in _tensors(config):
         writer.add_tensor(name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -98,8 +98,8 @@ def _add_hyperparameters(writer: gguf.GGUFWriter, config: dict[str, Any]) -> Non
     writer.add_float32("llama.rope.freq_base", config["rope_theta"])
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Path, config: dict[str, Any]) -> None:
-    tokenizer = _read_json(checkpoint / "tokenizer.json")
+def _add_vocabulary(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    tokenizer = json.loads(_download("tokenizer.json"))
     by_id = {number: text for text, number in tokenizer["model"]["vocab"].items()}
     types = [gguf.TokenType.NORMAL] * len(by_id)
     for added in tokenizer["added_tokens"]:
@@ -115,24 +115,20 @@ def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Path, config: dict[str,
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_pad_token_id(config["pad_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(_read_json(checkpoint / "tokenizer_config.json")["chat_template"])
+    writer.add_chat_template(json.loads(_download("tokenizer_config.json"))["chat_template"])
 
 
-def _tensors(checkpoint: Path, config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
     # transformers rotates row i of a head with row i + head_size / 2; llama.cpp wants each such pair adjacent.
     paired = np.arange(head_size).reshape(2, -1).T.ravel()
-    for name, tensor in sorted(safetensors.deserialize((checkpoint / "model.safetensors").read_bytes())):
+    for name, tensor in sorted(safetensors.deserialize(_download("model.safetensors"))):
         stored = np.frombuffer(tensor["data"], np.uint8)
         values = gguf.dequantize(stored, gguf.GGMLQuantizationType[tensor["dtype"]]).reshape(tensor["shape"])
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = values.reshape(-1, head_size, values.shape[1])[:, paired].reshape(values.shape)
         yield f"{names[name.removesuffix('.weight')]}.weight", values.astype("f2" if values.ndim == 2 else "f4")
-
-
-def _read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
 
 
 def _main(file_type: str = "Q8_0", copy: str | None = None) -> None:

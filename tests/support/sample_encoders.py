@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 from tests.support.gguf_bytes import gguf_bytes
@@ -33,8 +33,8 @@ _ROLES = {
 def write_sample_encoder(path, task):
     """Write the F16 file of the model in `REPOSITORIES`, which is downloaded on first use."""
     files = ["config.json", "model.safetensors", "vocab.txt"]
-    checkpoint = Path(snapshot_download(REPOSITORIES[task], allow_patterns=files))
-    config = json.loads((checkpoint / "config.json").read_bytes())
+    checkpoint = {name: Path(hf_hub_download(REPOSITORIES[task], name)) for name in files}
+    config = json.loads(checkpoint["config.json"].read_bytes())
     settings = {key: config[name] for key, name in _SIZES.items()} | {"attention.causal": False} | _BY_TASK[task]
     metadata = {"general.architecture": "bert"} | {f"bert.{key}": value for key, value in settings.items()}
     metadata |= {f"tokenizer.ggml.{key}": value for key, value in _vocabulary(checkpoint).items()}
@@ -43,7 +43,7 @@ def write_sample_encoder(path, task):
 
 
 def _vocabulary(checkpoint):
-    words = (checkpoint / "vocab.txt").read_text("utf-8").removesuffix("\n").split("\n")
+    words = checkpoint["vocab.txt"].read_text("utf-8").removesuffix("\n").split("\n")
     is_control = np.isin(words, list(_ROLES.values()))
     # WordPiece marks the pieces that continue a word, and llama.cpp those that begin one.
     marked = [word[2:] if word.startswith("##") else f"▁{word}" for word in words]
@@ -60,7 +60,7 @@ def _vocabulary(checkpoint):
 
 def _tensors(checkpoint, config):
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
-    for name, values in load_file(checkpoint / "model.safetensors").items():
+    for name, values in load_file(checkpoint["model.safetensors"]).items():
         module, _, kind = name.removeprefix("bert.").replace("classifier", "classifier.out_proj").rpartition(".")
         if module == "pooler.dense" or kind == "position_ids":
             continue
