@@ -84,7 +84,9 @@ def plan_conversion(model: GgufModel, llama: LlamaProcess, settings: Settings, r
     adapters = (*map(Adapter, model.adapter_paths), *settings.adapters)
     store = WeightStore(model, profile, merge_adapters(model, llama, adapters, reporter))
     reporter.progress("Translating the graph")
-    translation = translate(model, llama, store, context_length=settings.context_length)
+    translation = translate(
+        model, llama, store, context_length=settings.context_length, paged_attention=settings.paged_attention
+    )
     for notice in translation.notices:
         reporter.notice(notice)
     npu = translation.backends.get("npu")

@@ -43,6 +43,7 @@ def export(
     imatrix: PathLike | None = None,
     dataset: PathLike | None = None,
     lora: PathLike | Sequence[PathLike] | None = None,
+    paged_attention: bool = False,
     tokenizer: PathLike | None = None,
     chat_template: PathLike | None = None,
     tokenizer_only: bool = False,
@@ -55,7 +56,7 @@ def export(
 
     The arguments are the options of `gguf2ir export`. A failure raises a subclass of `Gguf2irError`.
     """
-    settings = Settings.checked(device, profile, context_length, quality, imatrix, dataset, lora)
+    settings = Settings.checked(device, profile, context_length, quality, imatrix, dataset, lora, paged_attention)
     if tokenizer_only and (settings.quality != "fast" or settings.adapters):
         raise OptionError("--tokenizer-only writes no weights; leave out --quality, --imatrix, --dataset and --lora.")
     template = existing_file(chat_template, "--chat-template")
@@ -83,11 +84,12 @@ def convert(
     imatrix: PathLike | None = None,
     dataset: PathLike | None = None,
     lora: PathLike | Sequence[PathLike] | None = None,
+    paged_attention: bool = False,
     revision: str | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> "ov.Model":
     """The model that `export` would write, in memory, without a tokenizer. Notices are issued as warnings."""
-    settings = Settings.checked(device, profile, context_length, quality, imatrix, dataset, lora)
+    settings = Settings.checked(device, profile, context_length, quality, imatrix, dataset, lora, paged_attention)
     reporter = Reporter(progress)
     with load_source(source, reporter, revision=revision) as (model, llama):
         conversion = plan_conversion(model, llama, settings, reporter)

@@ -26,6 +26,7 @@ class Settings:
     imatrix: Path | None
     dataset: Path | None
     adapters: "tuple[Adapter, ...]"
+    paged_attention: bool
 
     @classmethod
     def checked(
@@ -37,6 +38,7 @@ class Settings:
         imatrix: PathLike | None = None,
         dataset: PathLike | None = None,
         lora: PathLike | Sequence[PathLike] | None = None,
+        paged_attention: bool = False,
     ) -> Self:
         """Imports OpenVINO only where a file has to be checked, so that llama.cpp can usually start first."""
         if context_length is not None and not (isinstance(context_length, int) and 0 < context_length < 2**31):
@@ -49,6 +51,7 @@ class Settings:
             existing_file(imatrix, "--imatrix"),
             existing_file(dataset, "--dataset"),
             parse_adapters(lora) if lora else (),
+            paged_attention,
         )
 
     def target(self, reporter: Reporter) -> "tuple[str, Profile]":

@@ -34,11 +34,16 @@ def trace(model: GgufModel, llama: LlamaProcess, *, context_length: int | None =
 
 
 def translate(
-    model: GgufModel, llama: LlamaProcess, store: WeightStore, *, context_length: int | None = None
+    model: GgufModel,
+    llama: LlamaProcess,
+    store: WeightStore,
+    *,
+    context_length: int | None = None,
+    paged_attention: bool = False,
 ) -> Translation:
     subject = describe_subject(store, llama, context_length)
     graph = lift(subject)
-    lowered = lower(graph, store)
+    lowered = lower(graph, store, paged_attention)
     pooling = stated_pooling(model) if graph.task == "embedding" else None
     notices = task_notices(model, graph.task) + _context_notices(subject, context_length) + lowered.notices
     return Translation(lowered.model, graph, graph.task, pooling, subject.context_length, lowered.backends, notices)

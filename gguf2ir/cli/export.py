@@ -31,6 +31,11 @@ _NPU_EMBEDDING_TOKENS = 512
 @click.option("--imatrix", metavar="FILE", help="An importance matrix from llama.cpp, to calibrate with.")
 @click.option("--dataset", metavar="FILE", help="Text or JSON Lines to calibrate on. Default: the model's own text.")
 @click.option("--lora", metavar="FILE[:SCALE]", multiple=True, help="Merge this GGUF LoRA adapter. Repeatable.")
+@click.option(
+    "--paged-attention",
+    is_flag=True,
+    help="Keep PagedAttention for a model with recurrent layers, to serve it. Prefix caching must then be off.",
+)
 @click.option("--tokenizer", metavar="DIR|REPO", help="Take this Hugging Face tokenizer, not the file's.")
 @click.option("--chat-template", metavar="FILE", help="Take this Jinja chat template, not the file's.")
 @click.option("--tokenizer-only", is_flag=True, help="Write only the tokenizer files.")

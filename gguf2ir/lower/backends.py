@@ -8,6 +8,13 @@ from gguf2ir.graph.nodes import Graph, Node
 
 Backend = Literal["sdpa", "pa", "npu"]
 _NO_ATTENTION = "the model has no attention layer"
+# When the cache holds a whole prompt, GenAI runs the last token again, on a state that has already taken it in.
+_RECURRENT = {ops.CausalConv, ops.DeltaNet, ops.SelectiveScan}
+_OFF_BY_DEFAULT = "its prefix cache corrupts recurrent layers; to serve without one, export with --paged-attention"
+_WITHOUT_PREFIX_CACHE = (
+    "switch prefix caching off, or a repeated prompt may be answered wrongly: "
+    "give LLMPipeline scheduler_config=SchedulerConfig(), and Model Server --enable_prefix_caching false"
+)
 
 
 @dataclass(frozen=True)
@@ -16,8 +23,11 @@ class Support:
     note: str = ""  # why not, or else a limit
 
 
-def judge_backends(graph: Graph, device: str) -> dict[Backend, Support]:
-    """For an export made for `device`. Only a model that generates text has backends."""
+def judge_backends(graph: Graph, device: str, paged_attention: bool = False) -> dict[Backend, Support]:
+    """For an export made for `device`. Only a model that generates text has backends.
+
+    `paged_attention` keeps that backend even where it is wrong with GenAI's default settings.
+    """
     if graph.task != "text-generation":
         return {}
     nodes = graph.nodes()
@@ -29,6 +39,8 @@ def judge_backends(graph: Graph, device: str) -> dict[Backend, Support]:
         return backends | {"pa": Support(False, _NO_ATTENTION), "npu": Support(False, _NO_ATTENTION)}
     if obstacle := next(filter(None, (_beyond_paged_attention(node, device) for node in nodes)), None):
         backends["pa"] = Support(False, f"it cannot express {obstacle}")
+    elif kinds & _RECURRENT:
+        backends["pa"] = Support(note=_WITHOUT_PREFIX_CACHE) if paged_attention else Support(False, _OFF_BY_DEFAULT)
     if any(isinstance(node.op, ops.KeyValues) and _are_one_tensor(*node.inputs) for node in nodes):
         backends["npu"] = Support(False, "it stores values transposed, and this model's values are its keys")
     elif ops.CausalConv in kinds and device != "NPU":

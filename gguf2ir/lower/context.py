@@ -23,13 +23,13 @@ StateKind = Literal["key", "value", "conv", "ssm"]
 class Context:
     """A per-token node of shape s is a tensor [B, T, *s] here; any other node is a constant of its own shape."""
 
-    def __init__(self, graph: Graph, store: WeightStore) -> None:
+    def __init__(self, graph: Graph, store: WeightStore, paged_attention: bool) -> None:
         self.store = store
         self.names = Names(graph, store.model.tensors)
         self.readers = graph.count_readers()
         self.widest_mask = _widest_mask(graph)
         self.inputs = Inputs(stateful=graph.task == "text-generation")
-        self.backends = judge_backends(graph, store.profile.device)
+        self.backends = judge_backends(graph, store.profile.device, paged_attention)
         self.notices: list[str] = []
         self.values: dict[Node, Value] = {}
         self.sinks: list[ov.Node] = []

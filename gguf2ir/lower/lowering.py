@@ -25,8 +25,8 @@ class Lowered:
     notices: list[str]
 
 
-def lower(graph: Graph, store: WeightStore) -> Lowered:
-    context = Context(graph, store)
+def lower(graph: Graph, store: WeightStore, paged_attention: bool = False) -> Lowered:
+    context = Context(graph, store, paged_attention)
     for node in graph.nodes():
         try:
             value = lower_op(node.op, node, context)

@@ -66,12 +66,14 @@ class Pair:
         return sum(isinstance(node.op, op_type) for node in self.translation.graph.nodes())
 
 
-def make_pair(folder, kind, file_type="F32", *, device="CPU", context_length=None, **model_options):
+def make_pair(
+    folder, kind, file_type="F32", *, device="CPU", context_length=None, paged_attention=False, **model_options
+):
     """Exact weights, in the graph that `device` gets."""
     source = write_tiny_model(folder / "model.gguf", kind, file_type, **model_options)
     with open_gguf(source) as model, LlamaProcess(model.paths) as llama:
         store = WeightStore(model, replace(load_profile("cpu"), device=device))
-        translation = translate(model, llama, store, context_length=context_length)
+        translation = translate(model, llama, store, context_length=context_length, paged_attention=paged_attention)
         store.save(translation.model, folder / "openvino_model.xml", Reporter())
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 0}), encoding="utf-8")
     return Pair(source, folder, translation)

@@ -1,11 +1,14 @@
 """Each of GenAI's backends is right, or fails to load, and the export says which."""
 
+import openvino as ov
+import openvino_genai as genai
 import pytest
 
-from tests.lower.harness import make_pair, tokens
+from tests.lower.harness import EXACT, make_pair, tokens
 from tests.lower.test_architectures import GENERATING
 
 BEYOND_PAGED_ATTENTION = {"gemma2": "capped", "llama4": "chunked", "mamba": "no attention"}
+HYBRIDS = ["lfm2", "qwen35", "granitehybrid", "minimax-01"]
 
 
 @pytest.mark.parametrize("kind", GENERATING)
@@ -15,10 +18,18 @@ def test_the_stateful_backend_forgets_one_request_before_the_next(pair, kind):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in GENERATING if kind not in BEYOND_PAGED_ATTENTION])
-def test_paged_attention_keeps_windows_slopes_sinks_and_states(pair, kind):
-    model = pair(kind)
+def test_paged_attention_keeps_windows_slopes_sinks_and_states(pair, tmp_path, kind):
+    model = make_pair(tmp_path, kind, paged_attention=True) if kind in HYBRIDS else pair(kind)
     assert model.translation.backends["pa"].supported
     assert model.regrets(model.pipeline("pa"), tokens(20), tokens(11)).max() < 0.01
+
+
+@pytest.mark.parametrize("kind", HYBRIDS)
+def test_a_hybrid_answers_a_prompt_that_fills_the_prefix_cache_alike_each_time(pair, kind):
+    pipeline, prompt = genai.LLMPipeline(pair(kind).folder, "CPU", **EXACT), tokens(256)[None]
+    first, second = (pipeline.generate(ov.Tensor(prompt), max_new_tokens=8, ignore_eos=True, logprobs=1) for _ in "12")
+    assert (second.tokens, second.scores) == (first.tokens, pytest.approx(first.scores, abs=1e-4))
+    assert "--paged-attention" in pair(kind).translation.backends["pa"].note
 
 
 @pytest.mark.parametrize(("kind", "reason"), BEYOND_PAGED_ATTENTION.items())

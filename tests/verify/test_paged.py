@@ -14,7 +14,9 @@ from tests.support.tiny_models import write_tiny_model
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "qwen35", "granitehybrid", "minimax-01"])
 def test_paged_logits_are_the_stateful_ones(tmp_path, kind):
-    folder = gguf2ir.export(write_tiny_model(tmp_path / "tiny.gguf", kind), tmp_path / "out", verify=False).output
+    folder = gguf2ir.export(
+        write_tiny_model(tmp_path / "tiny.gguf", kind), tmp_path / "out", paged_attention=True, verify=False
+    ).output
     export, random = Export.described_by(read_manifest(folder), folder), np.random.default_rng(0)
     passages = [Passage((random.integers(0, 256, size),), size) for size in (96, 40)]
     stateful, paged = (np.concatenate(runners.outputs(export, Setup(x), passages)) for x in ("sdpa", "pa"))
