@@ -25,7 +25,7 @@ class Context:
 
     def __init__(self, graph: Graph, store: WeightStore, paged_attention: bool) -> None:
         self.store = store
-        self.names = Names(graph, store.model.tensors)
+        self.names = Names(graph, store.model)
         self.readers = graph.count_readers()
         self.widest_mask = _widest_mask(graph)
         self.inputs = Inputs(stateful=graph.task == "text-generation")

@@ -1,12 +1,11 @@
 """What each weight matrix does, and the Hugging Face name under which LoRA adapters look for its MatMul."""
 
 import re
-from collections.abc import Mapping
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Node
-from gguf2ir.lower.row_order import matrices_in_doubt
-from gguf2ir.source.header import TensorInfo
+from gguf2ir.lower.row_order import matrices_as_in_checkpoint
+from gguf2ir.source import GgufModel
 from gguf2ir.weights import Matrix, Role
 
 _MODULES = {
@@ -35,9 +34,9 @@ _LAYER_TENSOR = re.compile(r"blk\.(\d+)\.(.+?)(\.weight)?")
 
 
 class Names:
-    def __init__(self, graph: Graph, tensors: Mapping[str, TensorInfo]) -> None:
-        self._tensors = tensors
-        self._in_doubt = matrices_in_doubt(graph)
+    def __init__(self, graph: Graph, model: GgufModel) -> None:
+        self._tensors = model.tensors
+        self._adaptable = matrices_as_in_checkpoint(graph, model)
         self.head = _head(graph.output) if graph.task == "text-generation" else None
 
     def matrix(self, rows: ops.Rows, role: Role | None = None) -> Matrix:
@@ -53,9 +52,11 @@ class Names:
     def _module(self, tensor: str) -> str:
         """Where an adapter might fit wrongly, the GGUF's own name: GenAI then warns that it left a tensor unused."""
         match = _LAYER_TENSOR.fullmatch(tensor)
-        if not match or tensor in self._in_doubt:
+        if not match:
             return tensor.removesuffix(".weight")
         layer, kind = match[1], match[2]
+        if tensor not in self._adaptable:
+            return f"model.layers.{layer}.{kind}"
         down = self._tensors.get(f"blk.{layer}.ffn_down.weight")
         if kind == "ffn_up" and down and self._tensors[tensor].shape[0] == 2 * down.shape[-1]:
             return f"model.layers.{layer}.mlp.gate_up_proj"

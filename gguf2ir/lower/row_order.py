@@ -1,33 +1,48 @@
-"""Which query and key matrices may have their rows in another order than the checkpoint that a PEFT adapter fits.
+"""Which of the export's matrices are known to be those of the checkpoint that a PEFT adapter fits, row for row.
 
-A GGUF does not record whether its converter moved them. Converters do so for checkpoints with Llama's attention, to
-turn half-split RoPE into the interleaved kind, and `deinterleave_rope` moves them back. Other checkpoints with
-interleaved RoPE were trained that way, so for them that pass breaks the order.
+The converter may have moved or scaled rows, which `converters.toml` tells, and `deinterleave_rope` may move them again.
 """
 
-from collections import Counter
+import tomllib
+from functools import cache
+from pathlib import Path
+
+import numpy as np
 
 from gguf2ir.graph import ops
-from gguf2ir.graph.nodes import Graph, Node
+from gguf2ir.graph.nodes import Graph
+from gguf2ir.source import GgufModel
+
+_QUERIES_AND_KEYS = (".attn_q.weight", ".attn_k.weight", ".attn_qkv.weight")
+_ROTATED_BASIS = "prism.hadamard.version"
 
 
-def matrices_in_doubt(graph: Graph) -> set[str]:
-    nodes = graph.nodes()
-    matrices = [node.op.matrix for node in nodes if isinstance(node.op, ops.Linear)]
-    if not any(isinstance(node.op, ops.Rope) for node in nodes):  # Converters move the rows even if RoPE is off.
-        return {matrix.tensor for matrix in matrices if matrix.tensor.endswith((".attn_q.weight", ".attn_k.weight"))}
-    readers = graph.count_readers()
-    if all(_is_like_llama(node, readers) for node in nodes if isinstance(node.op, ops.Attention)):
+def matrices_as_in_checkpoint(graph: Graph, model: GgufModel) -> set[str]:
+    treatment = _treatments().get(model.architecture)
+    if treatment is None or _ROTATED_BASIS in model.metadata:
         return set()
-    return {matrix.tensor for matrix in matrices if matrix.order}
+    nodes = graph.nodes()
+    head_sizes = {node.inputs[0].shape[-1] for node in nodes if isinstance(node.op, ops.KeyValues)}
+
+    def fits(matrix: ops.Rows) -> bool:
+        if treatment == "copied" or not matrix.tensor.endswith(_QUERIES_AND_KEYS):
+            return matrix.order is None
+        height = model.tensors[matrix.tensor].shape[0]
+        return treatment == "interleaved" and any(matrix.order == _halves_apart(height, size) for size in head_sizes)
+
+    matrices = [node.op.matrix for node in nodes if isinstance(node.op, ops.Linear)]
+    return {matrix.tensor for matrix in matrices} - {matrix.tensor for matrix in matrices if not fits(matrix)}
 
 
-def _is_like_llama(attention: Node, readers: Counter[Node]) -> bool:
-    """Keys are a projection, at most biased and turned as whole heads, of an input that only Q, K and V read."""
-    assert isinstance(attention.op, ops.Attention)
-    keys = attention.inputs[1].inputs[0]
-    if isinstance(keys.op, ops.Rope) and 2 * len(keys.op.frequencies) == keys.shape[-1]:
-        keys = keys.inputs[0]
-    while isinstance(keys.op, ops.Reshape) or keys.op == ops.Binary("add"):
-        keys = keys.inputs[0]
-    return isinstance(keys.op, ops.Linear) and readers[keys.inputs[0]] == 3 and not attention.op.mask.chunk
+@cache
+def _treatments() -> dict[str, str]:
+    table = tomllib.loads(Path(__file__).with_name("converters.toml").read_text("utf-8"))
+    return {architecture: treatment for treatment, architectures in table.items() for architecture in architectures}
+
+
+@cache
+def _halves_apart(height: int, head_size: int) -> tuple[int, ...]:
+    """The order of rows that undoes the converter's interleaving; none if they are not whole heads."""
+    if height % head_size or head_size % 2:
+        return ()
+    return tuple(np.arange(height).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel().tolist())

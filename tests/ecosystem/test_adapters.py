@@ -12,7 +12,17 @@ from gguf2ir.llama.adapters import load_adapters
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.reference import Request, evaluate
 from tests.support.gguf_bytes import contents, gguf_bytes
-from tests.support.tiny_architectures import ARCHITECTURES, ATTENTION, GATED, HEAD, HIDDEN, Architecture, norms
+from tests.support.tiny_architectures import (
+    ARCHITECTURES,
+    ATTENTION,
+    GATED,
+    HEAD,
+    HIDDEN,
+    MAMBA2,
+    Architecture,
+    norms,
+    state_space,
+)
 from tests.support.tiny_models import write_tiny_model
 
 RANK, SCALE, STEPS = 4, 0.75, 12
@@ -33,6 +43,10 @@ MORE_ARCHITECTURES = {
     "glm4": Architecture(
         [ARCHITECTURES["phi3"].layers[0] | ATTENTION | norms("post_attention_norm", "post_ffw_norm")] * 2,
         {"rope.dimension_count": HEAD // 2},
+    ),
+    "ernie4_5": ARCHITECTURES["llama"],
+    "falcon-h1": Architecture(
+        [norms("attn_norm") | MAMBA2 | ATTENTION | GATED] * 2, state_space(inner=512, state=32, rank=8, groups=2)
     ),
 }
 WITHOUT_QKV = {f"blk.{layer}.attn_qkv.weight": None for layer in range(2)}
@@ -124,11 +138,22 @@ def test_the_npu_pipeline_takes_an_adapter(tmp_path):
     [
         ("command-r", {"tied": True}),
         ("glm4", {"tensors": WITHOUT_QKV}),
+        ("glm4", {"tensors": WITHOUT_QKV, "settings": {"rope.dimension_sections": [4, 6, 6, 0]}}),  # with vision
+        ("ernie4_5", {}),
         ("granite", {"settings": {"rope.scaling.finetuned": False}}),  # This is how Granite switches RoPE off.
     ],
 )
 def test_genai_warns_of_queries_and_keys_whose_row_order_is_in_doubt(kind, options, tmp_path, capfd):
     model = write_tiny_model(tmp_path / "model.gguf", kind, **options)
+    assert unused_modules(model, capfd) == {"q_proj", "k_proj"}
+
+
+def test_genai_warns_of_all_modules_where_the_converter_may_have_scaled_them(tmp_path, capfd):
+    norm_weights = {f"blk.{layer}.ffn_norm": np.ones(HIDDEN, "f4") for layer in range(2)}
+    model = write_tiny_model(tmp_path / "model.gguf", "falcon-h1", tensors=norm_weights)
+    assert unused_modules(model, capfd) == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+
+
+def unused_modules(model, capfd):
     adapted_pipeline(model, write_adapters(model, moves_rows=False)[0])
-    unused = {line.rpartition(".")[2] for line in capfd.readouterr().err.splitlines() if "Unused LoRA tensor" in line}
-    assert unused == {"q_proj", "k_proj"}
+    return {line.rpartition(".")[2] for line in capfd.readouterr().err.splitlines() if "Unused LoRA tensor" in line}

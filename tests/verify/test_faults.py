@@ -1,5 +1,6 @@
 """`verify` on exports with planted faults, and on their right twins."""
 
+import re
 import shutil
 
 import openvino as ov
@@ -130,4 +131,4 @@ def test_embedders_and_rerankers(tmp_path, monkeypatch, encoder, fault):
     assert right.passed
     assert "Error by text" in (tmp_path / "report.html").read_text("utf-8")
     faults.plant(monkeypatch, fault)
-    assert "self_attn.o_proj" in verified(source, layers=True).first_divergence
+    assert re.search(r"before \S+(o_proj|attn_output)", verified(source, layers=True).first_divergence)
