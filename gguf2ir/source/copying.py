@@ -27,11 +27,10 @@ def copy_model(
         with target.open("wb") as file:
             file.write(header)
             for tensor in tensors:
-                data = model.tensor_bytes(tensor.name)
-                for start in range(0, len(data), _STEP):
-                    file.write(data[start : start + _STEP].data)
+                for start in range(0, tensor.nbytes, _STEP):
+                    file.write(model.tensor_bytes(tensor.name, start, start + _STEP).data)
                     reporter.progress("Copying the model for llama.cpp", file.tell(), size)
-                file.write(_padding(len(data)))
+                file.write(_padding(tensor.nbytes))
     copy = open_gguf(target)
     copy.origin, copy.adapter_paths = model.origin, model.adapter_paths
     copy.generation_overrides = model.generation_overrides

@@ -1,7 +1,6 @@
 """Parse a GGUF header in bounded time and memory, whatever the file claims."""
 
 import math
-import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -102,13 +101,13 @@ class UnfinishedHeaderError(SourceError):
     """The bytes end before the header does."""
 
 
-def parse_header(data: bytes | mmap.mmap, path: Path, file_size: int | None = None) -> Header:
+def parse_header(data: bytes, path: Path, file_size: int | None = None) -> Header:
     """Read the header of the file at `path`. `data` is all of it, or its start if `file_size` is given."""
     return _Parser(data, path, len(data) if file_size is None else file_size).header()
 
 
 class _Parser:
-    def __init__(self, data: bytes | mmap.mmap, path: Path, file_size: int) -> None:
+    def __init__(self, data: bytes, path: Path, file_size: int) -> None:
         self._data, self._path, self._file_size = data, path, file_size
         self._position = 0
         self._end = min(len(data), MAX_HEADER_BYTES)

@@ -1,22 +1,27 @@
 """An open GGUF file, or the parts of a split one."""
 
-import mmap
+import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from gguf2ir.errors import SourceError
-from gguf2ir.source.header import Header, TensorInfo, parse_header
+from gguf2ir.source.file import SourceFile
+from gguf2ir.source.header import MAX_HEADER_BYTES, Header, TensorInfo, UnfinishedHeaderError, parse_header
 from gguf2ir.source.parts import model_stem, part_names
 
 MAX_NAME_LENGTH = 200
+_FIRST_READ = 2**18
+_LONGEST_GAP = 2**15  # bytes between two rows that are quicker to read than to skip
 
 
 class GgufModel:
-    """Metadata and tensors. The files are mapped, so that reading them costs no memory of the process's own."""
+    """Metadata and tensors. Reading a file that has changed raises `SourceError`, as does leaving a `with` block."""
 
     def __init__(self, parts: list["_Part"]) -> None:
         self.paths: tuple[Path, ...] = tuple(part.path for part in parts)
@@ -28,7 +33,7 @@ class GgufModel:
         self.origin: str = str(self.paths[0])  # where the model came from, in a form that `resolve` takes
         self.generation_overrides: dict[str, Any] = {}  # settings kept beside the file, as generation_config keys
         self.adapter_paths: tuple[Path, ...] = ()  # LoRA adapters that are kept beside it, and belong to it
-        self._maps = {part.path: part.data for part in parts}
+        self._files = {part.path: part.file for part in parts}
 
     @property
     def architecture(self) -> str:
@@ -48,20 +53,40 @@ class GgufModel:
         value = self.metadata.get(key)
         return value if type(value) is int else None
 
-    def tensor_bytes(self, name: str) -> np.ndarray:
-        """The tensor as it is stored: a flat, read-only array of uint8."""
+    def tensor_bytes(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The tensor as it is stored, or a slice of that: a flat, read-only array of uint8."""
         tensor = self.tensors[name]
-        return np.frombuffer(self._maps[tensor.path], np.uint8, tensor.nbytes, tensor.offset)
+        span = range(tensor.nbytes)[start:stop]
+        return self._files[tensor.path].read(tensor.offset + span.start, len(span))
+
+    def tensor_rows(self, name: str, indices: np.ndarray) -> np.ndarray:
+        """[indices, bytes of a row]. The indices count through all matrices of a stack."""
+        tensor = self.tensors[name]
+        width = tensor.nbytes // math.prod(tensor.shape[:-1])
+        if len(indices) and (np.diff(indices) == 1).all():
+            return self.tensor_bytes(name, int(indices[0]) * width, (int(indices[-1]) + 1) * width).reshape(-1, width)
+        rows, order = np.empty((len(indices), width), np.uint8), np.argsort(indices)
+        ascending = indices[order].astype(np.int64)
+        starts = np.flatnonzero(np.diff(ascending, prepend=-np.inf) * width > _LONGEST_GAP + width)
+        for start, stop in pairwise([*starts.tolist(), len(indices)]):
+            first, last = int(ascending[start]), int(ascending[stop - 1])
+            run = self.tensor_bytes(name, first * width, (last + 1) * width).reshape(-1, width)
+            rows[order[start:stop]] = run[ascending[start:stop] - first]
+        return rows
 
     def close(self) -> None:
-        """Let go of the files. Each is unmapped as soon as no array from `tensor_bytes` refers to it."""
-        self._maps.clear()
+        for file in self._files.values():
+            file.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        """A change comes before any other failure, which it may well have caused: llama.cpp maps the files."""
         self.close()
+        if kind is None or issubclass(kind, Exception):
+            for file in self._files.values():
+                file.require_unchanged()
 
 
 def open_gguf(path: str | os.PathLike[str]) -> GgufModel:
@@ -83,8 +108,12 @@ def open_gguf(path: str | os.PathLike[str]) -> GgufModel:
 class _Part:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.data = _map_file(path)
-        self.header = parse_header(self.data, path)
+        self.file = SourceFile(path)
+        try:
+            self.header = _read_header(self.file)
+        except BaseException:
+            self.file.close()  # The traceback would keep it open, and on Windows that locks it.
+            raise
         self.index = self._split_number("split.no")
         self.count = max(self._split_number("split.count"), 1)  # a merged file may keep a count of 0
 
@@ -95,15 +124,14 @@ class _Part:
         return value
 
 
-def _map_file(path: Path) -> mmap.mmap | bytes:
-    try:
-        if path.exists() and not path.is_file():
-            raise SourceError(f"{path} is not an ordinary file; give the path of a .gguf file.")
-        with path.open("rb") as file:
-            # An empty file cannot be mapped.
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
-    except OSError as error:
-        raise SourceError(f"Cannot read {path}: {error.strerror}; check the path and its permissions.") from error
+def _read_header(file: SourceFile) -> Header:
+    """Nothing tells how long a header is, so ever more of the file is tried."""
+    size = _FIRST_READ
+    while size < min(file.size, MAX_HEADER_BYTES):
+        with suppress(UnfinishedHeaderError):
+            return parse_header(file.read(0, size).tobytes(), file.path, file.size)
+        size *= 8
+    return parse_header(file.read(0, min(file.size, MAX_HEADER_BYTES)).tobytes(), file.path, file.size)
 
 
 def _find_parts(given: _Part) -> list[Path]:

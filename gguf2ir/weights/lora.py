@@ -87,7 +87,7 @@ class _LowRank:
         return open_gguf(self._path)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Calibration takes deltas to another process, which maps the file anew."""
+        """Calibration takes deltas to another process, which opens the file anew."""
         return {key: value for key, value in vars(self).items() if key != "_file"}
 
     def rows(self, indices: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Read any range of a matrix's rows from the mapped file."""
+"""Read any range of a matrix's rows from the file."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -45,9 +45,8 @@ class Rows:
         self.from_f32 = self.info.type_name == "F32"
         *outer, height, self.columns = (1, 1, *self.info.shape)
         self.matrices = math.prod(outer)
-        self._stored_count = self.matrices * height
         if not stacked:
-            self.matrices, height = 1, self._stored_count
+            self.matrices, height = 1, self.matrices * height
         self.height = height if order is None else len(order)
         self.count = self.matrices * self.height
         self._stored_height = height
@@ -58,12 +57,10 @@ class Rows:
         """The rows as they are stored, without any delta: contiguous bytes, [blocks, bytes of a block]."""
         traits = ggml.type_traits(self.info.type_id)
         assert traits is not None
-        stored = self._model.tensor_bytes(self.info.name).reshape(self._stored_count, -1)
-        chosen = stored[start:stop] if self._order is None else stored[self.indices(start, stop)]
-        return chosen.reshape(-1, traits.block_bytes)
+        return self._model.tensor_rows(self.info.name, self.indices(start, stop)).reshape(-1, traits.block_bytes)
 
     def values(self, start: int, stop: int) -> np.ndarray:
-        """The rows as f32, which may be a read-only view of the file. They are all finite."""
+        """The rows as f32, which may be read-only. They are all finite."""
         values = self.dequantize(self.blocks(start, stop)).reshape(-1, self.columns)
         for delta in self.deltas:
             values = values + delta.rows(self.indices(start, stop))
