@@ -6,7 +6,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
 
-from gguf2ir.lower.tensors import Value, floats, ints, output_of, unsqueeze
+from gguf2ir.lower.tensors import FLOAT_MAX, Value, floats, ints, output_of, unsqueeze
 
 Step = Callable[..., tuple[Value, Value]]
 
@@ -20,6 +20,8 @@ def scan(
     The plugins fuse only a loop that writes its outputs into a buffer, shaped as `buffer_like`, and that has this
     order of inputs and results. Unfused, such a loop copies the whole buffer at each step.
     """
+    if buffer_like is None:
+        state = _copied(state)
     token = ov.op.Parameter(ov.Type.i32, ov.PartialShape([]))
     slices = [_parameter(sequence, single_axis=axis) for sequence in sequences]
     state_before = _parameter(state)
@@ -44,6 +46,14 @@ def scan(
     else:
         outputs = loop.get_iter_value(output_of(output), -1)
     return loop.get_iter_value(output_of(state_after), -1), outputs
+
+
+def _copied(state: Value) -> Value:
+    """The same values in a buffer of their own, by an op that no plugin removes.
+
+    While shapes repeat, a Loop on the GPU keeps reading its first state from one address, and a reset moves a variable.
+    """
+    return opset.clamp(state, -FLOAT_MAX, FLOAT_MAX)
 
 
 def _parameter(value: Value, single_axis: int | None = None) -> ov.op.Parameter:

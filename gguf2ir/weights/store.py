@@ -35,6 +35,10 @@ class WeightStore:
 
     def linear(self, x: ov.Output, matrix: Matrix, name: str) -> ov.Output:
         """f32 [..., in] to [..., out]. `name` is the MatMul's; for the head, that MatMul is the result."""
+        if len(x.get_partial_shape()) > 3:  # The GPU plugin miscomputes a single token's products of a higher rank.
+            *outer, columns = (size.get_length() for size in x.get_partial_shape()[2:])
+            rows = self.linear(_reshaped(x, -1, columns), matrix, name)
+            return _reshaped(rows, -1, *outer, rows.get_partial_shape()[-1].get_length())
         stored = self._store((matrix,), Use.table if matrix.role is Role.head else Use.product)
         product = ops.matmul(x, stored.weights, False, True)
         product.set_friendly_name(name)
@@ -135,3 +139,8 @@ class WeightStore:
             groups = ops.reshape(x, np.array([*kept, columns // group, group], np.int64), special_zero=True)
             self._group_sums[x, group] = ops.reduce_sum(groups, np.array([-1], np.int64), keep_dims=False)
         return self._group_sums[x, group]
+
+
+def _reshaped(x: ov.Output, *sizes: int) -> ov.Output:
+    """The batch axis stays."""
+    return ops.reshape(x, np.array([0, *sizes], np.int64), special_zero=True).output(0)

@@ -1,7 +1,9 @@
 """Elementwise ops, activations, norms and reductions."""
 
+import math
 from collections.abc import Callable
 
+import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
 from openvino.utils.node_factory import NodeFactory
@@ -9,7 +11,7 @@ from openvino.utils.node_factory import NodeFactory
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, axis_of, lower_op
-from gguf2ir.lower.tensors import FLOAT_MAX, Value, floats, ints, output_of, rank_of
+from gguf2ir.lower.tensors import FLOAT_MAX, Value, floats, ints, output_of, rank_of, repeat_to, reshape
 
 _OPSET = NodeFactory("opset13")
 
@@ -60,7 +62,24 @@ def _unary(op: ops.Unary, node: Node, context: Context) -> Value:
 
 @lower_op.register
 def _binary(op: ops.Binary, node: Node, context: Context) -> Value:
+    if op.function == "mul":
+        for norm, weight in (node.inputs, node.inputs[::-1]):
+            if _is_rms_norm(norm) and not weight.per_token and math.prod(weight.shape[:-1]) > 1:
+                return _weighted_flat(norm, weight, node, context)
     return _BINARY[op.function](*(context.aligned(source, node) for source in node.inputs))
+
+
+def _is_rms_norm(node: Node) -> bool:
+    return node.per_token and isinstance(node.op, ops.Normalize) and node.op.kind == "rms"
+
+
+def _weighted_flat(norm: Node, weight: Node, product: Node, context: Context) -> Value:
+    """The GPU plugin fuses any constant into an RMS norm, and then reads it as one row. A Reshape keeps them apart."""
+    x = context.aligned(norm, product)
+    if norm.size < product.size:
+        x = repeat_to(x, ints((1, 1, *product.shape)))
+    factors = np.broadcast_to(context.values[weight].data, product.shape).reshape(1, 1, -1)
+    return reshape(opset.multiply(reshape(x, (0, 0, product.size)), floats(factors)), (0, 0, *product.shape))
 
 
 @lower_op.register
