@@ -1,0 +1,114 @@
+"""A model exported for the GPU, beside llama.cpp's logits. Only f16 arithmetic should set the two apart."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import gguf
+import numpy as np
+import openvino as ov
+
+from gguf2ir.conversion import plan_conversion
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Graph
+from gguf2ir.llama.reference import Request, evaluate
+from gguf2ir.loading import load_source
+from gguf2ir.progress import Reporter
+from gguf2ir.settings import Settings
+from gguf2ir.weights import Layout, quantize
+from tests.devices.gpu_runs import Answers
+
+# Squared error over squared logits, for each token.
+MAX_ERROR = 1e-3
+_LEAST_LENGTH, _LONGEST_WINDOW = 20, 64
+# Of the spread of a token's scores. f16 moves them by a few thousandths of it.
+_CLEAR_LEAD = 0.02
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: Path
+    rows: np.ndarray
+    expected: np.ndarray
+    graph: Graph
+    pages: bool  # whether the export runs with PagedAttention
+
+    @classmethod
+    def prepare(cls, source: Path, *, avoid_ties: bool = True, paged_attention: bool = False) -> Self:
+        """Changes `source`, an F32 file, and writes the IR beside it."""
+        _round_as_the_profile_does(source)
+        reporter, model = Reporter(), source.with_name("openvino_model.xml")
+        settings = Settings.checked("GPU", None, None, paged_attention=paged_attention)
+        with load_source(source, reporter) as (loaded, llama):
+            conversion = plan_conversion(loaded, llama, settings, reporter)
+            conversion.store.save(conversion.translation.model, model, reporter)
+            graph = conversion.translation.graph
+            rows = np.random.default_rng(0).integers(0, 256, (2, _length_for(graph)))
+            if avoid_ties:
+                _replace_near_ties(rows, model)
+            request = Request("text-generation", None, list(rows), rows.shape[1], least_context=256, roundings={})
+            expected = llama.call(evaluate, request).outputs.reshape(*rows.shape, -1)
+        return cls(model, rows, expected, graph, conversion.translation.backends["pa"].supported)
+
+    def errors(self, answers: Answers) -> dict[str, float]:
+        """The worst token of each request."""
+        scored, worst = np.isfinite(self.expected).all(axis=(0, 1)), {}
+        for request, (row, logits) in answers.logits.items():
+            expected, actual = self.expected[row, : len(logits)][:, scored], logits[:, scored]
+            errors = ((expected - actual) ** 2).sum(axis=1) / (expected**2).sum(axis=1)
+            worst[request] = float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+        return worst
+
+    def unfused(self, answers: Answers) -> list[str]:
+        """Which of attention and recurrence the plugin runs as plain ops."""
+        made = {kind.lower(): count for kind, count in answers.layers.items()}
+        attentions = sum(isinstance(node.op, ops.Attention) for node in self.graph.nodes())
+        fused = sum(count for kind, count in made.items() if "attention" in kind)
+        return ["attention"] * (fused < attentions) + ["loop"] * ("loop" in made or "tensoriterator" in made)
+
+
+def _length_for(graph: Graph) -> int:
+    """Few tokens, as the stand-in is slow, but past the edge of a short window."""
+    windows = (node.op.mask.window or 0 for node in graph.nodes() if isinstance(node.op, ops.Attention))
+    return max([_LEAST_LENGTH, *(window + 8 for window in windows if window <= _LONGEST_WINDOW)])
+
+
+def _round_as_the_profile_does(source: Path) -> None:
+    """Then the export has the same weights as the source."""
+    for tensor in gguf.GGUFReader(source, "r+").tensors:
+        values = tensor.data
+        if values.ndim > 1 and values.dtype == np.float32 and values.shape[-1] % 16 == 0:
+            layout = Layout("i8", 16 if values.shape[-1] % 32 else 32)
+            values[...] = quantize(values.reshape(-1, values.shape[-1]), layout).values().reshape(values.shape)
+
+
+def _replace_near_ties(rows: np.ndarray, path: Path) -> None:
+    """Draw anew each token for which a ranking, as of experts, is so close that f16 may rightly turn it."""
+    core = ov.Core()
+    model = core.read_model(path)
+    rankings = [node for node in model.get_ordered_ops() if node.get_type_name() == "TopK"]
+    if not rankings:
+        return
+    outputs = [model.add_outputs(node.input_value(0))[0] for node in rankings]
+    places = [model.get_result_index(output) for output in outputs]
+    counts = [node.get_output_partial_shape(0)[-1].get_length() for node in rankings]
+    exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    request, random = core.compile_model(model, "CPU", exact).create_infer_request(), np.random.default_rng(1)
+    positions, beams = np.indices(rows.shape)[1], np.arange(len(rows), dtype=np.int32)
+    for _ in range(1000):
+        request.reset_state()
+        results = request.infer([rows, np.ones_like(rows), positions, beams])
+        tied = np.any([_is_close(results[place], count) for place, count in zip(places, counts, strict=True)], axis=0)
+        if not tied.any():
+            return
+        rows[tied] = random.integers(0, 256, tied.sum())
+    raise RuntimeError("Every choice of tokens leaves a near tie")
+
+
+def _is_close(scores: np.ndarray, count: int) -> np.ndarray:
+    """[B, T, ..., n] -> [B, T]: whether the last that is chosen barely beats the first that is not."""
+    if count == scores.shape[-1]:
+        return np.zeros(scores.shape[:2], bool)
+    ranked = -np.sort(-np.where(scores > -1e30, scores, np.nan), axis=-1)
+    lead = ranked[..., count - 1] - ranked[..., count]
+    return (lead < _CLEAR_LEAD * np.nanstd(ranked, axis=-1)).reshape(*scores.shape[:2], -1).any(axis=-1)
