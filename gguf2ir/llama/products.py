@@ -1,7 +1,7 @@
 """Takes the products with weights out of llama.cpp's hands, and computes them in f32. Runs in the child process.
 
 ggml rounds the activations of such a product to the weights' own precision, often 8 bits, and that noise would hide a
-small fault. All other nodes, and the graph itself, remain llama.cpp's.
+small fault. The graph itself remains llama.cpp's.
 """
 
 import ctypes
@@ -16,7 +16,8 @@ from threadpoolctl import threadpool_limits
 
 from gguf2ir.cores import usable_cores
 from gguf2ir.llama import ggml
-from gguf2ir.llama.reference import Rounding, Substitute
+from gguf2ir.llama.reference import Substitute
+from gguf2ir.llama.rounding import Arithmetic, Rounding
 
 _WEIGHTS_AT_A_TIME = 1 << 18  # as many as stay in a core's cache
 _LEAST_ROWS = 128  # Fewer would make BLAS spend its time on arranging the activations.
@@ -47,9 +48,13 @@ class Products:
     """A weight is first replaced by its substitute, if it has one, and then rounded, if `roundings` names it."""
 
     def __init__(
-        self, roundings: Mapping[str, Rounding], substitutes: Mapping[str, Substitute], pool: ThreadPoolExecutor
+        self,
+        roundings: Mapping[str, Rounding],
+        substitutes: Mapping[str, Substitute],
+        arithmetic: Arithmetic,
+        pool: ThreadPoolExecutor,
     ) -> None:
-        self._roundings, self._substitutes, self._pool = roundings, substitutes, pool
+        self._roundings, self._substitutes, self._arithmetic, self._pool = roundings, substitutes, arithmetic, pool
 
     def takes(self, node: int) -> bool:
         if not (name := weight_of(node)) or 0 in _at(node).ne:
@@ -62,7 +67,10 @@ class Products:
     def compute(self, node: int) -> None:
         matrix, operand, choices = _at(node).src[:3]
         x, result, stack = view(operand), view(node), _at(matrix)
-        read = partial(self._read, weight_of(node) or "", stack, _at(ggml.owner_of(matrix)))
+        name, rounding = weight_of(node) or "", self._arithmetic.inputs
+        read = partial(self._read, name, stack, _at(ggml.owner_of(matrix)))
+        if rounding and name in self._arithmetic.integer_weights and x.dtype == np.float32:
+            x = rounding.apply(x.copy().reshape(-1, x.shape[-1])).reshape(x.shape)
         match ggml.op_name(node):
             case "GET_ROWS":
                 for place, row in np.ndenumerate(x[0]):
@@ -86,7 +94,7 @@ class Products:
             self._substitutes[name].overwrite((start - owner.data) // owner.nb[1], rows)
         elif name.endswith(".lora_b") and name.removesuffix(".lora_b") in self._substitutes:
             rows.fill(0)
-        return _rounded(rows, self._roundings[name]) if name in self._roundings else rows
+        return self._roundings[name].apply(rows) if name in self._roundings else rows
 
     def _product(self, x: np.ndarray, matrix: ggml.Tensor, start: int, read: Read) -> np.ndarray:
         columns, height = matrix.ne[:2]
@@ -102,10 +110,12 @@ class Products:
 
 
 @contextmanager
-def open_products(roundings: Mapping[str, Rounding], substitutes: Mapping[str, Substitute]) -> Iterator[Products]:
+def open_products(
+    roundings: Mapping[str, Rounding], substitutes: Mapping[str, Substitute], arithmetic: Arithmetic
+) -> Iterator[Products]:
     """Unpacking takes as long as multiplying, so each thread does both, and BLAS starts none of its own."""
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(usable_cores()) as pool:
-        yield Products(roundings, substitutes, pool)
+        yield Products(roundings, substitutes, arithmetic, pool)
 
 
 def _rows(matrix: ggml.Tensor, start: int, count: int) -> np.ndarray:
@@ -118,15 +128,4 @@ def _rows(matrix: ggml.Tensor, start: int, count: int) -> np.ndarray:
             ctypes.memmove(run.ctypes.data, start + number * matrix.nb[1], run.nbytes)
         else:
             _ToFloat(traits.to_float)(start + number * matrix.nb[1], run.ctypes.data, run.size)
-    return rows
-
-
-def _rounded(rows: np.ndarray, rounding: Rounding) -> np.ndarray:
-    """To the nearest of the symmetric codes. No quantizer worth using does worse."""
-    fits = rounding.group and not rows.shape[1] % rounding.group
-    groups = rows.reshape(-1, rounding.group) if fits else rows
-    steps = np.abs(groups).max(1, keepdims=True) / np.float32(2 ** (rounding.bits - 1) - 0.5)
-    steps[steps == 0] = 1
-    np.rint(np.divide(groups, steps, out=groups), out=groups)
-    groups *= steps
     return rows

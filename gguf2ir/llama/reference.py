@@ -7,17 +7,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from gguf2ir.llama.adapters import apply_adapters
+from gguf2ir.llama.rounding import EXACT, Arithmetic, Rounding
 
 if TYPE_CHECKING:
     from gguf2ir.llama.session import Session
 
 _TOKENS_AT_A_TIME = 256
-
-
-@dataclass(frozen=True)
-class Rounding:
-    bits: int
-    group: int  # how many weights share a scale; 0 for a whole row
 
 
 class Substitute(Protocol):
@@ -29,7 +24,7 @@ class Substitute(Protocol):
 
 @dataclass(frozen=True)
 class Request:
-    """With `roundings`, even none, all arithmetic is in f32. Without, llama.cpp runs as it does for its users."""
+    """With `roundings`, even none, the `arithmetic` holds. Without, llama.cpp runs as it does for its users."""
 
     task: str
     pooling: str | None
@@ -39,6 +34,7 @@ class Request:
     roundings: Mapping[str, Rounding] | None
     watched: int = 0  # for how many of the last tokens to keep each matrix's input
     substitutes: Mapping[str, Substitute] = field(default_factory=dict)
+    arithmetic: Arithmetic = EXACT
 
 
 @dataclass
@@ -60,8 +56,8 @@ def evaluate(session: "Session", request: Request) -> Evaluation:
     params.type_k = params.type_v = ll.GGML_TYPE_F32
     params.flash_attn_type = ll.LLAMA_FLASH_ATTN_TYPE_DISABLED
     params.n_threads = params.n_threads_batch = 1  # Idle ones would spin while others do the products.
-    with open_products(request.roundings, request.substitutes) as products:
-        observer = Observer(products, request.watched)
+    with open_products(request.roundings, request.substitutes, request.arithmetic) as products:
+        observer = Observer(products, request.watched, request.arithmetic)
         params.cb_eval = observer.callback
         outputs = _outputs(session, request, params, observer.inputs.clear)
     if observer.failure:

@@ -58,6 +58,8 @@ class Examination:
         if self._oracle.lacks_twin:
             self._reporter.notice(wording.NO_TWIN)
         problems += wording.by_cause({str(trial.setup): trial.problem for trial in trials if trial.problem})
+        if strange := self._oracle.strange_tensors():
+            problems.append(f"The export fails, as {wording.describe_strange(strange)}.")
         if first.figures and not first.problem and wording.is_ruined(first.figures):
             problems.append(wording.RUINED)
 

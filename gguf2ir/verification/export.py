@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from gguf2ir.folder.manifest import MODEL_NAME
-from gguf2ir.llama.reference import Rounding
-
-_F16_BITS = 11  # that are significant
+from gguf2ir.llama.rounding import F16_BITS, Rounding
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,7 @@ class Export:
     backends: tuple[str, ...]  # those that are said to run it
     tensors: list[dict[str, Any]]
     roundings: dict[str, Rounding]  # of the tensors that do not hold the source's values
+    has_adapters: bool
 
     @classmethod
     def described_by(cls, manifest: Mapping[str, Any], folder: Path) -> Self:
@@ -37,7 +36,17 @@ class Export:
             tuple(name for name, backend in manifest["backends"].items() if backend["supported"]),
             manifest["tensors"],
             {origin["tensor"]: _rounding(each["layout"]) for each in rounded for origin in each["made_of"]},
+            bool(manifest["adapters"]),
         )
+
+    @property
+    def layouts(self) -> dict[str, Rounding]:
+        """By the source's tensor, whether or not it has lost anything."""
+        return {origin["tensor"]: _rounding(each["layout"]) for each in self.tensors for origin in each["made_of"]}
+
+    @property
+    def integer_weights(self) -> frozenset[str]:
+        return frozenset(tensor for tensor, layout in self.layouts.items() if layout.bits < F16_BITS)
 
     @property
     def model_path(self) -> Path:
@@ -54,4 +63,4 @@ class Export:
 
 def _rounding(layout: str) -> Rounding:
     bits, group = re.match(r"[iu](\d+)", layout), re.search(r"groups of (\d+)", layout)
-    return Rounding(int(bits[1]) if bits else _F16_BITS, int(group[1]) if group else 0)
+    return Rounding(int(bits[1]) if bits else F16_BITS, int(group[1]) if group else 0)

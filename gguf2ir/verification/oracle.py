@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,15 +13,16 @@ from gguf2ir.folder.config import model_sizes
 from gguf2ir.lift.rules.rope import LONG_FACTORS, ORIGINAL_CONTEXT
 from gguf2ir.llama import reference, tracing
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.llama.reference import Evaluation, Rounding, Substitute
+from gguf2ir.llama.reference import Evaluation, Substitute
+from gguf2ir.llama.rounding import EXACT, Arithmetic, Rounding
 from gguf2ir.source import GgufModel
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.measures import Comparison, compare
 from gguf2ir.verification.passages import Passage
-from gguf2ir.verification.stored import stored_tensors
+from gguf2ir.verification.stored import stored_tensors, strange_tensors
 
-# Well above what an exact tensor loses to f16 scales, or ggml to its f16 table of GELU; far below any int8 layout.
-_EXACT_TENSOR = Rounding(bits=10, group=32)
+# A few times what an exact tensor loses to f16 scales, and far below any int8 layout.
+_EXACT_TENSOR = Rounding(bits=11, group=32)
 
 Inputs = dict[str, list[np.ndarray]]
 
@@ -48,6 +50,10 @@ class Oracle:
         twin._start({}, tensors)
         return twin
 
+    def strange_tensors(self) -> list[str]:
+        """Those whose rows the export does not hold. Outputs may not show it: an expert can go unused."""
+        return [] if self.export.has_adapters else strange_tensors(self._model, self.export)
+
     @property
     def is_twin(self) -> bool:
         return bool(self._substitutes)
@@ -63,6 +69,7 @@ class Oracle:
         self._substitutes = substitutes
         self._truths: dict[Passage, Evaluation] = {}
         self._controls: dict[Passage, Comparison] = {}
+        self._noises: dict[tuple[Passage, Arithmetic], Comparison] = {}
 
     def truth(self, passage: Passage) -> Evaluation:
         """llama.cpp's graph in f32 arithmetic."""
@@ -85,6 +92,16 @@ class Oracle:
             self._controls[passage] = self.compare(passage, self._evaluate(passage, self._roundings).outputs)
         return self._controls[passage]
 
+    def noise(self, passage: Passage, arithmetic: Arithmetic) -> Comparison:
+        """How far the export's weights stray on these tokens when activations are rounded as on a device."""
+        if twin := self.twin:
+            return twin.noise(passage, arithmetic)
+        if len(passage.rows) * max(map(len, passage.rows)) < arithmetic.least_tokens:
+            arithmetic = replace(arithmetic, inputs=None)
+        if (key := (passage, arithmetic)) not in self._noises:
+            self._noises[key] = self.compare(passage, self._evaluate(passage, {}, arithmetic=arithmetic).outputs)
+        return self._noises[key]
+
     def unaltered(self, passage: Passage) -> Comparison:
         """llama.cpp as its users run it, which rounds activations and its cache."""
         return self.compare(passage, self._evaluate(passage, None).outputs)
@@ -93,9 +110,15 @@ class Oracle:
         """What each matrix multiplies at the last tokens, in the truth and in the control."""
         return self._evaluate(passage, {}, tokens).inputs, self._evaluate(passage, self._roundings, tokens).inputs
 
-    def _evaluate(self, passage: Passage, roundings: Mapping[str, Rounding] | None, watched: int = 0) -> Evaluation:
+    def _evaluate(
+        self,
+        passage: Passage,
+        roundings: Mapping[str, Rounding] | None,
+        watched: int = 0,
+        arithmetic: Arithmetic = EXACT,
+    ) -> Evaluation:
         task, pooling, context = self.export.task, self.export.pooling, self._least_context
         request = reference.Request(
-            task, pooling, passage.rows, passage.scored, context, roundings, watched, self._substitutes
+            task, pooling, passage.rows, passage.scored, context, roundings, watched, self._substitutes, arithmetic
         )
         return self._llama.call(reference.evaluate, request)

@@ -12,6 +12,7 @@ import numpy as np
 from gguf2ir.errors import OptionError, OutputError, VerificationError
 from gguf2ir.verification.export import Export
 
+SINGLE_STEPS = 2  # how many of a passage's last tokens are fed one at a time
 _SAMPLE = Path(__file__).with_name("sample.txt")
 _CHARACTERS_PER_TOKEN = 12  # More than any tokenizer packs into one, on average.
 _TEXTS_PER_BATCH, _WORDS_PER_TEXT, _WORDS_PER_QUERY = 8, (6, 9, 13, 18), 8

@@ -13,7 +13,7 @@ from gguf2ir.source import GgufModel
 from gguf2ir.units import format_bytes
 from gguf2ir.verification import rules, runners, wording, worker
 from gguf2ir.verification.export import Export
-from gguf2ir.verification.limits import LEAST_LIMIT, judge, typical_error
+from gguf2ir.verification.limits import LEAST_LIMIT, error_of_steps, judge, typical_error
 from gguf2ir.verification.measures import Comparison, figures
 from gguf2ir.verification.oracle import Oracle
 from gguf2ir.verification.passages import Passage, Passages, read_text
@@ -58,6 +58,8 @@ def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter:
 def _measure(oracle: Oracle) -> list[Comparison]:
     """Does no more than the verdict needs: for most exports, one passage and no control."""
     export = oracle.export
+    if strange := oracle.strange_tensors():
+        raise _failure(wording.describe_strange(strange))
     passages = Passages(export, read_text(None, 0), oracle.vocabulary_size)
     candidates = passages.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES]
     outputs: dict[Passage, np.ndarray] = {}
@@ -71,12 +73,15 @@ def _measure(oracle: Oracle) -> list[Comparison]:
 def _agreement(
     passages: Sequence[Passage], oracle: Oracle, outputs: dict[Passage, np.ndarray], usual_error: float
 ) -> list[Comparison]:
-    comparisons, setup = _compare(passages[:1], oracle, outputs), Setup.plain(oracle.export)
-    if typical_error(comparisons[0].errors, oracle.has_experts) <= usual_error:
+    comparisons = _compare(passages[:1], oracle, outputs)
+    errors = comparisons[0].errors
+    error = typical_error(errors, oracle.has_experts)
+    if max(error, oracle.export.generates * error_of_steps(errors)) <= usual_error:
         return comparisons
-    if oracle.has_experts and judge(comparisons, oracle, setup).excess > 1:
+    verdict = judge(comparisons, oracle)
+    if verdict.excess > 1 and (oracle.has_experts or verdict.is_of_steps):  # One passage may be unlucky.
         comparisons += _compare(passages[1:], oracle, outputs)
-    if (verdict := judge(comparisons, oracle, setup)).excess > 1:
+    if (verdict := judge(comparisons, oracle)).excess > 1:
         raise _failure(wording.describe_mismatch(verdict, with_same_weights=oracle.is_twin))
     return comparisons
 

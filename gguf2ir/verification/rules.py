@@ -9,6 +9,7 @@ import numpy as np
 import openvino as ov
 
 from gguf2ir.verification.export import Export
+from gguf2ir.verification.runners import has_recurrent_state
 
 _F16_MAX = float(np.finfo(np.float16).max)
 _INTEGER_CODES = ("i4", "u4", "i8", "u8")
@@ -17,6 +18,10 @@ _STATE_ID = re.compile(
 )
 _ELEMENTWISE = ("Add", "Subtract", "Multiply", "Divide")
 _HEAD_ENDINGS = ((), ("Add",), ("Transpose",), ("Multiply", "Tanh", "Divide"))  # from the logits back to the MatMul
+_PREFIX_CACHE = (
+    "With prefix caching, which LLMPipeline turns on, this model may answer a repeated prompt wrongly; "
+    "switch that off, or export again without --paged-attention."
+)
 
 
 @dataclass(frozen=True)
@@ -152,6 +157,8 @@ def check_model(export: Export, device: str) -> list[BrokenRule]:
             broken.append(BrokenRule(name, f"{message.format(culprits[0] + others, device=kind)}{advice}.", is_fatal))
     if kind == "NPU" and (export.task == "rerank" or (export.generates and "npu" not in export.backends)):
         broken.append(BrokenRule("backend", "GenAI cannot run this model on the NPU; use the CPU or GPU.", True))
+    if kind != "NPU" and "pa" in export.backends and has_recurrent_state(model):
+        broken.append(BrokenRule("prefix cache", _PREFIX_CACHE, False))
     return broken
 
 

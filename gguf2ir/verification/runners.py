@@ -9,12 +9,12 @@ import openvino as ov
 
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.paged import paged_feed
-from gguf2ir.verification.passages import Passage
+from gguf2ir.verification.passages import SINGLE_STEPS, Passage
 from gguf2ir.verification.setups import Setup
 
 Feed = Callable[[np.ndarray, int], np.ndarray]  # (new tokens, how many came before) -> their logits
 TOKENS_AT_A_TIME = 256
-_SINGLE_STEPS, _NPU_STEPS = 2, 16
+_NPU_STEPS = 16
 
 
 def available_devices() -> list[str]:
@@ -26,8 +26,17 @@ def outputs(export: Export, setup: Setup, passages: Sequence[Passage]) -> list[n
     if not export.generates:
         request = compiled(model, setup).create_infer_request()
         return [_pooled(request, passage, export) for passage in passages]
-    if setup.backend == "npu":
-        return _static_logits(model, setup, passages)
+    # A recurrent state that is not reset must spoil the first passage too, which with experts may speak for all.
+    earlier = [Passage((passages[0].rows[0][::-1].copy(),), 1)] if has_recurrent_state(model) else []
+    run = _static_logits if setup.backend == "npu" else _dynamic_logits
+    return run(model, setup, [*earlier, *passages])[len(earlier) :]
+
+
+def has_recurrent_state(model: ov.Model) -> bool:
+    return any(variable.get_info().variable_id.startswith("cache_params.") for variable in model.get_variables())
+
+
+def _dynamic_logits(model: ov.Model, setup: Setup, passages: Sequence[Passage]) -> list[np.ndarray]:
     if setup.backend == "pa":
         feed = paged_feed(model, setup, max(passage.size for passage in passages))
     else:
@@ -61,8 +70,8 @@ def _feed(model: ov.CompiledModel, rows: slice = slice(None)) -> Feed:
 def _cuts(length: int) -> Iterator[int]:
     """A prompt, more text on top of the cache, and then single tokens: each has kernels of its own."""
     yield from range(0, length * 2 // 3, TOKENS_AT_A_TIME)
-    yield from range(length * 2 // 3, length - _SINGLE_STEPS, TOKENS_AT_A_TIME)
-    yield from range(max(length - _SINGLE_STEPS, length * 2 // 3), length + 1)
+    yield from range(length * 2 // 3, length - SINGLE_STEPS, TOKENS_AT_A_TIME)
+    yield from range(max(length - SINGLE_STEPS, length * 2 // 3), length + 1)
 
 
 def _logits(feed: Feed, passage: Passage, cuts: Iterable[int]) -> np.ndarray:

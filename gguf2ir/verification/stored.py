@@ -1,4 +1,4 @@
-"""The folder's rounded matrices, read back as rows of the source's tensors, for llama.cpp to run with.
+"""The folder's matrices, read back as rows of the source's tensors: to compare, and for llama.cpp to run with.
 
 The llama.cpp process imports this module, so it does without OpenVINO.
 """
@@ -6,6 +6,7 @@ The llama.cpp process imports this module, so it does without OpenVINO.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,16 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from gguf2ir.llama.rounding import Rounding
 from gguf2ir.source import GgufModel
 from gguf2ir.verification.export import Export
 
 _DTYPES = {"f32": "<f4", "f16": "<f2", "i8": "i1", "u8": "u1"}
 _PAIRS = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1).astype(np.float32)
 _NIBBLES = {"u4": _PAIRS, "i4": np.where(_PAIRS < 8, _PAIRS, _PAIRS - 16)}  # the two codes of each byte
+_SAMPLED_ROWS = 16
+# Calibration moves weights further than the nearest code. Unrelated rows lie twice their squared size apart.
+_TIMES_THE_ROUNDING, _SHARE_OF_SIZE = 10, 0.5
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,8 @@ class _Piece:
     scales: _Constant | None
     zero_points: _Constant | None
 
-    def overwrite(self, file: np.ndarray, first: int, rows: np.ndarray) -> None:
-        matrices, wanted = np.divmod(np.arange(first, first + len(rows)), len(self.places))
+    def overwrite(self, file: np.ndarray, numbers: np.ndarray, rows: np.ndarray) -> None:
+        matrices, wanted = np.divmod(numbers, len(self.places))
         is_held = self.places[wanted] >= 0
         if not is_held.any():
             return
@@ -79,16 +84,12 @@ class StoredTensor:
         if self._file is None:
             self._file = np.asarray(np.memmap(self.path, np.uint8, "r"))
         for piece in self.pieces:
-            piece.overwrite(self._file, first, rows)
+            piece.overwrite(self._file, np.arange(first, first + len(rows)), rows)
 
 
 def stored_tensors(model: GgufModel, export: Export) -> dict[str, StoredTensor] | None:
     """None if they cannot stand in for the model's: the IR was reworked, or it has a row twice, rounded in two ways."""
-    constants = {
-        layer.get("name", ""): data.attrib
-        for layer in ElementTree.parse(export.model_path).iterfind("layers/layer[@type='Const']")
-        for data in layer.iterfind("data")
-    }
+    constants = _constants(export)
     pieces, uses = defaultdict(list), defaultdict(list)
     try:
         for entry in export.tensors:
@@ -101,6 +102,41 @@ def stored_tensors(model: GgufModel, export: Export) -> dict[str, StoredTensor] 
     except (LookupError, ValueError):
         return None
     return {tensor: StoredTensor(export.model_path.with_suffix(".bin"), each) for tensor, each in pieces.items()}
+
+
+def strange_tensors(model: GgufModel, export: Export) -> list[str]:
+    """Those with a row that is not the source's, rounded. Some rows are tried, and one from each matrix of a stack."""
+    constants, layouts = _constants(export), export.layouts
+    file, strange = np.asarray(np.memmap(export.model_path.with_suffix(".bin"), np.uint8, "r")), []
+    for entry in export.tensors:
+        with suppress(LookupError, ValueError):  # The IR was reworked, or the source is another model.
+            for tensor, places in _places(entry, model):
+                piece = _Piece(places, entry["shape"][-2], *_parts(entry, constants))
+                if _is_strange(piece, file, model, tensor, layouts[tensor]):
+                    strange.append(tensor)
+    return list(dict.fromkeys(strange))
+
+
+def _is_strange(piece: _Piece, file: np.ndarray, model: GgufModel, tensor: str, layout: Rounding) -> bool:
+    from gguf2ir.weights.rows import Rows
+
+    held, matrices = np.flatnonzero(piece.places >= 0), Rows(model, tensor).count // len(piece.places)
+    held = held[:: -(-len(held) * matrices // _SAMPLED_ROWS)]
+    numbers = (np.arange(matrices)[:, None] * len(piece.places) + held).ravel()
+    right = Rows(model, tensor, numbers, stacked=False).values(0, len(numbers))
+    found = right.copy()
+    piece.overwrite(file, numbers, found)
+    differences = (found - right, layout.apply(right.copy()) - right, right)
+    lost, explained, sizes = (np.square(rows, dtype=float).sum(1) for rows in differences)
+    return bool((lost > _TIMES_THE_ROUNDING * explained + _SHARE_OF_SIZE * np.maximum(sizes, sizes.mean())).any())
+
+
+def _constants(export: Export) -> dict[str, dict[str, str]]:
+    return {
+        layer.get("name", ""): data.attrib
+        for layer in ElementTree.parse(export.model_path).iterfind("layers/layer[@type='Const']")
+        for data in layer.iterfind("data")
+    }
 
 
 def _places(entry: Mapping[str, Any], model: GgufModel) -> Iterator[tuple[str, np.ndarray]]:

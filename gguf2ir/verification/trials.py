@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from gguf2ir.llama.rounding import EXACT, Arithmetic
 from gguf2ir.progress import Reporter
 from gguf2ir.verification import pipelines, runners, wording, worker
+from gguf2ir.verification.arithmetic import arithmetic_of
 from gguf2ir.verification.limits import Verdict, is_plausible, judge, limit_for
 from gguf2ir.verification.measures import Comparison, compare, figures
 from gguf2ir.verification.oracle import Oracle
@@ -20,6 +22,7 @@ _PROMPT_TOKENS, _NEW_TOKENS = 32, 16
 @dataclass
 class Trial:
     setup: Setup
+    arithmetic: Arithmetic = EXACT
     problem: str | None = None
     comparisons: list[Comparison] = field(default_factory=list)
     verdict: Verdict | None = None
@@ -68,6 +71,8 @@ class Trials:
         trial = Trial(setup)
         self.first = self.first or trial
         try:
+            if not setup.is_precise or setup.backend == "npu":
+                trial.arithmetic = worker.run(arithmetic_of, self._oracle.export, setup)
             if setup.shows_outputs:
                 self._compare_outputs(trial)
             if self._oracle.export.generates and trial.problem != wording.NOT_FINITE:
@@ -84,11 +89,14 @@ class Trials:
         if not all(comparison.is_finite for comparison in trial.comparisons):
             trial.problem = wording.NOT_FINITE
             return
-        trial.figures, trial.verdict = figures(task, trial.comparisons), judge(trial.comparisons, oracle, setup)
+        trial.figures, trial.verdict = (
+            figures(task, trial.comparisons),
+            judge(trial.comparisons, oracle, trial.arithmetic),
+        )
         if trial.verdict.excess > 1:
             trial.problem = wording.describe_mismatch(trial.verdict, with_same_weights=False)
         elif twin := oracle.twin:
-            trial.twin_verdict = judge(list(map(twin.compare, self._passages, outputs)), twin, setup)
+            trial.twin_verdict = judge(list(map(twin.compare, self._passages, outputs)), twin, trial.arithmetic)
             if trial.twin_verdict.excess > 1:
                 trial.problem = wording.describe_mismatch(trial.twin_verdict, with_same_weights=True)
         if trial is self.first:
@@ -99,15 +107,20 @@ class Trials:
 
     def _compare_continuation(self, trial: Trial) -> None:
         """llama.cpp reads what the pipeline wrote, so that one near tie does not spoil all tokens after it."""
-        export = self._oracle.export
-        prompt = self._passages[0].rows[0][: min(_PROMPT_TOKENS, export.context_length // 2)]
+        export, origin = self._oracle.export, self._passages[0]
+        prompt = origin.rows[0][: min(_PROMPT_TOKENS, export.context_length // 2)]
+        if not trial.setup.shows_outputs:  # Nothing else tries this backend past the window.
+            origin = max(self._passages, key=lambda passage: passage.size)
+            prompt = origin.rows[0][: max(export.context_length - _NEW_TOKENS, len(prompt))]
         count = min(_NEW_TOKENS, export.context_length - len(prompt))
         written = worker.run(pipelines.continuation, export, trial.setup, prompt, count)
         passage = Passage((np.append(prompt, written[:-1]),), len(written))
-        logits = self._oracle.truth(self._continued.setdefault(tuple(written), passage)).outputs
+        passage = self._continued.setdefault(tuple(passage.rows[0]), passage)
+        logits = self._oracle.truth(passage).outputs
         prompt_text, text = self._cutter.spell([prompt, written])
         same = int((logits.argmax(1) == written).sum())
         trial.continuation = {"prompt": prompt_text, "text": text, "tokens": len(written), "same_tokens": same}
-        limit = limit_for(self._passages[0], self._oracle, trial.setup)
-        if not is_plausible(written, logits, limit, self._oracle.has_experts):
+        closest = self._oracle.twin or self._oracle  # What int4 loses would excuse nearly any token.
+        limit = limit_for(origin, closest, trial.arithmetic)
+        if not is_plausible(written, closest.truth(passage).outputs, limit, closest.has_experts):
             trial.problem = trial.problem or f"LLMPipeline writes {text!r}, which llama.cpp would not"

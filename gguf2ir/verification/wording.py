@@ -53,12 +53,20 @@ def describe_loss(figures: Mapping[str, Any]) -> str:
 
 
 def describe_mismatch(verdict: "Verdict", with_same_weights: bool) -> str:
-    place = " past the attention window" * verdict.comparison.passage.is_past_window
+    place = (
+        " past the attention window" * verdict.comparison.passage.is_past_window
+        + " for single tokens" * verdict.is_of_steps
+    )
     return (
         f"{'with the same weights, ' * with_same_weights}"
         f"its outputs{place} are {percent(verdict.error**0.5)} off llama.cpp's, "
         f"where rounding explains up to {percent(verdict.limit**0.5)}"
     )
+
+
+def describe_strange(tensors: list[str]) -> str:
+    others = f" and {len(tensors) - 1} more" * (len(tensors) > 1)
+    return f"its weights for {tensors[0]}{others} are not the source's"
 
 
 def cannot_run(error: Exception) -> str:

@@ -31,7 +31,7 @@ def test_a_right_export_passes(tmp_path, kind, file_type, profile):
     result = verified(write_tiny_model(tmp_path / "tiny.gguf", kind, file_type), profile)
     assert result.problems == []
     assert (result.runs[0]["same_weights"] is None) == (profile == "cpu")
-    assert ("pa" in [run["backend"] for run in result.runs]) == (kind != "gemma2")
+    assert ("pa" in [run["backend"] for run in result.runs]) == (kind == "gpt-oss")
 
 
 @pytest.mark.parametrize("profile", ["cpu", "npu"])

@@ -9,7 +9,6 @@ import pytest
 from gguf2ir.verification.limits import judge
 from gguf2ir.verification.measures import Comparison, compare, figures
 from gguf2ir.verification.passages import Passage
-from gguf2ir.verification.setups import Setup
 
 TASK = "text-generation"
 PASSAGE = Passage((np.array([0, 1]),), scored=2)
@@ -42,11 +41,13 @@ def test_a_forbidden_token_must_be_forbidden_on_both_sides():
         (True, [[0, 0, 0, 1]], True),  # a late tie
         (True, [[1, 1, 1, 1], [0, 0, 0, 0]], True),  # an early one
         (True, [[0, 0, 1, 1], [0, 0, 1, 1]], False),
+        (True, [[0] * 10 + [1, 1], [0] * 12], True),
+        (True, [[0] * 10 + [1, 1]] * 2, False),  # Only the single steps are wrong, but always.
     ],
 )
 def test_only_a_tie_between_experts_is_forgiven(has_experts, passages, passes):
-    control = Comparison(PASSAGE, np.full(4, 1e-4))
-    export = SimpleNamespace(task=TASK)
-    oracle = SimpleNamespace(export=export, has_experts=has_experts, is_twin=False, control=lambda _: control)
+    control = Comparison(PASSAGE, np.full(12, 1e-4))
+    export = SimpleNamespace(task=TASK, generates=True)
+    oracle = SimpleNamespace(export=export, has_experts=has_experts, control=lambda _: control)
     comparisons = [Comparison(PASSAGE, np.array(errors, float)) for errors in passages]
-    assert (judge(comparisons, oracle, Setup("sdpa")).excess <= 1) == passes
+    assert (judge(comparisons, oracle).excess <= 1) == passes
