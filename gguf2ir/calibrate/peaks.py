@@ -23,7 +23,7 @@ _MOST_TOKENS = 48
 def fit_activations(graph: Graph, llama: LlamaProcess, pooling: str | None, device: str) -> dict[str, float]:
     """Scales the graph where it needs that, and returns the divisors by place. It reads every weight once."""
     peaks = llama.call(_measure, graph.task, pooling)
-    divisors = keep_within_f16(graph, peaks)
+    divisors = keep_within_f16(graph, _named(peaks))
     remaining = scaled_peaks(peaks, divisors)
     place = max(remaining, key=remaining.__getitem__, default=None)
     if place is not None and remaining[place] > F16_MAX:
@@ -36,7 +36,14 @@ def fit_activations(graph: Graph, llama: LlamaProcess, pooling: str | None, devi
 
 def scaled_peaks(peaks: Mapping[str, float], divisors: Mapping[str, float]) -> dict[str, float]:
     """The export's peaks, from llama.cpp's."""
-    return {place: peak / divisors.get(place, 1) for place, peak in peaks.items()}
+    if not divisors:
+        return dict(peaks)
+    return {place: peak / divisors.get(place, 1) for place, peak in _named(peaks).items()}
+
+
+def _named(peaks: Mapping[str, float]) -> dict[str, float]:
+    """ggml numbers the other sums anew in each graph. The products and named sums around speak for them."""
+    return {place: peak for place, peak in peaks.items() if not place.startswith("node_")}
 
 
 def _measure(session: "Session", task: str, pooling: str | None) -> dict[str, float]:
