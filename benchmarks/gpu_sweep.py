@@ -14,7 +14,7 @@ import click
 from gguf2ir.errors import Gguf2irError
 from tests.devices import gpu_runs
 from tests.devices.gpu_plugin import GpuError, on_gpu, why_unavailable
-from tests.devices.gpu_trial import MAX_ERROR, Trial
+from tests.devices.gpu_trial import Trial
 
 _ZOO = Path(__file__).parents[2] / "shared" / "conformance" / "zoo.py"
 
@@ -34,7 +34,8 @@ def judge(source: Path) -> dict[str, Any]:
             continue
         errors |= trial.errors(answers)
         remarks.append(run.__name__ + "".join(f", with an unfused {op}" for op in trial.unfused(answers)))
-    wrong = [f"{request}: {error:.1e}" for request, error in errors.items() if error > MAX_ERROR]
+    wrong = [f"{request}: {error:.1e}" for request, error in errors.items() if error > trial.limit]
+    remarks += [f"limit {trial.limit:.1e}"]
     verdict = "WRONG" if wrong else "fails" if failures else "ok"
     worst = float(f"{min(max(errors.values()), 1e30):.1e}") if errors else None
     return {"gpu": verdict, "nmse": worst, "note": "; ".join(wrong + failures) or "; ".join(remarks)}

@@ -38,7 +38,7 @@ def on_gpu(function: Callable[..., Result], *arguments: Any) -> Result:
         command = [*_GPU_RUN, sys.executable, "-m", __name__, str(parcel)]
         run = subprocess.run(command, cwd=_CHECKOUT, capture_output=True, text=True, errors="replace", check=False)
         if run.returncode:
-            raise GpuError(f"exit status {run.returncode}: {_last_lines(run.stderr, 12)}")
+            raise GpuError(f"exit status {run.returncode}: {_last_lines(run.stderr, 6)}")
         return pickle.loads(parcel.read_bytes())
 
 

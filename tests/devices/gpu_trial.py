@@ -1,6 +1,6 @@
 """A model exported for the GPU, beside llama.cpp's logits. Only f16 arithmetic should set the two apart."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -12,14 +12,17 @@ from gguf2ir.conversion import plan_conversion
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.llama.reference import Request, evaluate
+from gguf2ir.llama.rounding import F16_BITS, Arithmetic
 from gguf2ir.loading import load_source
 from gguf2ir.progress import Reporter
 from gguf2ir.settings import Settings
 from gguf2ir.weights import Layout, quantize
 from tests.devices.gpu_runs import Answers
 
-# Squared error over squared logits, for each token.
+# Squared error over squared logits, for each token. Faults have shown as 1e-2 and more.
 MAX_ERROR = 1e-3
+# A model that f16 moves far, even in llama.cpp, is allowed what `verify` allows a device.
+_TIMES_THE_CONTROL = 9
 _LEAST_LENGTH, _LONGEST_WINDOW = 20, 64
 # Of the spread of a token's scores. f16 moves them by a few thousandths of it.
 _CLEAR_LEAD = 0.02
@@ -30,6 +33,7 @@ class Trial:
     model: Path
     rows: np.ndarray
     expected: np.ndarray
+    limit: float
     graph: Graph
     pages: bool  # whether the export runs with PagedAttention
 
@@ -48,16 +52,16 @@ class Trial:
                 _replace_near_ties(rows, model)
             request = Request("text-generation", None, list(rows), rows.shape[1], least_context=256, roundings={})
             expected = llama.call(evaluate, request).outputs.reshape(*rows.shape, -1)
-        return cls(model, rows, expected, graph, conversion.translation.backends["pa"].supported)
+            control = llama.call(evaluate, replace(request, arithmetic=Arithmetic(F16_BITS))).outputs
+        limit = max(MAX_ERROR, _TIMES_THE_CONTROL * _worst_error(np.concatenate(expected), control))
+        return cls(model, rows, expected, limit, graph, conversion.translation.backends["pa"].supported)
 
     def errors(self, answers: Answers) -> dict[str, float]:
         """The worst token of each request."""
-        scored, worst = np.isfinite(self.expected).all(axis=(0, 1)), {}
-        for request, (row, logits) in answers.logits.items():
-            expected, actual = self.expected[row, : len(logits)][:, scored], logits[:, scored]
-            errors = ((expected - actual) ** 2).sum(axis=1) / (expected**2).sum(axis=1)
-            worst[request] = float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
-        return worst
+        return {
+            request: _worst_error(self.expected[row, : len(logits)], logits)
+            for request, (row, logits) in answers.logits.items()
+        }
 
     def unfused(self, answers: Answers) -> list[str]:
         """Which of attention and recurrence the plugin runs as plain ops."""
@@ -65,6 +69,12 @@ class Trial:
         attentions = sum(isinstance(node.op, ops.Attention) for node in self.graph.nodes())
         fused = sum(count for kind, count in made.items() if "attention" in kind)
         return ["attention"] * (fused < attentions) + ["loop"] * ("loop" in made or "tensoriterator" in made)
+
+
+def _worst_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    scored = np.isfinite(expected).all(axis=0)  # Minus infinity is how a model forbids a token.
+    errors = ((expected[:, scored] - actual[:, scored]) ** 2).sum(axis=1) / (expected[:, scored] ** 2).sum(axis=1)
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
 
 
 def _length_for(graph: Graph) -> int:
