@@ -116,6 +116,8 @@ class WeightStore:
 
     def _store(self, matrices: tuple[Matrix, ...], use: Use) -> Stored:
         key = (*((matrix.tensor, matrix.rows) for matrix in matrices), use)
+        if self.profile.device == "NPU" and use is not Use.table:
+            key += (len(self._stored),)  # A copy for each use: the NPU pipeline rewrites a matrix once for each reader.
         stored, matrix = self._stored.get(key), matrices[0]
         if stored is None:
             stacked = use is Use.stack
