@@ -80,11 +80,31 @@ def _for_each_head(cached: tuple[Value, Value], attention: Node, context: Contex
         axis = np.array(2, np.int64)
     else:
         return list(cached)
+    if context.store.profile.device == "GPU" and not _fuses_on_gpu(attention):
+        cached = _copied(cached[0]), _copied(cached[1])
     repeats = (1, 1, heads // cache.shape[0], 1, 1)
     return [
         reshape(repeat_to(opset.unsqueeze(x, axis), ints(repeats)), (0, heads, -1, source.shape[1]))
         for x, source in zip(cached, cache.inputs, strict=True)
     ]
+
+
+def _fuses_on_gpu(attention: Node) -> bool:
+    """Without PagedAttention, and on a GPU that has no matrix engine."""
+    assert isinstance(attention.op, ops.Attention)
+    _, cache, *extras = attention.inputs
+    has_sinks = any(not isinstance(extra.op, ops.DistanceBias) for extra in extras)
+    return not attention.op.softcap and not has_sinks and all(64 <= x.shape[1] <= 512 for x in cache.inputs)
+
+
+def _copied(cached: Value) -> Value:
+    """Two slices that cut nothing off, which is the one copy that PagedAttention's pattern allows here.
+
+    An unfused Broadcast on the GPU misreads the cache itself, if a request after a reset has the last one's shape.
+    """
+    for end in (2**30, 2**30 - 1):
+        cached = opset.strided_slice(cached, ints([0, 0, 0]), ints([0, 0, end]), ints([1, 1, 1]), [1, 1, 1], [1, 1, 0])
+    return cached
 
 
 def _capped_attention(

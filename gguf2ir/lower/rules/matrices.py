@@ -1,5 +1,7 @@
 """Lookups and matrix products. The weight store supplies each matrix, compressed."""
 
+import math
+
 import openvino as ov
 import openvino.opset13 as opset
 
@@ -44,6 +46,12 @@ def _head_linear(op: ops.HeadLinear, node: Node, context: Context) -> Value:
 
 @lower_op.register
 def _product(op: ops.MatMul, node: Node, context: Context) -> Value:
+    x, matrix = node.inputs
+    if x.per_token and not matrix.per_token and matrix.size == math.prod(matrix.shape[-2:]):
+        # The GPU plugin miscomputes a single token's product with one matrix, unless the ranks are 3 and 2.
+        rows = reshape(context.values[x], (0, -1, x.shape[-1]))
+        product = opset.matmul(rows, context.shaped(matrix, matrix.shape[-2:]), False, True)
+        return reshape(product, (0, -1, *node.shape))
     return opset.matmul(*(context.aligned(source, node) for source in node.inputs), False, True)
 
 

@@ -101,13 +101,19 @@ def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Valu
         # Its fusion wants each token's whole update made before the loop, which unfused would take much memory.
         decay = reshape(opset.exp(opset.multiply(reshape(rates, (heads,)), step)), (0, 0, 0, 1, 1))
         sequences = (decay, _update(step, write, x), unsqueeze(read, -2))
-        present, outputs = scan(_state_space_step, past, sequences, axis=1, buffer_like=x)
+        present, outputs = scan(_state_space_step, _copied(past, context), sequences, axis=1, buffer_like=x)
     else:
         decay = opset.exp(opset.multiply(reshape(rates, (1, 1, heads, -1)), unsqueeze(step, -1)))
         sequences = (unsqueeze(decay, -2), unsqueeze(read, -2), step, write, x)
         present, outputs = scan(_frugal_state_space_step, past, sequences, axis=1)
     store(present)
     return outputs
+
+
+def _copied(state: Value, context: Context) -> Value:
+    """The copy that an unfused Loop needs on the GPU, spelled as a padding gate, which PagedAttention removes."""
+    last = opset.convert(unsqueeze(cut(context.inputs.attention_mask, 1, -1), (2, 3)), ov.Type.f32)
+    return opset.multiply(state, opset.add(opset.multiply(last, floats(0, rank=4)), floats(1, rank=4)))
 
 
 def _update(step: Value, write: Value, x: Value) -> Value:
