@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Conversion:
-    """Making one reads no matrix."""
-
     llama: LlamaProcess
     settings: Settings
     reporter: Reporter
@@ -76,7 +74,10 @@ def bytes_beside_weights(model: GgufModel) -> int:
     return 8000 * len(model.tensors) + 5 * metadata_bytes // 2 + 250_000
 
 
-def plan_conversion(model: GgufModel, llama: LlamaProcess, settings: Settings, reporter: Reporter) -> Conversion:
+def plan_conversion(
+    model: GgufModel, llama: LlamaProcess, settings: Settings, reporter: Reporter, *, preview: bool = False
+) -> Conversion:
+    """A `preview` reads no matrix, and so leaves large activations unscaled."""
     from gguf2ir.translate import translate
     from gguf2ir.weights import Adapter, WeightStore, merge_adapters
 
@@ -85,7 +86,12 @@ def plan_conversion(model: GgufModel, llama: LlamaProcess, settings: Settings, r
     store = WeightStore(model, profile, merge_adapters(model, llama, adapters, reporter))
     reporter.progress("Translating the graph")
     translation = translate(
-        model, llama, store, context_length=settings.context_length, paged_attention=settings.paged_attention
+        model,
+        llama,
+        store,
+        context_length=settings.context_length,
+        paged_attention=settings.paged_attention,
+        fit_f16=profile.device != "CPU" and not preview,
     )
     for notice in translation.notices:
         reporter.notice(notice)

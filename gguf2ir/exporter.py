@@ -139,6 +139,7 @@ class _Export:
             "adapters": [{"name": adapter.path.name, "scale": adapter.scale} for adapter in conversion.adapters],
             "tokenizer": asdict(report),
             "tensors": conversion.tensors(),
+            "activation_divisors": translation.activation_divisors,
         }
         facts["verification"] = self._verify(facts | details) if verify else None
         return self._finish(facts, details)

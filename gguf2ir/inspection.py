@@ -31,7 +31,7 @@ def inspect(
         with load_source(source, reporter, revision=revision, preview=True) as (model, llama):
             chosen_device, chosen_profile = settings.target(reporter)
             facts = _describe(model) | {"device": chosen_device, "profile": chosen_profile.name}
-            conversion = plan_conversion(model, llama, settings, reporter)
+            conversion = plan_conversion(model, llama, settings, reporter, preview=True)
             from gguf2ir.tokenizer import require_supported
 
             require_supported(model.metadata)

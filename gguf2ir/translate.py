@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import openvino as ov
 
+from gguf2ir.calibrate.peaks import fit_activations
 from gguf2ir.graph.nodes import Graph, Task
 from gguf2ir.graph.ops import Pooling
 from gguf2ir.lift.lifting import lift
@@ -27,6 +28,7 @@ class Translation:
     context_length: int
     backends: dict[Backend, Support]
     notices: list[str]
+    activation_divisors: dict[str, float]  # by place, where the graph is scaled into the range of f16
 
 
 def trace(model: GgufModel, llama: LlamaProcess, *, context_length: int | None = None) -> Graph:
@@ -40,13 +42,18 @@ def translate(
     *,
     context_length: int | None = None,
     paged_attention: bool = False,
+    fit_f16: bool = False,
 ) -> Translation:
+    """With `fit_f16`, llama.cpp runs the model once, to find the activations that need scaling."""
     subject = describe_subject(store, llama, context_length)
     graph = lift(subject)
-    lowered = lower(graph, store, paged_attention)
     pooling = stated_pooling(model) if graph.task == "embedding" else None
+    divisors = fit_activations(graph, llama, pooling, store.profile.device) if fit_f16 else {}
+    lowered = lower(graph, store, paged_attention)
     notices = task_notices(model, graph.task) + _context_notices(subject, context_length) + lowered.notices
-    return Translation(lowered.model, graph, graph.task, pooling, subject.context_length, lowered.backends, notices)
+    return Translation(
+        lowered.model, graph, graph.task, pooling, subject.context_length, lowered.backends, notices, divisors
+    )
 
 
 def describe_subject(store: WeightStore, llama: LlamaProcess, context_length: int | None) -> Subject:

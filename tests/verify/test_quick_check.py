@@ -9,6 +9,7 @@ import pytest
 import gguf2ir
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.verification import wording, worker
+from tests.graph.test_f16_range import LARGE_HIDDEN_LAYER
 from tests.support.command import refuse, succeed
 from tests.support.tiny_architectures import WIDTH
 from tests.support.tiny_models import VOCABULARY, write_tiny_model
@@ -63,8 +64,14 @@ def test_a_profile_that_ruins_the_model_says_so(tmp_path):
     assert gguf2ir.verify(source, tmp_path / "out", device="CPU", tokens=64).problems == [wording.RUINED]
 
 
-def test_activations_beyond_f16_are_told_for_a_gpu(tmp_path):
-    source = write_tiny_model(tmp_path / "tiny.gguf", "granite", settings={"embedding_scale": 1e6})
+def test_activations_beyond_f16_are_told_for_a_gpu_unless_they_are_scaled(tmp_path, monkeypatch):
+    source = write_tiny_model(tmp_path / "tiny.gguf", tensors=LARGE_HIDDEN_LAYER)
+    scaled = gguf2ir.export(source, tmp_path / "scaled", device="GPU")
+    assert not any("range of f16" in x for x in scaled.notices)
+    assert all(
+        site["error"] <= site["limit"] for site in gguf2ir.verify(source, scaled.output, tokens=32, layers=True).layers
+    )
+    monkeypatch.setattr("gguf2ir.translate.fit_activations", lambda *arguments: {})
     assert any("beyond the range of f16" in x for x in gguf2ir.export(source, tmp_path / "gpu", device="GPU").notices)
 
 
