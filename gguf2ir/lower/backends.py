@@ -69,6 +69,8 @@ def _beyond_paged_attention(node: Node, device: str) -> str | None:
             return "chunked attention"
         case ops.Attention(mask=ops.Mask(window=int()), slopes=tuple()):
             return "ALiBi within a window"
+        case ops.KeyValues() if device == "GPU" and node.inputs[0].shape[-1] % 16:
+            return "keys whose size is no multiple of 16, on a GPU"
         case ops.DistanceBias():
             return "a learned bias for each distance"
         case ops.DeltaNet() if node.inputs[3].shape[-1] > 1:
