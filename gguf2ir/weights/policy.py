@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from gguf2ir.source.header import TensorInfo
 from gguf2ir.weights.blocks import FORMATS, BlockFormat
 from gguf2ir.weights.layout import Layout, Shift
 from gguf2ir.weights.matrix import Role
@@ -15,6 +16,7 @@ FLOAT_ELEMENTS: dict[str | None, str] = {"F32": "f32", "F16": "f16", "BF16": "bf
 MIN_ROWS, MIN_WEIGHTS = 32, 4096
 # The NPU pipeline unpacks 4-bit weights 64 at a time.
 NPU_INT4_RUN = 64
+_ONE_LAYOUT = "the GPU plugin takes one layout for all matrices of an expert"
 
 
 class Use(Enum):
@@ -32,19 +34,32 @@ class Choice:
     fallback: str = ""  # why the layout is not the one that the rule asks for
 
 
-def choose(profile: Profile, rows: Rows, roles: Collection[Role], use: Use) -> Choice:
+def choose(profile: Profile, rows: Rows, roles: Collection[Role], use: Use, leader: TensorInfo | None = None) -> Choice:
+    """With a `leader`, the matrix takes that tensor's rule, if the rule is for integers."""
     if Role.router in roles or rows.height < MIN_ROWS or rows.count * rows.columns < MIN_WEIGHTS:
         return Choice(Layout(FLOAT_ELEMENTS.get(rows.type_name, "f32")), exact=True)
     rule = profile.rule_for(rows.info.name, rows.info.type_name, roles)
+    if leader is not None:
+        shared = profile.rule_for(leader.name, leader.type_name, roles)
+        if shared.format.startswith("int") and _form(shared) != _form(rule):
+            return _rounded(shared, rows, profile.device, use, _ONE_LAYOUT)
     if rule.format == "exact":
         return Choice(_exact_layout(rows, use), exact=True)
     if rule.format in ("f32", "f16"):
         return Choice(Layout(rule.format), rule.format == "f32" or rows.type_name == "F16")
-    layout, fallback = _integer_layout(rule, rows.columns, profile.device, use)
-    if profile.device == "NPU" and use is Use.stack and not suits_npu(layout, rows.columns, stacked=True):
+    return _rounded(rule, rows, profile.device, use)
+
+
+def _form(rule: Rule) -> tuple[str, int | None, bool]:
+    return rule.format, rule.group_size, rule.symmetric
+
+
+def _rounded(rule: Rule, rows: Rows, device: str, use: Use, reason: str = "") -> Choice:
+    layout, fallback = _integer_layout(rule, rows.columns, device, use)
+    if device == "NPU" and use is Use.stack and not suits_npu(layout, rows.columns, stacked=True):
         return Choice(Layout("f16"), False, f"the NPU pipeline takes no stack as {layout.describe(rows.columns)}")
     source = source_format(rows)
-    return Choice(layout, source is not None and _holds(layout, source), fallback)
+    return Choice(layout, source is not None and _holds(layout, source), fallback or reason)
 
 
 def suits_npu(layout: Layout, columns: int, stacked: bool) -> bool:

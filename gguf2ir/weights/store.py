@@ -12,6 +12,7 @@ import openvino.opset13 as ops
 
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
+from gguf2ir.source.header import TensorInfo
 from gguf2ir.weights.calibration import Calibration, Job
 from gguf2ir.weights.matrix import Matrix, Role
 from gguf2ir.weights.plan import Plan, make_plan
@@ -53,9 +54,13 @@ class WeightStore:
         stored = self._store((matrix,), Use.table)
         return ops.gather(stored.weights, ids, np.int32(0)).output(0)
 
-    def stack(self, first: Matrix, second: Matrix | None = None) -> ov.Output:
-        """f32 [E, out, in], for a MatMul with `transpose_b`. With `second`, [E, 2 * out, in]: a row of each in turn."""
-        return self._store((first,) if second is None else (first, second), Use.stack).weights
+    def stack(self, first: Matrix, second: Matrix | None = None, *, gate: str | None = None) -> ov.Output:
+        """f32 [E, out, in], for a MatMul with `transpose_b`. With `second`, [E, 2 * out, in]: a row of each in turn.
+
+        `gate` names the first tensor of a block of experts. On a GPU, the whole block follows its rule.
+        """
+        leader = self.model.tensors[gate] if gate and self.profile.device == "GPU" else None
+        return self._store((first,) if second is None else (first, second), Use.stack, leader).weights
 
     def values(self, tensor: str) -> np.ndarray:
         """A whole tensor in memory, as f32 unless it holds integers."""
@@ -114,7 +119,7 @@ class WeightStore:
         deltas = {matrix.tensor: self._deltas.get(matrix.tensor, ()) for matrix in stored.matrices}
         return Job(stored.name, first, stored.roles, stored.shape, stored.choice.layout, second, deltas)
 
-    def _store(self, matrices: tuple[Matrix, ...], use: Use) -> Stored:
+    def _store(self, matrices: tuple[Matrix, ...], use: Use, leader: TensorInfo | None = None) -> Stored:
         key = (*((matrix.tensor, matrix.rows) for matrix in matrices), use)
         if self.profile.device == "NPU" and use is not Use.table:
             key += (len(self._stored),)  # A copy for each use: the NPU pipeline rewrites a matrix once for each reader.
@@ -125,7 +130,7 @@ class WeightStore:
             self._pieces[matrix.tensor] += 1
             piece = self._pieces[matrix.tensor]
             name = matrix.tensor if piece == 1 else f"{matrix.tensor}#{piece}"
-            choice = choose(self.profile, rows, [matrix.role], use)
+            choice = choose(self.profile, rows, [matrix.role], use, leader)
             stored = self._stored[key] = Stored(name, matrices, rows, stacked, choice)
         elif matrix.role not in stored.roles:  # a tied embedding follows the first rule for either of its roles
             stored.roles |= {matrix.role}

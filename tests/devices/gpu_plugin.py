@@ -1,6 +1,7 @@
 """Calls a function in a process where OpenVINO's "GPU" device exists, by way of `gpu-run`."""
 
 import functools
+import os
 import pickle
 import platform
 import subprocess
@@ -30,15 +31,18 @@ def why_unavailable() -> str | None:
     return None
 
 
-def on_gpu(function: Callable[..., Result], *arguments: Any) -> Result:
+def on_gpu(function: Callable[..., Result], *arguments: Any, matrix_engine: bool = False) -> Result:
     """The function must be importable from the checkout, and its arguments and result must pickle."""
     with tempfile.TemporaryDirectory() as scratch:
         parcel = Path(scratch, "parcel")
         parcel.write_bytes(pickle.dumps((function, arguments)))
         command = [*_GPU_RUN, sys.executable, "-m", __name__, str(parcel)]
-        run = subprocess.run(command, cwd=_CHECKOUT, capture_output=True, text=True, errors="replace", check=False)
+        environment = os.environ | {"GPU_RUN_MATRIX_ENGINE": str(int(matrix_engine))}
+        run = subprocess.run(
+            command, cwd=_CHECKOUT, env=environment, capture_output=True, text=True, errors="replace", check=False
+        )
         if run.returncode:
-            raise GpuError(f"exit status {run.returncode}: {_last_lines(run.stderr, 6)}")
+            raise GpuError(f"exit status {run.returncode}: {_last_lines(run.stderr, 8)}")
         return pickle.loads(parcel.read_bytes())
 
 

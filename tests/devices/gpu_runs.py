@@ -82,6 +82,16 @@ def paged(model: Path, rows: Sequence[np.ndarray]) -> Answers:
     return Answers({"PagedAttention": (0, np.concatenate(pieces))}, _layers(compiled))
 
 
+def unsupported(model: Path, with_paged_attention: bool) -> list[str]:
+    """Runs the plugin's transformations, and builds nothing. Gives the kinds of op that it would not take."""
+    core = ov.Core()
+    graph = core.read_model(model)
+    if with_paged_attention:
+        paged_attention_transformation(graph)
+    taken = core.query_model(graph, "GPU")
+    return sorted({node.get_type_name() for node in graph.get_ops() if node.get_friendly_name() not in taken})
+
+
 def _blocks(tokens: int) -> int:
     return -(-tokens // _BLOCK_SIZE)
 

@@ -1,6 +1,7 @@
 """Mixtures of experts. They are written as if every expert ran, in two forms that the plugins turn sparse."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import openvino.opset13 as opset
@@ -60,8 +61,9 @@ def _run_all(op: ops.Experts, x: Value, context: Context) -> Value:
         if context.store.profile.device == "CPU" or not fuses_only_on_cpu(op):
             return _with_joint_gate_and_up(op, replace(activation, shift=activation.shift or _ALMOST_ZERO), x, context)
         context.notices.append(_ALL_EXPERTS_RUN)
-    gate, up = _project(x, context, op.gate, bias=op.gate_bias), _project(x, context, op.up, bias=op.up_bias)
-    return _project(activate(activation, gate, up), context, op.down, bias=op.down_bias)
+    project = partial(_project, gate=op.gate.tensor)
+    gate, up = project(x, context, op.gate, bias=op.gate_bias), project(x, context, op.up, bias=op.up_bias)
+    return project(activate(activation, gate, up), context, op.down, bias=op.down_bias)
 
 
 def _with_joint_gate_and_up(op: ops.Experts, activation: ops.ClampedSwish, x: Value, context: Context) -> Value:
@@ -72,11 +74,13 @@ def _with_joint_gate_and_up(op: ops.Experts, activation: ops.ClampedSwish, x: Va
     )
     both = _project(x, context, op.gate, op.up, bias=np.stack([gate_bias, up_bias], -1).reshape(op.count, -1))
     gate, up = (cut(both, 2, first, step=2) for first in (0, 1))
-    return _project(activate(activation, gate, up), context, op.down, bias=down_bias)
+    return _project(activate(activation, gate, up), context, op.down, bias=down_bias, gate=op.gate.tensor)
 
 
-def _project(x: Value, context: Context, *stacks: ops.Rows, bias: np.ndarray | None = None) -> Value:
-    weights = context.store.stack(*(context.names.matrix(stack, Role.expert) for stack in stacks))
+def _project(
+    x: Value, context: Context, *stacks: ops.Rows, bias: np.ndarray | None = None, gate: str | None = None
+) -> Value:
+    weights = context.store.stack(*(context.names.matrix(stack, Role.expert) for stack in stacks), gate=gate)
     product = opset.matmul(x, weights, False, True)
     product.set_friendly_name(context.names.product(stacks[0].tensor))
     return product if bias is None else opset.add(product, floats(bias[:, None]))
