@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 
+from gguf2ir.calibrate.peaks import scaled_peaks
 from gguf2ir.devices import is_present
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.llama.process import LlamaProcess
@@ -63,7 +64,9 @@ class Examination:
         if first.figures and not first.problem and wording.is_ruined(first.figures):
             problems.append(wording.RUINED)
 
-        broken_rules += rules.overflows(self._oracle.peaks, device)
+        broken_rules += rules.overflows(
+            scaled_peaks(self._oracle.peaks, self._oracle.export.activation_divisors), device
+        )
         on_device = [trial for trial in trials if trial.setup.device == device]
         if on_device and not any(trial.problem for trial in on_device):  # The device itself has the last word.
             broken_rules = [each.as_warning() for each in broken_rules]

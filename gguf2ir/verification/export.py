@@ -22,6 +22,7 @@ class Export:
     tensors: list[dict[str, Any]]
     roundings: dict[str, Rounding]  # of the tensors that do not hold the source's values
     has_adapters: bool
+    activation_divisors: dict[str, float]  # by place, where the graph is scaled into the range of f16
 
     @classmethod
     def described_by(cls, manifest: Mapping[str, Any], folder: Path) -> Self:
@@ -37,6 +38,7 @@ class Export:
             manifest["tensors"],
             {origin["tensor"]: _rounding(each["layout"]) for each in rounded for origin in each["made_of"]},
             bool(manifest["adapters"]),
+            {place: float(divisor) for place, divisor in dict(manifest.get("activation_divisors", {})).items()},
         )
 
     @property

@@ -55,8 +55,9 @@ def _sites(found: Mapping[_Tap, np.ndarray], truth: Inputs, control: Inputs, ora
         if tap.use >= len(truth.get(tap.tensor, ())) or (right := truth[tap.tensor][tap.use]).shape != ours.shape:
             continue  # Such as a layer after pooling, which the export applies to each token before it.
         with np.errstate(all="ignore"):
-            # The export applies a scale of the logits before the head.
-            scale = np.vdot(right, ours) / np.vdot(ours, ours) if tap.node == _HEAD else 1
+            # The export applies a scale of the logits before the head, and may have scaled others to fit f16.
+            is_scaled = tap.node == _HEAD or oracle.export.activation_divisors
+            scale = np.vdot(right, ours) / np.vdot(ours, ours) if is_scaled else 1
             errors = relative_errors(right, scale * ours)
         error = typical_error(errors, oracle.has_experts) ** 0.5 if np.isfinite(errors).all() else None
         limit = allowed_error(relative_errors(right, control[tap.tensor][tap.use]), oracle) ** 0.5

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from gguf2ir.calibrate.peaks import scaled_peaks
 from gguf2ir.errors import VerificationError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
@@ -49,7 +50,7 @@ def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter:
     loss = figures(export.task, comparisons)
     if wording.is_ruined(loss):
         reporter.notice(wording.RUINED)
-    for overflow in rules.overflows(oracle.peaks, export.device):
+    for overflow in rules.overflows(scaled_peaks(oracle.peaks, export.activation_divisors), export.device):
         reporter.notice(overflow.message)
     # Rounded, so that the manifest does not depend on the order of additions.
     return {"summary": wording.describe_loss(loss)} | {name: round(value, 4) for name, value in loss.items()}
