@@ -9,7 +9,7 @@ from gguf2ir.graph.nodes import Graph, Node
 Backend = Literal["sdpa", "pa", "npu"]
 _NO_ATTENTION = "the model has no attention layer"
 # When the cache holds a whole prompt, GenAI runs the last token again, on a state that has already taken it in.
-_RECURRENT = {ops.CausalConv, ops.DeltaNet, ops.SelectiveScan}
+_RECURRENT = {ops.CausalConv, ops.DeltaNet}
 _OFF_BY_DEFAULT = "its prefix cache corrupts recurrent layers; to serve without one, export with --paged-attention"
 _WITHOUT_PREFIX_CACHE = (
     "switch prefix caching off, or a repeated prompt may be answered wrongly: "
@@ -75,8 +75,8 @@ def _beyond_paged_attention(node: Node, device: str) -> str | None:
             return "a learned bias for each distance"
         case ops.DeltaNet() if node.inputs[3].shape[-1] > 1:
             return "a delta net with a decay for each channel"
-        case ops.SelectiveScan() if node.inputs[2].shape[-1] > 1:
-            return "a state space model with a decay for each state"
+        case ops.SelectiveScan():  # Its kernel saves no state without the prefix cache, which corrupts the state.
+            return "a state space model"
         case ops.CausalConv() if device == "NPU":
             return "convolutions arranged for the NPU"
     return None

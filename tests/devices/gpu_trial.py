@@ -38,11 +38,11 @@ class Trial:
     pages: bool  # whether the export runs with PagedAttention
 
     @classmethod
-    def prepare(cls, source: Path, *, avoid_ties: bool = True, paged_attention: bool = False) -> Self:
+    def prepare(cls, source: Path, *, avoid_ties: bool = True) -> Self:
         """Changes `source`, an F32 file, and writes the IR beside it."""
         _round_as_the_profile_does(source)
         reporter, model = Reporter(), source.with_name("openvino_model.xml")
-        settings = Settings.checked("GPU", None, None, paged_attention=paged_attention)
+        settings = Settings.checked("GPU", None, None)
         with load_source(source, reporter) as (loaded, llama):
             conversion = plan_conversion(loaded, llama, settings, reporter)
             conversion.store.save(conversion.translation.model, model, reporter)

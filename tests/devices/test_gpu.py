@@ -44,12 +44,6 @@ def test_first_answers_and_those_after_a_reset(tmp_path, kind, unfused):
         assert trial.unfused(assert_right(trial, gpu_runs.paged)) == []
 
 
-def test_mamba_2_spelled_for_paged_attention_is_right_on_both_backends(tmp_path):
-    trial = Trial.prepare(write_tiny_model(tmp_path / "model.gguf", "granitehybrid"), paged_attention=True)
-    assert_right(trial, gpu_runs.stateful)
-    assert trial.unfused(assert_right(trial, gpu_runs.paged)) == []
-
-
 def test_activations_beyond_f16(tmp_path):
     trial = Trial.prepare(write_tiny_model(tmp_path / "model.gguf", "gemma3", tensors=LIKE_GEMMA_3))
     assert_right(trial, gpu_runs.stateful)

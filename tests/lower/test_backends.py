@@ -7,7 +7,13 @@ import pytest
 from tests.lower.harness import EXACT, make_pair, tokens
 from tests.lower.test_architectures import GENERATING
 
-BEYOND_PAGED_ATTENTION = {"gemma2": "capped", "llama4": "chunked", "mamba": "no attention"}
+BEYOND_PAGED_ATTENTION = {
+    "gemma2": "capped",
+    "llama4": "chunked",
+    "mamba": "no attention",
+    "granitehybrid": "state space",
+    "minimax-01": "state space",
+}
 HYBRIDS = ["lfm2", "qwen35", "granitehybrid", "minimax-01"]
 
 
@@ -29,7 +35,11 @@ def test_a_hybrid_answers_a_prompt_that_fills_the_prefix_cache_alike_each_time(p
     pipeline, prompt = genai.LLMPipeline(pair(kind).folder, "CPU", **EXACT), tokens(256)[None]
     first, second = (pipeline.generate(ov.Tensor(prompt), max_new_tokens=8, ignore_eos=True, logprobs=1) for _ in "12")
     assert (second.tokens, second.scores) == (first.tokens, pytest.approx(first.scores, abs=1e-4))
-    assert "--paged-attention" in pair(kind).translation.backends["pa"].note
+    assert ("--paged-attention" in pair(kind).translation.backends["pa"].note) == (kind not in BEYOND_PAGED_ATTENTION)
+
+
+def test_a_state_space_model_stays_off_paged_attention_even_if_that_is_asked_for(tmp_path):
+    assert not make_pair(tmp_path, "granitehybrid", paged_attention=True).translation.backends["pa"].supported
 
 
 @pytest.mark.parametrize(("kind", "reason"), BEYOND_PAGED_ATTENTION.items())

@@ -67,9 +67,7 @@ def test_the_graph_ends_as_genai_needs_to_compute_one_row_of_logits(pair, kind):
 
 
 def test_paged_attention_replaces_every_state(tmp_path):
-    model = ov.Core().read_model(
-        make_pair(tmp_path, "granitehybrid", paged_attention=True).folder / "openvino_model.xml"
-    )
+    model = ov.Core().read_model(make_pair(tmp_path, "qwen35", paged_attention=True).folder / "openvino_model.xml")
     paged_attention_transformation(model)
     assert not {"ReadValue", "Loop"} & {node.get_type_name() for node in model.get_ops()}
 

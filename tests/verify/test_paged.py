@@ -12,7 +12,7 @@ from gguf2ir.verification.setups import Setup
 from tests.support.tiny_models import write_tiny_model
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2", "qwen35", "granitehybrid", "minimax-01"])
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "qwen35"])
 def test_paged_logits_are_the_stateful_ones(tmp_path, kind):
     folder = gguf2ir.export(
         write_tiny_model(tmp_path / "tiny.gguf", kind), tmp_path / "out", paged_attention=True, verify=False

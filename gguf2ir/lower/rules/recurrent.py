@@ -1,4 +1,4 @@
-"""Convolutions and recurrences. Each is spelled op for op as PagedAttention's fusions expect, and ignores padding."""
+"""Convolutions and recurrences. All ignore padding, and those that PagedAttention runs are spelled as it expects."""
 
 import openvino as ov
 import openvino.opset13 as opset
@@ -96,35 +96,19 @@ def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Valu
         for by_group in projections
     )
     past, store = context.state("ssm", (heads, size, width))
-    sequences: tuple[Value, ...]
-    if context.suits_paged_attention:
-        # Its fusion wants each token's whole update made before the loop, which unfused would take much memory.
-        decay = reshape(opset.exp(opset.multiply(reshape(rates, (heads,)), step)), (0, 0, 0, 1, 1))
-        sequences = (decay, _update(step, write, x), unsqueeze(read, -2))
-        present, outputs = scan(_state_space_step, _copied(past, context), sequences, axis=1, buffer_like=x)
-    else:
-        decay = opset.exp(opset.multiply(reshape(rates, (1, 1, heads, -1)), unsqueeze(step, -1)))
-        sequences = (unsqueeze(decay, -2), unsqueeze(read, -2), step, write, x)
-        present, outputs = scan(_frugal_state_space_step, past, sequences, axis=1)
+    decay = opset.exp(opset.multiply(reshape(rates, (1, 1, heads, -1)), unsqueeze(step, -1)))
+    present, outputs = scan(
+        _state_space_step, past, (unsqueeze(decay, -2), unsqueeze(read, -2), step, write, x), axis=1
+    )
     store(present)
     return outputs
 
 
-def _copied(state: Value, context: Context) -> Value:
-    """The copy that an unfused Loop needs on the GPU, spelled as a padding gate, which PagedAttention removes."""
-    last = opset.convert(unsqueeze(cut(context.inputs.attention_mask, 1, -1), (2, 3)), ov.Type.f32)
-    return opset.multiply(state, opset.add(opset.multiply(last, floats(0, rank=4)), floats(1, rank=4)))
-
-
-def _update(step: Value, write: Value, x: Value) -> Value:
-    return opset.multiply(unsqueeze(opset.multiply(unsqueeze(step, -1), write), -2), unsqueeze(x, -1))
-
-
-def _frugal_state_space_step(state: Value, decay: Value, read: Value, *factors: Value) -> tuple[Value, Value]:
-    return _state_space_step(state, decay, _update(*factors), read)
-
-
-def _state_space_step(state: Value, *slices: Value) -> tuple[Value, Value]:
-    decay, update, read = (opset.squeeze(x, ints(1)) for x in slices)
+def _state_space_step(
+    state: Value, decay: Value, read: Value, step: Value, write: Value, x: Value
+) -> tuple[Value, Value]:
+    """Each token's update is made here, as all of them at once would take much memory."""
+    update = opset.multiply(unsqueeze(opset.multiply(unsqueeze(step, -1), write), -2), unsqueeze(x, -1))
+    decay, update, read = (opset.squeeze(each, ints(1)) for each in (decay, update, read))
     state = opset.add(opset.multiply(state, decay), update)
     return state, unsqueeze(opset.reduce_sum(opset.multiply(state, read), ints(-1), keep_dims=False), 1)
