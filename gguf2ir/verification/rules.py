@@ -20,7 +20,7 @@ _ELEMENTWISE = ("Add", "Subtract", "Multiply", "Divide")
 _HEAD_ENDINGS = ((), ("Add",), ("Transpose",), ("Multiply", "Tanh", "Divide"))  # from the logits back to the MatMul
 _PREFIX_CACHE = (
     "With prefix caching, which LLMPipeline turns on, this model may answer a repeated prompt wrongly; "
-    "switch that off, or export again without --paged-attention."
+    "a new export without --paged-attention does not."
 )
 
 
