@@ -21,7 +21,7 @@ _CACHES = {
 
 def arithmetic_of(export: Export, setup: Setup) -> Arithmetic:
     if setup.device.startswith("NPU"):  # Its compiler may round inputs, and does not tell.
-        return Arithmetic(F16_BITS, None, Rounding(8, _WHOLE_ROW), export.integer_weights)
+        return Arithmetic(F16_BITS - 1, None, Rounding(8, _WHOLE_ROW), export.integer_weights)
     if setup.backend == "npu":  # On the CPU too, this pipeline keeps its cache and the values between parts in f16.
         return Arithmetic(F16_BITS)
     core = ov.Core()
@@ -34,7 +34,7 @@ def arithmetic_of(export: Export, setup: Setup) -> Arithmetic:
     has_matrix_engine = "GPU_HW_MATMUL" in core.get_property(setup.plugin, "OPTIMIZATION_CAPABILITIES")
     has_4_bits = any(layout.bits == 4 for layout in export.layouts.values())
     return Arithmetic(
-        float_bits,
+        float_bits - 1,  # Its kernels stray twice as far as one rounding for each node would.
         _CACHES[cache or ("u4" if setup.backend == "pa" and has_4_bits else "i8")],
         Rounding(8, int(group or 0) or (_WHOLE_ROW if has_matrix_engine else _SHORT_GROUP)),  # A GPU ignores a 0.
         export.integer_weights,

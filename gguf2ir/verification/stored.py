@@ -57,6 +57,7 @@ class _Piece:
     codes: _Constant
     scales: _Constant | None
     zero_points: _Constant | None
+    offsets: _Constant | None
 
     def overwrite(self, file: np.ndarray, numbers: np.ndarray, rows: np.ndarray) -> None:
         matrices, wanted = np.divmod(numbers, len(self.places))
@@ -70,6 +71,8 @@ class _Piece:
             if self.zero_points:
                 groups -= self.zero_points.rows(file, indices)[..., None]
             groups *= self.scales.rows(file, indices)[..., None]
+            if self.offsets:
+                groups += self.offsets.rows(file, indices)[..., None]
         rows[is_held] = values
 
 
@@ -154,12 +157,13 @@ def _places(entry: Mapping[str, Any], model: GgufModel) -> Iterator[tuple[str, n
 
 def _parts(
     entry: Mapping[str, Any], constants: Mapping[str, Mapping[str, str]]
-) -> tuple[_Constant, _Constant | None, _Constant | None]:
+) -> tuple[_Constant, _Constant | None, _Constant | None, _Constant | None]:
     name, rows = entry["name"], entry["shape"][:-1]
-    scales, zero_points = (
+    scales, shifts = (
         _constant(constants[part], rows) if part in constants else None for part in (f"{name}/scales", f"{name}/shifts")
     )
-    return _constant(constants[name], rows), scales, zero_points
+    zero_points, offsets = (None, shifts) if "offsets" in entry["layout"] else (shifts, None)
+    return _constant(constants[name], rows), scales, zero_points, offsets
 
 
 def _constant(data: Mapping[str, str], rows: Sequence[int]) -> _Constant:

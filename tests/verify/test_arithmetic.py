@@ -72,6 +72,6 @@ def test_a_gpu_rounds_inputs_by_its_kind(tiny_export, monkeypatch, capabilities,
     core = SimpleNamespace(read_model=ov.Core().read_model, get_property=lambda device, name: properties[name])
     monkeypatch.setattr(ov, "Core", lambda: core)
     found = arithmetic_of(Export.described_by(read_manifest(tiny_export), tiny_export), Setup("sdpa", "GPU", False))
-    assert (found.float_bits, found.inputs, found.least_tokens) == (11, Rounding(8, group), least_tokens)
+    assert (found.float_bits, found.inputs, found.least_tokens) == (10, Rounding(8, group), least_tokens)
     assert found.cache.bits == 11  # as the profile says
     assert "blk.0.attn_q.weight" in found.integer_weights

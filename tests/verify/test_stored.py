@@ -8,7 +8,7 @@ import gguf2ir
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.source import open_gguf
-from gguf2ir.verification import runners, wording
+from gguf2ir.verification import runners, stored, wording
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.oracle import Oracle
 from gguf2ir.verification.passages import Passage
@@ -47,6 +47,18 @@ def test_the_twin_has_the_exports_logits(tmp_path, kind, profile):
         oracle = Oracle(model, llama, export)
         assert oracle.compare(passage, logits).errors.min() > 1e-3
         assert oracle.twin.compare(passage, logits).errors.max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "file_type"), [("llama", "Q4_K_M"), ("deepseek2", "Q2_K"), ("qwen3moe", "Q5_1"), ("phi3", "IQ4_NL")]
+)
+def test_exact_layouts_read_back_as_the_sources_rows(tmp_path, monkeypatch, kind, file_type):
+    source = write_tiny_model(tmp_path / "tiny.gguf", kind, file_type)
+    folder = gguf2ir.export(source, tmp_path / "out", verify=False).output
+    monkeypatch.setattr(stored, "_TIMES_THE_ROUNDING", 0)
+    monkeypatch.setattr(stored, "_SHARE_OF_SIZE", 1e-5)
+    with open_gguf(source) as model:
+        assert stored.strange_tensors(model, Export.described_by(read_manifest(folder), folder)) == []
 
 
 def test_a_merged_adapter_is_not_applied_twice(tiny_gguf, tmp_path):
