@@ -1,6 +1,6 @@
 """Which of GenAI's ways to run a model suit this one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gguf2ir.graph import ops
@@ -15,12 +15,15 @@ _WITHOUT_PREFIX_CACHE = (
     "switch prefix caching off, or a repeated prompt may be answered wrongly: "
     "give LLMPipeline scheduler_config=SchedulerConfig(), and Model Server --enable_prefix_caching false"
 )
+_UNROLLED = "its compiler unrolls this recurrence, so it needs properties that make it read a prompt in short chunks"
+_SHORT_CHUNKS: dict[str, str | int] = {"NPUW_LLM_PREFILL_CHUNK_SIZE": 32, "NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 
 
 @dataclass(frozen=True)
 class Support:
     supported: bool = True
     note: str = ""  # why not, or else a limit
+    properties: dict[str, str | int] = field(default_factory=dict)  # that the pipeline must be given
 
 
 def judge_backends(graph: Graph, device: str, paged_attention: bool = False) -> dict[Backend, Support]:
@@ -41,10 +44,10 @@ def judge_backends(graph: Graph, device: str, paged_attention: bool = False) -> 
         backends["pa"] = Support(False, f"it cannot express {obstacle}")
     elif kinds & _RECURRENT:
         backends["pa"] = Support(note=_WITHOUT_PREFIX_CACHE) if paged_attention else Support(False, _OFF_BY_DEFAULT)
-    if any(isinstance(node.op, ops.KeyValues) and _are_one_tensor(*node.inputs) for node in nodes):
-        backends["npu"] = Support(False, "it stores values transposed, and this model's values are its keys")
-    elif ops.CausalConv in kinds and device != "NPU":
-        backends["npu"] = Support(note="prompts that it reads in several chunks need an export with --device NPU")
+    if device != "NPU":
+        backends["npu"] = Support(False, f"this export is arranged for the {device}; export with --device NPU")
+    elif any(map(has_many_decays, nodes)):
+        backends["npu"] = Support(note=_UNROLLED, properties=dict(_SHORT_CHUNKS))
     return backends
 
 
@@ -57,8 +60,11 @@ def fuses_only_on_cpu(experts: ops.Experts) -> bool:
     return activation != ops.ClampedSwish(activation.beta, limit, -limit, limit, shift=1)
 
 
-def _are_one_tensor(keys: Node, values: Node) -> bool:
-    return keys is values or (keys.op == values.op == ops.Reshape() and keys.inputs == values.inputs)
+def has_many_decays(node: Node) -> bool:
+    """Whether it is a recurrence with more than one decay for each head. No plugin has a kernel for those."""
+    if isinstance(node.op, ops.DeltaNet):
+        return node.inputs[3].shape[-1] > 1
+    return isinstance(node.op, ops.SelectiveScan) and node.inputs[2].shape[-1] > 1
 
 
 def _beyond_paged_attention(node: Node, device: str) -> str | None:
@@ -73,7 +79,7 @@ def _beyond_paged_attention(node: Node, device: str) -> str | None:
             return "keys whose size is no multiple of 16, on a GPU"
         case ops.DistanceBias():
             return "a learned bias for each distance"
-        case ops.DeltaNet() if node.inputs[3].shape[-1] > 1:
+        case ops.DeltaNet() if has_many_decays(node):
             return "a delta net with a decay for each channel"
         case ops.SelectiveScan():  # Its kernel saves no state without the prefix cache, which corrupts the state.
             return "a state space model"

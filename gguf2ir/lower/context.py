@@ -14,6 +14,7 @@ from gguf2ir.graph.nodes import Graph, Node, Shape
 from gguf2ir.lower.backends import judge_backends
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.names import Names
+from gguf2ir.lower.npu.parts import is_shallow
 from gguf2ir.lower.tensors import Value, floats, ints, output_of, repeat_to, reshape, size_along
 from gguf2ir.weights import WeightStore
 
@@ -30,6 +31,8 @@ class Context:
         self.widest_mask = _widest_mask(graph)
         self.inputs = Inputs(stateful=graph.task == "text-generation")
         self.backends = judge_backends(graph, store.profile.device, paged_attention)
+        self.for_npu_pipeline = self.inputs.stateful and store.profile.device == "NPU"
+        self.is_shallow = is_shallow(graph)
         self.notices: list[str] = []
         self.values: dict[Node, Value] = {}
         self.sinks: list[ov.Node] = []

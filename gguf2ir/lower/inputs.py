@@ -27,6 +27,12 @@ class Inputs:
         return size_along(self.input_ids, 0)
 
     @cached_property
+    def slots(self) -> Value:
+        """[1, N]: their numbers."""
+        count = opset.squeeze(size_along(self.attention_mask, 1), ints(0))
+        return unsqueeze(opset.range(ints(0), count, ints(1), "i64"), 0)
+
+    @cached_property
     def tokens_so_far(self) -> Value:
         """[B, N]: each slot's position plus one. Slots are not positions, as the NPU pads between past and new."""
         return opset.cum_sum(self.attention_mask, ints(1))

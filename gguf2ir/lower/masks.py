@@ -9,46 +9,41 @@ import openvino.opset13 as opset
 
 from gguf2ir.graph import ops
 from gguf2ir.lower.inputs import Inputs
-from gguf2ir.lower.tensors import Value, floats, ints, repeat_to, reshape, size_along, unsqueeze
+from gguf2ir.lower.tensors import Value, floats, ints, repeat_to, reshape, unsqueeze
 
 _HIDDEN = float(np.finfo(np.float16).min)  # Finite on every device, so that no kernel subtracts infinities.
 
 
 def build_mask(mask: ops.Mask, slopes: tuple[float, ...] | None, inputs: Inputs) -> Value:
     """[B, 1, T, N], or [B, heads, T, N] with slopes."""
-    slots = unsqueeze(
-        opset.range(ints(0), opset.squeeze(size_along(inputs.attention_mask, 1), ints(0)), ints(1), "i64"), 0
-    )
-    key_slot, query_slot = _as_keys(slots), _as_queries(slots, inputs)
-    key, query = _as_keys(inputs.tokens_so_far), _as_queries(inputs.tokens_so_far, inputs)
+    key_slot, query_slot = as_keys(inputs.slots), as_queries(inputs.slots, inputs)
+    key, query = as_keys(inputs.tokens_so_far), as_queries(inputs.tokens_so_far, inputs)
     # Padding sees itself, so that no row is empty.
-    real = opset.logical_or(
-        opset.convert(_as_keys(inputs.attention_mask), "boolean"), opset.equal(key_slot, query_slot)
-    )
+    real = opset.logical_or(opset.convert(as_keys(inputs.attention_mask), "boolean"), opset.equal(key_slot, query_slot))
     visible = opset.bitwise_and(opset.less_equal(key_slot, query_slot), real) if mask.causal else real
     if mask.chunk:
         chunks = (
-            opset.divide(opset.add(place, _integer(mask.chunk - 1)), _integer(mask.chunk)) for place in (key, query)
+            opset.divide(opset.add(place, integer(mask.chunk - 1)), integer(mask.chunk)) for place in (key, query)
         )
         visible = opset.bitwise_and(visible, opset.greater_equal(*chunks))
     if mask.window:
-        visible = _within_window(mask, visible, key, query)
+        visible = within_window(mask, visible, key, query)
     if slopes is None:
         return opset.select(visible, floats(0), floats(_HIDDEN))
-    return opset.select(opset.logical_not(visible), floats(_HIDDEN), _alibi(slopes, key, query))
+    return opset.select(opset.logical_not(visible), floats(_HIDDEN), alibi(slopes, key, query))
 
 
-def _within_window(mask: ops.Mask, visible: Value, key: Value, query: Value) -> Value:
+def within_window(mask: ops.Mask, visible: Value, key: Value, query: Value) -> Value:
     """PagedAttention looks for exactly four BitwiseAnds and a Broadcast between the comparison and the Select."""
     assert mask.window
     always = ov.op.Constant(np.array(True))
-    ahead = always if mask.causal else opset.less(key, opset.add(query, _integer(mask.window)))
-    near = opset.bitwise_and(always, opset.greater(key, opset.add(query, _integer(-mask.window))))
+    ahead = always if mask.causal else opset.less(key, opset.add(query, integer(mask.window)))
+    near = opset.bitwise_and(always, opset.greater(key, opset.add(query, integer(-mask.window))))
     near = opset.bitwise_and(opset.bitwise_and(always, opset.bitwise_and(near, ahead)), visible)
     return repeat_to(near, opset.shape_of(visible))
 
 
-def _alibi(slopes: tuple[float, ...], key: Value, query: Value) -> Value:
+def alibi(slopes: tuple[float, ...], key: Value, query: Value) -> Value:
     """The distance is taken in integers, which stay exact. PagedAttention needs the slopes first, and both Reshapes."""
     closeness = opset.convert(opset.negative(opset.absolute(opset.subtract(query, key))), ov.Type.f32)
     bias = opset.multiply(floats(np.reshape(slopes, (1, -1, 1, 1))), closeness)
@@ -57,16 +52,16 @@ def _alibi(slopes: tuple[float, ...], key: Value, query: Value) -> Value:
 
 def distances(inputs: Inputs) -> Value:
     """[B, 1, T, N]: how many positions each key lies before each query."""
-    return opset.subtract(_as_queries(inputs.tokens_so_far, inputs), _as_keys(inputs.tokens_so_far))
+    return opset.subtract(as_queries(inputs.tokens_so_far, inputs), as_keys(inputs.tokens_so_far))
 
 
-def _as_keys(by_slot: Value) -> Value:
+def as_keys(by_slot: Value) -> Value:
     return unsqueeze(by_slot, (1, 2))
 
 
-def _as_queries(by_slot: Value, inputs: Inputs) -> Value:
+def as_queries(by_slot: Value, inputs: Inputs) -> Value:
     return unsqueeze(inputs.of_new_tokens(by_slot), (1, 3))
 
 
-def _integer(number: int) -> Value:
+def integer(number: int) -> Value:
     return ints(np.full((1, 1, 1, 1), number))

@@ -46,9 +46,9 @@ def unsqueeze(value: Value, axis: int | Sequence[int]) -> Value:
     return opset.unsqueeze(value, ints(axis))
 
 
-def cut(value: Value, axis: int, start: int | Value, stop: int = END, step: int = 1) -> Value:
-    first = ints([start]) if isinstance(start, int) else start
-    return opset.slice(value, first, ints([stop]), ints([step]), ints([axis]))
+def cut(value: Value, axis: int, start: int | Value, stop: int | Value = END, step: int = 1) -> Value:
+    first, end = (ints([bound]) if isinstance(bound, int) else bound for bound in (start, stop))
+    return opset.slice(value, first, end, ints([step]), ints([axis]))
 
 
 def size_along(value: Value, *axes: int) -> Value:

@@ -8,6 +8,7 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, StateKind, lower_op
 from gguf2ir.lower.masks import build_mask, distances
+from gguf2ir.lower.npu import masks as npu_masks
 from gguf2ir.lower.tensors import (
     Value,
     cut,
@@ -27,11 +28,17 @@ _OPSET = NodeFactory("opset13")
 @lower_op.register
 def _key_values(op: ops.KeyValues, node: Node, context: Context) -> tuple[Value, Value]:
     keys, values = context.operands(node)
+    if context.for_npu_pipeline and _are_one_tensor(*node.inputs):
+        values = opset.multiply(values, floats(1, rank=4))  # or the pipeline would merge the two Transposes below
     # The NPU pipeline rewrites this very Transpose of the values, in every layer, so it must not cancel.
     keys, values = swap_heads_and_tokens(keys), transpose(values, (0, 2, 1, 3))
     if not context.inputs.stateful:
         return keys, values
     return _append("key", keys, node.inputs[0], context), _append("value", values, node.inputs[1], context)
+
+
+def _are_one_tensor(keys: Node, values: Node) -> bool:
+    return keys is values or (keys.op == values.op == ops.Reshape() and keys.inputs == values.inputs)
 
 
 def _append(kind: StateKind, new: Value, source: Node, context: Context) -> Value:
@@ -54,7 +61,8 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     heads = node.shape[0]
     queries = swap_heads_and_tokens(queries)
     keys, values = _for_each_head(cached, node, context)
-    mask = context.once((op.mask, op.slopes), lambda: build_mask(op.mask, op.slopes, context.inputs))
+    build = npu_masks.build_mask if context.for_npu_pipeline else build_mask
+    mask = context.once((op.mask, op.slopes), lambda: build(op.mask, op.slopes, context.inputs))
     if has_bias := any(isinstance(source.op, ops.DistanceBias) for source in node.inputs):
         mask = opset.add(mask, extras.pop(0))
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in extras]

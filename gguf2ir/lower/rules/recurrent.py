@@ -5,8 +5,10 @@ import openvino.opset13 as opset
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
+from gguf2ir.lower.backends import has_many_decays
 from gguf2ir.lower.context import Context, lower_op
 from gguf2ir.lower.loops import scan
+from gguf2ir.lower.npu import scans
 from gguf2ir.lower.tensors import (
     Value,
     cut,
@@ -27,7 +29,7 @@ def _convolution(op: ops.CausalConv, node: Node, context: Context) -> Value:
     x, kernel = context.operands(node)
     channels, width = node.inputs[1].shape
     past, store = context.state("conv", (channels, width))
-    if context.inputs.stateful and context.store.profile.device == "NPU":
+    if context.for_npu_pipeline:
         history = opset.concat([past, transpose(x, (0, 2, 1))], -1)
         places = context.once((op, width), lambda: _places_without_gap(width, context))
         history = pick(history, unsqueeze(places, 1), 2)
@@ -96,10 +98,15 @@ def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Valu
         for by_group in projections
     )
     past, store = context.state("ssm", (heads, size, width))
-    decay = opset.exp(opset.multiply(reshape(rates, (1, 1, heads, -1)), unsqueeze(step, -1)))
-    present, outputs = scan(
-        _state_space_step, past, (unsqueeze(decay, -2), unsqueeze(read, -2), step, write, x), axis=1
-    )
+    if context.for_npu_pipeline and not has_many_decays(node):
+        chunks = context.once(scans.Chunks, lambda: scans.Chunks(context.inputs))
+        step = unsqueeze(step, -1)
+        log_decay = opset.multiply(reshape(rates, (1, 1, heads, 1)), step)
+        present, outputs = scans.state_space(chunks, past, log_decay, opset.multiply(x, step), write, read)
+    else:
+        decay = opset.exp(opset.multiply(reshape(rates, (1, 1, heads, -1)), unsqueeze(step, -1)))
+        sequences = (unsqueeze(decay, -2), unsqueeze(read, -2), step, write, x)
+        present, outputs = scan(_state_space_step, past, sequences, axis=1)
     store(present)
     return outputs
 

@@ -1,0 +1,1 @@
+"""What is spelled differently in an export for the NPU."""
