@@ -19,11 +19,13 @@ from gguf2ir.version import __version__
 if TYPE_CHECKING:
     from gguf2ir.exporter import convert, export
     from gguf2ir.inspection import inspect
-    from gguf2ir.results import ExportResult, Inspection
+    from gguf2ir.npu.compiling import compile
+    from gguf2ir.results import Compilation, ExportResult, Inspection
     from gguf2ir.verification.command import verify
     from gguf2ir.verification.result import Verification
 
 __all__ = [
+    "Compilation",
     "ExportResult",
     "Gguf2irError",
     "Inspection",
@@ -37,6 +39,7 @@ __all__ = [
     "Verification",
     "VerificationError",
     "__version__",
+    "compile",
     "convert",
     "export",
     "inspect",
@@ -45,6 +48,8 @@ __all__ = [
 
 # Imported on first use: the llama.cpp process imports this package too, and needs none of them.
 _MODULES = {
+    "compile": "npu.compiling",
+    "Compilation": "results",
     "convert": "exporter",
     "export": "exporter",
     "inspect": "inspection",

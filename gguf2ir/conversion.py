@@ -51,7 +51,7 @@ class Conversion:
         translation, plan = self.translation, self.plan()
         backends = {name: asdict(support) for name, support in translation.backends.items()}
         if backends.get("npu", {}).get("supported") and not plan.suits_npu:
-            backends["npu"] = {"supported": False, "note": "it cannot load these layouts; export with --device NPU"}
+            backends["npu"] |= {"supported": False, "note": "it cannot load these layouts; take an npu profile"}
         return {
             "task": translation.task,
             "pooling": translation.pooling,

@@ -133,7 +133,7 @@ class _Export:
         token_ids = {name: getattr(report, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         config = model_config(self.model, translation.task, translation.context_length, token_ids)
         write_json(folder / CONFIG_NAME, config)
-        facts = conversion.facts() | {"quality": settings.quality}
+        facts: dict[str, Any] = conversion.facts() | {"quality": settings.quality}
         details = {
             "exact": conversion.plan().exact,
             "adapters": [{"name": adapter.path.name, "scale": adapter.scale} for adapter in conversion.adapters],
@@ -142,6 +142,8 @@ class _Export:
             "activation_divisors": translation.activation_divisors,
         }
         facts["verification"] = self._verify(facts | details) if verify else None
+        if verify and (npu := facts["backends"].get("npu", {})).get("supported"):
+            npu["properties"] = self._try_npu_pipeline(facts | details, npu["properties"])
         return self._finish(facts, details)
 
     def _write_tokenizer(self, task: str, context_length: int | None) -> "TokenizerReport":
@@ -163,6 +165,12 @@ class _Export:
         from gguf2ir.verification.quick import quick_check
 
         return quick_check(self.model, self.llama, Export.described_by(manifest, self.staging.folder), self.reporter)
+
+    def _try_npu_pipeline(self, manifest: dict[str, Any], needed: dict[str, Any]) -> dict[str, Any]:
+        from gguf2ir.npu.check import working_properties
+        from gguf2ir.verification.export import Export
+
+        return working_properties(Export.described_by(manifest, self.staging.folder), needed, self.reporter)
 
     def _require_room(self, weight_bytes: int) -> None:
         self.staging.require_room(weight_bytes + 2 * bytes_beside_weights(self.model))  # twice, as it is an estimate

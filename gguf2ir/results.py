@@ -1,4 +1,4 @@
-"""What `export` and `inspect` return. Later releases may add fields, and keep these."""
+"""What `export`, `inspect` and `compile` return. Later releases may add fields, and keep these."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -21,7 +21,7 @@ class ExportResult:
     profile: str | None = None
     quality: str | None = None
     bits_per_weight: float | None = None
-    backends: dict[str, dict[str, Any]] = field(default_factory=dict)  # "sdpa", "pa", "npu": {"supported", "note"}
+    backends: dict[str, dict[str, Any]] = field(default_factory=dict)  # "sdpa", "pa", "npu"; see docs/api.md
     verification: dict[str, Any] | None = None  # None where the check did not run
     notices: list[str] = field(default_factory=list)
 
@@ -57,3 +57,16 @@ class Inspection:
     def to_dict(self) -> dict[str, Any]:
         """As `gguf2ir inspect --json` prints it."""
         return asdict(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compilation:
+    blob: Path
+    platform: str  # "3720", "4000" or "5010"
+    max_prompt: int
+    seconds: float
+    properties: dict[str, Any]  # with which `LLMPipeline` loads the blob
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `gguf2ir compile --json` prints it."""
+        return asdict(self) | {"blob": str(self.blob)}

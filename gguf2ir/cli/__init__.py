@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from gguf2ir.cli.chat import chat_command
+from gguf2ir.cli.compile import compile_command
 from gguf2ir.cli.export import export_command
 from gguf2ir.cli.inspect import inspect_command
 from gguf2ir.cli.terminal import echo, tolerate_any_character
@@ -47,5 +48,5 @@ def main() -> None:
     """Export GGUF models to OpenVINO, for Intel CPUs, GPUs and NPUs."""
 
 
-for command in (export_command, inspect_command, verify_command, chat_command):
+for command in (export_command, inspect_command, verify_command, compile_command, chat_command):
     main.add_command(command)

@@ -5,17 +5,22 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from gguf2ir.cli import options
 from gguf2ir.cli.terminal import ProgressDisplay, echo
 from gguf2ir.devices import is_present, parse_device
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.installation import check_installation
 from gguf2ir.progress import Progress
+
+if TYPE_CHECKING:
+    from gguf2ir.npu.loading import Loading
 
 
 @click.command("chat", short_help="Talk with an exported model.")
@@ -24,12 +29,13 @@ from gguf2ir.progress import Progress
 @click.option("--prompt", metavar="TEXT", help="Answer this, and exit.")
 @click.option("--system", metavar="TEXT", help="A system prompt.")
 @click.option("--max-new-tokens", type=click.IntRange(1, 2**31), metavar="N", help="The longest answer, in tokens.")
+@options.max_prompt_option
 @click.option(
     "--property",
     "properties",
     multiple=True,
     metavar="KEY=VALUE",
-    help="An OpenVINO property, such as MAX_PROMPT_LEN=2048. Repeatable.",
+    help="An OpenVINO property, such as CACHE_DIR=cache. Repeatable.",
 )
 def chat_command(
     folder: Path,
@@ -37,6 +43,7 @@ def chat_command(
     prompt: str | None,
     system: str | None,
     max_new_tokens: int | None,
+    max_prompt: int | None,
     properties: tuple[str, ...],
 ) -> None:
     """Talk with the model in FOLDER.
@@ -45,10 +52,17 @@ def chat_command(
     """
     if prompt is not None and not prompt.strip():
         raise OptionError("The prompt is empty; give some text, or leave --prompt out to start a conversation.")
-    pipeline = _load_pipeline(
-        folder.expanduser(), device and parse_device(device), dict(map(_parse_property, properties))
-    )
-    conversation = _Conversation(pipeline, system, max_new_tokens)
+    given = dict(map(_parse_property, properties))
+    folder, opening = folder.expanduser(), [{"role": "system", "content": _valid(system)}] if system else []
+    manifest = _manifest_of_chat_model(folder)
+    device, limits = _choose_device(manifest, device and parse_device(device), given), None
+    if device.startswith("NPU"):
+        from gguf2ir.npu.loading import plan_loading
+
+        first = [*opening, {"role": "user", "content": _valid(prompt or "")}]
+        limits = plan_loading(folder, manifest, first, max_prompt, max_new_tokens, given, partial(echo, err=True))
+        given = limits.properties
+    conversation = _Conversation(_load_pipeline(folder, device, given), opening, max_new_tokens, limits)
     if prompt is not None:
         conversation.answer(prompt)
         return
@@ -65,9 +79,10 @@ def chat_command(
 
 
 class _Conversation:
-    def __init__(self, pipeline: Any, system: str | None, max_new_tokens: int | None) -> None:
-        self._pipeline = pipeline
-        self._opening = [{"role": "system", "content": system}] if system else []
+    def __init__(
+        self, pipeline: Any, opening: list[dict[str, str]], max_new_tokens: int | None, limits: "Loading | None"
+    ) -> None:
+        self._pipeline, self._opening, self._limits = pipeline, opening, limits
         self._messages = list(self._opening)
         self._config = pipeline.get_generation_config()
         if max_new_tokens:
@@ -83,18 +98,28 @@ class _Conversation:
         """Print the answer as it comes. One that is interrupted is forgotten, with its question."""
         import openvino_genai as genai
 
-        text = text.encode(errors="replace").decode()  # A terminal in another encoding leaves lone surrogates.
+        text = _valid(text)
         messages = [*self._messages, {"role": "user", "content": text}]
+        if self._limits:
+            self._limits.require_room(messages)
         try:
-            reply = self._stream(genai.ChatHistory(messages) if self._has_template else text)
+            reply, tokens = self._stream(genai.ChatHistory(messages) if self._has_template else [text])
         except RuntimeError as error:
             raise OptionError(f"The model could not answer: {_last_line(error)}.") from error
         finally:
             echo()
+        if self._limits and tokens > self._limits.max_total:
+            echo(
+                f"The answer was cut off, as the NPU holds {self._limits.max_total:,} tokens; raise --max-prompt.",
+                err=True,
+            )
         self._messages = [*messages, {"role": "assistant", "content": reply}]
 
-    def _stream(self, request: Any) -> str:
-        """Generate in a second thread: Python sees Ctrl-C only in the main one, and only between its own steps."""
+    def _stream(self, request: Any) -> tuple[str, int]:
+        """The answer, and the number of tokens with the prompt.
+
+        It is generated in a second thread: Python sees Ctrl-C only in the main one, and only between its own steps.
+        """
         from openvino_genai import StreamingStatus
 
         pieces: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -114,20 +139,26 @@ class _Conversation:
                         echo(piece.replace("\r", ""), newline=False)
             finally:
                 cancelled.set()
-        generation.result()
-        return reply
+        metrics = generation.result().perf_metrics
+        return reply, metrics.get_num_input_tokens() + metrics.get_num_generated_tokens()
 
 
-def _load_pipeline(folder: Path, device: str | None, properties: dict[str, Any]) -> Any:
+def _manifest_of_chat_model(folder: Path) -> dict[str, Any]:
     manifest = read_manifest(folder)
     if manifest.get("task") != "text-generation":
         content = f"a model for the task {manifest['task']!r}" if manifest.get("task") else "only a tokenizer"
         raise OutputError(f"{folder} holds {content}, which cannot chat; export a chat model.")
     check_installation()
+    return manifest
+
+
+def _choose_device(manifest: dict[str, Any], device: str | None, properties: dict[str, Any]) -> str:
     import openvino as ov
-    import openvino_genai as genai
 
     wanted = device or parse_device(str(manifest.get("device", "CPU")))
+    if wanted.startswith("NPU") and not (npu := manifest["backends"]["npu"])["supported"]:
+        echo(f"This model is not for the NPU: {npu['note']}.{'' if device else ' It runs on the CPU.'}", err=True)
+        wanted = device or "CPU"
     # The NPU pipeline can be told to run on another device.
     if wanted != "CPU" and "NPUW_DEVICES" not in properties:
         present = ov.Core().available_devices
@@ -138,12 +169,24 @@ def _load_pipeline(folder: Path, device: str | None, properties: dict[str, Any])
                 )
             echo(f"OpenVINO finds no {wanted}, so the model runs on the CPU.", err=True)
             wanted = "CPU"
+    return wanted
+
+
+def _load_pipeline(folder: Path, device: str, properties: dict[str, Any]) -> Any:
+    import openvino_genai as genai
+
     try:
         with ProgressDisplay() as display:
-            display(Progress(f"Compiling the model for the {wanted}"))
-            return genai.LLMPipeline(folder, wanted, **properties)
+            blob = properties.get("BLOB_PATH")
+            display(Progress(f"Loading {Path(blob).name}" if blob else f"Compiling the model for the {device}"))
+            return genai.LLMPipeline(folder, device, **properties)
     except RuntimeError as error:
-        raise OutputError(f"OpenVINO cannot load {folder} on the {wanted}: {_last_line(error)}.") from error
+        raise OutputError(f"OpenVINO cannot load {folder} on the {device}: {_last_line(error)}.") from error
+
+
+def _valid(text: str) -> str:
+    """A terminal in another encoding leaves lone surrogates."""
+    return text.encode(errors="replace").decode()
 
 
 def _parse_property(text: str) -> tuple[str, str | int]:

@@ -1,6 +1,5 @@
 """`gguf2ir export`."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,9 @@ import click
 
 import gguf2ir
 from gguf2ir.cli import options
-from gguf2ir.cli.summary import describe_task, echo_backends, echo_notices
+from gguf2ir.cli.summary import QUESTION, as_python, describe_task, echo_backends, echo_notices, pipeline_call
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
+from gguf2ir.npu.properties import DEFAULT_PROMPT, needed_by
 from gguf2ir.results import ExportResult
 from gguf2ir.units import format_bytes
 from gguf2ir.verification.wording import is_worth_calibrating
@@ -71,30 +71,44 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
         if result.quality == "fast" and result.verification and is_worth_calibrating(result.verification):
             echo_row("", "--quality good or best takes longer, and loses less at the same size")
         echo_backends(result.backends)
+        if _runs_on_npu(result):
+            _echo_npu_advice()
     else:
         echo_row("Size", format_bytes(result.size_bytes))
     echo_notices(result.notices)
     echo(f"\nimport openvino_genai as genai\n{_usage(result, folder)}")
 
 
+def _runs_on_npu(result: ExportResult) -> bool:
+    return str(result.device).startswith("NPU") and result.backends.get("npu", {}).get("supported", False)
+
+
+def _echo_npu_advice() -> None:
+    echo_row("Prompts", f"up to {DEFAULT_PROMPT:,} tokens on the NPU, with the conversation so far")
+    echo_row("", "for more, give LLMPipeline MAX_PROMPT_LEN=4096, or give chat and compile --max-prompt 4096")
+    echo_row("Loading", "on the NPU it compiles first, which takes minutes for each billion weights")
+    echo_row("", 'to do that once, give LLMPipeline CACHE_DIR="cache", or the BLOB_PATH that `gguf2ir compile` makes')
+
+
 def _usage(result: ExportResult, folder: Path) -> str:
-    path = json.dumps(folder.as_posix(), ensure_ascii=False)
+    path = as_python(folder)
     arguments, is_for_npu = f'{path}, "{result.device}"', str(result.device).startswith("NPU")
-    question = '"What is the capital of France?"'
     match result.task:
         case None:
-            call = f"Tokenizer({path}).encode({question}).input_ids.data"
+            call = f"Tokenizer({path}).encode({QUESTION}).input_ids.data"
         case "embedding":
             if result.pooling:
                 arguments += f", pooling_type=genai.TextEmbeddingPipeline.PoolingType.{result.pooling}"
             if is_for_npu:  # It takes only static shapes.
                 length = min(result.context_length or _NPU_EMBEDDING_TOKENS, _NPU_EMBEDDING_TOKENS)
                 arguments += f", batch_size=1, max_length={length}, pad_to_max_length=True"
-            call = f"TextEmbeddingPipeline({arguments}).embed_query({question})"
+            call = f"TextEmbeddingPipeline({arguments}).embed_query({QUESTION})"
         case "rerank":
             if is_for_npu:  # This pipeline cannot make its shapes static.
                 arguments = f'{path}, "CPU"'
-            call = f'TextRerankPipeline({arguments}).rerank({question}, ["It is Paris.", "Cats purr."])'
+            call = f'TextRerankPipeline({arguments}).rerank({QUESTION}, ["It is Paris.", "Cats purr."])'
+        case _ if _runs_on_npu(result):
+            call = pipeline_call(folder, str(result.device), needed_by(result.backends))
         case _:
-            call = f"LLMPipeline({arguments}).generate({question})"
+            call = pipeline_call(folder, "CPU" if is_for_npu else str(result.device), {})
     return f"print(genai.{call})"

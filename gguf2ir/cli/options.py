@@ -14,5 +14,8 @@ profile_option = click.option(
 context_length_option = click.option(
     "--context-length", type=int, metavar="N", help="The context to build for, in tokens. Default: the model's own."
 )
+max_prompt_option = click.option(
+    "--max-prompt", type=int, metavar="N", help="The longest prompt on the NPU, in tokens. Default: 1024."
+)
 revision_option = click.option("--revision", metavar="REV", help="A branch, tag or commit of a Hub repository.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

@@ -1,10 +1,22 @@
-"""The lines that the summaries of `export` and `inspect` share."""
+"""The lines that the summaries of the commands share."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from gguf2ir.cli.terminal import echo_row
 
 _BACKEND_NAMES = {"pa": "PagedAttention", "sdpa": "stateful SDPA", "npu": "NPU"}
+QUESTION = '"What is the capital of France?"'
+
+
+def as_python(value: Path | str | int) -> str:
+    return json.dumps(value.as_posix() if isinstance(value, Path) else value, ensure_ascii=False)
+
+
+def pipeline_call(folder: Path, device: str, properties: dict[str, Any]) -> str:
+    arguments = [as_python(folder), as_python(device), *(f"{key}={as_python(x)}" for key, x in properties.items())]
+    return f"LLMPipeline({', '.join(arguments)}).generate({QUESTION})"
 
 
 def describe_task(task: str, pooling: str | None, context_length: int | None) -> str:

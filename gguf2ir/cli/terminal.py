@@ -64,6 +64,8 @@ class ProgressDisplay:
             if now - started > _SECONDS_BEFORE_ESTIMATE and progress.done > done_at_start:
                 left = (now - started) * (progress.total - progress.done) / (progress.done - done_at_start)
                 line += f", {left / 60:.0f} min left" if left > 100 else f", {left:.0f} s left"
+        elif now - started > _SECONDS_BEFORE_ESTIMATE:
+            line += f", {now - started:.0f} s so far"
         if self._is_terminal:
             self._redraw(line[1 - shutil.get_terminal_size().columns :])
         else:

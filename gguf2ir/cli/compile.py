@@ -1,0 +1,38 @@
+"""`gguf2ir compile`."""
+
+from pathlib import Path
+
+import click
+
+import gguf2ir
+from gguf2ir.cli import options
+from gguf2ir.cli.summary import pipeline_call
+from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
+from gguf2ir.npu.platforms import describe_platform
+from gguf2ir.units import format_bytes
+
+
+@click.command("compile", short_help="Compile an export for the NPU, so that it loads at once.")
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option(
+    "--platform",
+    metavar="NAME",
+    help='3720, 4000 or 5010; or a name, such as "Lunar Lake" or "Core Ultra 7 258V". Default: this machine\'s NPU.',
+)
+@options.max_prompt_option
+@options.json_option
+def compile_command(folder: Path, platform: str | None, max_prompt: int | None, as_json: bool) -> None:
+    """Compile the model in FOLDER for an NPU, and keep the result there. It takes minutes for each billion weights."""
+    with ProgressDisplay() as display:
+        result = gguf2ir.compile(folder, platform=platform, max_prompt=max_prompt, progress=display)
+    if as_json:
+        echo_json(result.to_dict())
+        return
+    echo(f"Compiled the model to {result.blob}")
+    echo_row("Platform", describe_platform(result.platform))
+    echo_row("Prompts", f"up to {result.max_prompt:,} tokens, with the conversation so far")
+    echo_row("Size", f"{format_bytes(result.blob.stat().st_size)}; the weights stay in the .bin file")
+    echo_row("Note", "Compile again after an upgrade of OpenVINO. `gguf2ir chat` finds the blob by itself.")
+    echo(
+        f"\nimport openvino_genai as genai\nprint(genai.{pipeline_call(result.blob.parent, 'NPU', result.properties)})"
+    )

@@ -1,0 +1,66 @@
+"""The properties that GenAI and the NPU plugin choose, for use where either is absent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gguf2ir.errors import OptionError
+
+Properties = dict[str, Any]
+
+DEFAULT_PROMPT, DEFAULT_RESPONSE = 1024, 128  # GenAI's MAX_PROMPT_LEN and MIN_RESPONSE_LEN
+ON_THE_CPU: Properties = {"NPUW_DEVICES": "CPU", "INFERENCE_PRECISION_HINT": "f32"}
+# With a compiler that takes compressed weights. With an older one, the pipeline unpacks them itself.
+COMPRESSED_WEIGHTS: Properties = {
+    "NPUW_DQ": "YES",
+    "NPUW_DQ_FULL": "NO",
+    "NPUW_DCOFF_TYPE": "",
+    "NPUW_DCOFF_SCALE": "NO",
+}
+_PRECISE_NORMS = "compute-layers-with-higher-precision=Sqrt,Power,ReduceMean,Add_RMSNorm"
+# The compiler's defaults. Unless told, the plugin would pass the count of whatever NPU this machine has.
+_TILES = {"3720": 2, "4000": 4, "5010": 3}
+_SIZE_STEP, _CHUNK = 64, 1024
+
+
+def pipeline(prompt: int, response: int = DEFAULT_RESPONSE) -> Properties:
+    """What `LLMPipeline` gives to `compile_model`."""
+    return {
+        "NPU_USE_NPUW": "YES",
+        "NPUW_LLM": "YES",
+        "NPUW_LLM_BATCH_DIM": 0,
+        "NPUW_LLM_SEQ_LEN_DIM": 2,
+        "NPUW_LLM_MAX_PROMPT_LEN": prompt,
+        "NPUW_LLM_MIN_RESPONSE_LEN": response,
+    }
+
+
+def for_absent_npu(platform: str, compressed_weights: bool = True) -> Properties:
+    """What the plugin would choose on seeing that NPU."""
+    properties: Properties = {
+        "NPU_PLATFORM": platform,
+        "NPU_COMPILER_TYPE": "PLUGIN",
+        "NPU_TILES": _TILES[platform],
+        "NPU_COMPILATION_MODE_PARAMS": _PRECISE_NORMS + (" optimization-level=3" if platform == "4000" else ""),
+    }
+    if compressed_weights:
+        properties |= COMPRESSED_WEIGHTS | {"NPU_COMPILER_DYNAMIC_QUANTIZATION": "YES"}
+    return properties
+
+
+def needed_by(backends: Mapping[str, Any]) -> Properties:
+    """Those without which this export does not load. `backends` is the manifest's."""
+    return dict(backends.get("npu", {}).get("properties", {}))
+
+
+def checked_limit(tokens: object, context_length: int) -> int:
+    """The value of --max-prompt, as the pipeline will round it."""
+    most = max(context_length, DEFAULT_PROMPT)
+    if not (isinstance(tokens, int) and 0 < tokens <= most):
+        raise OptionError(f"The longest prompt cannot be {tokens!r}; this export takes from 1 to {most:,} tokens.")
+    return rounded_limit(tokens)
+
+
+def rounded_limit(tokens: int) -> int:
+    """The limit that the pipeline builds when it is asked for `tokens`."""
+    step = _SIZE_STEP if tokens <= _CHUNK else _CHUNK
+    return -(-tokens // step) * step
