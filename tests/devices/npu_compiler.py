@@ -1,0 +1,116 @@
+"""Intel's NPU compiler, with no NPU: OpenVINO's wheel for Windows holds it, and elsewhere Wine runs that wheel.
+
+It compiles and estimates latencies. It executes nothing. The estimates leave some ops out, so they only compare
+two spellings of one model.
+
+    python -m tests.devices.npu_compiler FOLDER [--platform 4000] [--prompt 1024] [--old-driver]
+"""
+
+import argparse
+import json
+import platform as host
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+
+from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME
+from gguf2ir.npu.properties import for_absent_npu, needed_by, pipeline
+
+_ROOT = Path(__file__).parents[2]
+_STAGES = ("GENERATE", "PREFILL")
+_COMPILE = """
+import json, sys, openvino as ov
+core, properties = ov.Core(), json.loads(open(sys.argv[2]).read())
+core.compile_model(core.read_model(sys.argv[1]), "NPU", properties)
+"""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    seconds: float
+    error: str = ""
+    # For each distinct part: the estimate in microseconds, and how often it runs. Empty for a prompt in chunks.
+    step: tuple[tuple[float, int], ...] = ()
+    prefill: tuple[tuple[float, int], ...] = ()
+    head: float = 0.0
+
+    def whole(self, parts: tuple[tuple[float, int], ...]) -> float:
+        return sum(estimate * calls for estimate, calls in parts) + self.head
+
+
+def why_absent() -> str | None:
+    if sys.platform == "win32":
+        return None
+    if sys.platform == "linux" and host.machine() == "x86_64" and shutil.which("wine") and shutil.which("micromamba"):
+        return None
+    return "the NPU's compiler needs Windows, or Wine and micromamba on x86-64 Linux"
+
+
+def windows_python(*arguments: str | Path, timeout: float = 900) -> subprocess.CompletedProcess[str]:
+    """Runs in the checkout, so that `-m gguf2ir` is found. Wine takes a Linux path as one on its current drive."""
+    python = [sys.executable] if sys.platform == "win32" else ["bash", Path(__file__).with_name("windows-python")]
+    pipe = subprocess.PIPE
+    with psutil.Popen([*python, *arguments], cwd=_ROOT, stdout=pipe, stderr=pipe, text=True, errors="replace") as child:
+        try:
+            out, err = child.communicate(timeout=timeout)
+        except BaseException:
+            for process in (*child.children(recursive=True), child):
+                process.kill()
+            raise
+    return subprocess.CompletedProcess(child.args, child.returncode, out, err)
+
+
+def compile_for_npu(
+    folder: Path, platform: str = "4000", prompt: int = 1024, old_driver: bool = False, timeout: float = 900
+) -> Compiled:
+    """As `LLMPipeline` would on that NPU, with the properties that the folder's manifest asks for, if it has one."""
+    manifest = folder / MANIFEST_NAME
+    needed = needed_by(json.loads(manifest.read_bytes())["backends"]) if manifest.exists() else {}
+    properties = pipeline(prompt) | for_absent_npu(platform, compressed_weights=not old_driver) | needed
+    with tempfile.TemporaryDirectory() as scratch:
+        plans = [Path(scratch, f"{stage}.xml") for stage in _STAGES]
+        for stage, plan in zip(_STAGES, plans, strict=True):
+            properties[f"++NPUW_LLM_{stage}_CONFIG"] = {"NPUW_ONLINE_DUMP_PLAN": str(plan)}
+        Path(scratch, "properties").write_text(json.dumps(properties | {"LOG_LEVEL": "LOG_INFO"}), encoding="ascii")
+        start = time.perf_counter()
+        try:
+            model = folder.resolve() / MODEL_NAME
+            done = windows_python("-c", _COMPILE, model, Path(scratch, "properties"), timeout=timeout)
+        except subprocess.TimeoutExpired:
+            return Compiled(timeout, f"no end in {timeout:.0f} s")
+        seconds = time.perf_counter() - start
+        if done.returncode:
+            logged = [line for line in done.stdout.splitlines() if "ERROR" in line][:1]
+            cause = " ".join(" ".join([*logged, *done.stderr.strip().splitlines()[-1:]]).split())
+            return Compiled(seconds, cause[:500] or f"exit status {done.returncode}")
+        step, prefill = map(_calls, plans)
+    estimates = [float(x) for x in re.findall(r"Estimated inference latency: ([\d.]+) ?us", done.stdout)]
+    rest = estimates[len(step) + len(prefill) :]
+    if len(estimates) < len(step) + len(prefill) or len(rest) > 1:
+        return Compiled(seconds)
+    parts = tuple(zip(estimates, step + prefill, strict=False))
+    return Compiled(seconds, "", parts[: len(step)], parts[len(step) :], sum(rest))
+
+
+def _calls(plan: Path) -> list[int]:
+    """How often each distinct part runs, in the order in which they are compiled."""
+    groups = ElementTree.parse(plan).iter("group")
+    return list(Counter(group.get("repeated") or group.get("id") for group in groups).values())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--platform", default="4000")
+    parser.add_argument("--prompt", type=int, default=1024)
+    parser.add_argument("--old-driver", action="store_true", help="the pipeline unpacks the weights, not the compiler")
+    print(compile_for_npu(**vars(parser.parse_args())))
