@@ -33,6 +33,7 @@ class Context:
         self.backends = judge_backends(graph, store.profile.device, paged_attention)
         self.for_npu_pipeline = self.inputs.stateful and store.profile.device == "NPU"
         self.is_shallow = is_shallow(graph)
+        self.query_scales = _scales_for_rope(graph, self.readers) if self.for_npu_pipeline else {}
         self.notices: list[str] = []
         self.values: dict[Node, Value] = {}
         self.sinks: list[ov.Node] = []
@@ -103,6 +104,17 @@ class Context:
 def _widest_mask(graph: Graph) -> tuple[ops.Mask, tuple[float, ...] | None] | None:
     masks = [(node.op.mask, node.op.slopes) for node in graph.nodes() if isinstance(node.op, ops.Attention)]
     return min(masks, key=lambda mask: bool(mask[0].window or mask[0].chunk), default=None)
+
+
+def _scales_for_rope(graph: Graph, readers: Counter[Node]) -> dict[Node, float]:
+    """The rotations whose tables can take attention's scale, which saves the NPU an op in each layer."""
+    scales = {}
+    for node in graph.nodes():
+        match node.op, node.inputs:
+            case ops.Attention(softcap=None, scale=scale), (Node(op=ops.Rope() as rope) as queries, *_):
+                if readers[queries] == 1 and 2 * len(rope.frequencies) == queries.shape[-1]:
+                    scales[queries] = scale
+    return scales
 
 
 def leading(node: Node, size: int) -> tuple[int, ...]:

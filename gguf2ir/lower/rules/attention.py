@@ -68,7 +68,8 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in extras]
     if op.softcap:
         return swap_heads_and_tokens(_capped_attention(op, queries, keys, values, mask, *sinks))
-    operands = [output_of(value) for value in (queries, keys, values, mask, floats(op.scale), *sinks)]
+    scale = floats(1 if node.inputs[0] in context.query_scales else op.scale)
+    operands = [output_of(value) for value in (queries, keys, values, mask, scale, *sinks)]
     attended = swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
     if (op.mask, op.slopes) == context.widest_mask and context.readers[node.inputs[1]] == 1 and not has_bias:
         return attended

@@ -18,15 +18,18 @@ _BASE, _DIGITS = 256, 3  # 16 million positions
 def _rope(op: ops.Rope, node: Node, context: Context) -> Value:
     [x] = context.operands(node)
     if not op.interleaved:
-        return _rotate(op, x, node.shape[-1], context)
+        return _rotate(op, x, node, context)
     order = op.half_split_order(node.shape[-1])
-    halves = _rotate(op, opset.gather(x, ints(order), ints(3)), len(order), context)
+    halves = _rotate(op, opset.gather(x, ints(order), ints(3)), node, context)
     return opset.gather(halves, ints(np.argsort(order)), ints(3))
 
 
-def _rotate(op: ops.Rope, x: Value, size: int, context: Context) -> Value:
-    cos, sin = context.once(replace(op, offset=0, interleaved=False), lambda: _tables(op, context))
-    half = len(op.frequencies)
+def _rotate(op: ops.Rope, x: Value, node: Node, context: Context) -> Value:
+    key = replace(op, offset=0, interleaved=False)
+    cos, sin = tables = context.once(key, lambda: _tables(op, context))
+    if scale := context.query_scales.get(node):
+        cos, sin = context.once((key, scale), lambda: [opset.multiply(x, floats(scale, rank=4)) for x in tables])
+    half, size = len(op.frequencies), node.shape[-1]
     end = op.offset + 2 * half
     x = swap_heads_and_tokens(x)
     part = x if 2 * half == size else cut(x, 3, op.offset, end)

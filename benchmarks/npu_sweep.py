@@ -1,0 +1,109 @@
+"""Export each conformance model for the NPU, which runs it in the NPU pipeline, and compile it with Intel's compiler:
+
+python -m benchmarks.npu_sweep RESULTS.jsonl [NAME ...]
+"""
+
+import json
+import runpy
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+import gguf2ir
+from examples.sample_model import quantize
+from tests.devices.npu_compiler import compile_for_npu, why_absent
+
+_ZOO = Path(__file__).parents[2] / "shared" / "conformance" / "zoo.py"
+KINDS = {
+    "dense": "llama-dense",
+    "windowed": "gemma3-dense",
+    "experts": "qwen3moe-moe",
+    "delta net": "qwen35-dense",
+    "Mamba 2": "granitehybrid-dense",
+    "convolution": "lfm2-dense",
+}
+# Each is tried on one model of each kind.
+VARIATIONS: dict[str, dict[str, Any]] = {
+    "`npu-cw`": {"profile": "npu-cw"},
+    "`npu-fp16`": {"profile": "npu-fp16"},
+    "256 tokens": {"prompt": 256},
+    "4,096 tokens": {"prompt": 4096},
+    "Platform 3720": {"platform": "3720"},
+    "Platform 5010": {"platform": "5010"},
+    "Older driver": {"old_driver": True},
+    "Six times as deep": {"depth": 6},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    profile: str = "npu"
+    prompt: int = 1024
+    platform: str = "4000"
+    old_driver: bool = False
+    depth: int = 1
+
+
+def judge(zoo: dict[str, Any], skeletons: dict[str, Any], case: Case) -> dict[str, Any]:
+    """`npu` is "ok", "no" (exported, and says that it is not for the NPU), "refused" or "FAILS"."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        source = zoo["build"](zoo["deepen"](skeletons[case.model], case.depth), Path(scratch, "model.gguf"))
+        if case.profile == "npu-fp16":  # It differs from `npu` only for Q6_K tensors.
+            quantize(source, Path(scratch, "quantized.gguf"), "Q4_K_M")
+            source = Path(scratch, "quantized.gguf")
+        try:
+            result = gguf2ir.export(source, Path(scratch, "out"), profile=case.profile)
+        except gguf2ir.Gguf2irError as refusal:
+            return {"npu": "refused", "note": str(refusal)}
+        if not (backend := result.backends["npu"])["supported"]:
+            return {"npu": "no", "note": backend["note"]}
+        compiled = compile_for_npu(result.output, case.platform, case.prompt, case.old_driver, timeout=300)
+    verdict = {"npu": "FAILS", "note": compiled.error} if compiled.error else {"npu": "ok"}
+    return verdict | {"seconds": round(compiled.seconds, 1), "properties": backend["properties"]}
+
+
+def cases(names: list[str]) -> Iterator[Case]:
+    yield from map(Case, names)
+    for change in VARIATIONS.values():
+        yield from (replace(Case(name), **change) for name in KINDS.values() if name in names)
+
+
+def read_results(path: Path) -> dict[Case, dict[str, Any]]:
+    rows = map(json.loads, path.read_text(encoding="utf-8").splitlines() if path.exists() else [])
+    return {Case(**row["case"]): row for row in rows}
+
+
+@click.command()
+@click.argument("results", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("names", nargs=-1)
+@click.option("--jobs", type=click.IntRange(1), default=1, help="Cases at a time.")
+@click.option("--zoo", "zoo_path", type=click.Path(exists=True, dir_okay=False), default=str(_ZOO))
+def main(results: Path, names: tuple[str, ...], jobs: int, zoo_path: str) -> None:
+    """Add a line to RESULTS for each case that it lacks. Fails if an export lists the NPU and does not compile."""
+    if reason := why_absent():
+        raise click.ClickException(reason)
+    zoo = runpy.run_path(zoo_path)
+    skeletons = zoo["load_skeletons"]()
+    if unknown := set(names) - set(skeletons):
+        raise click.UsageError(f"There is no model {min(unknown)}.")
+    chosen = list(names) or [name for name, skeleton in skeletons.items() if skeleton["group"] != "refuse"]
+    done = read_results(results)
+    missing = [case for case in cases(chosen) if case not in done]
+    with ThreadPoolExecutor(jobs) as pool:
+        for case, verdict in zip(missing, pool.map(partial(judge, zoo, skeletons), missing), strict=True):
+            click.echo(line := json.dumps({"case": asdict(case)} | verdict))
+            with results.open("a", encoding="utf-8") as file:
+                print(line, file=file)
+    if failed := [case.model for case, row in read_results(results).items() if row["npu"] == "FAILS"]:
+        raise click.ClickException(f"These list the NPU and do not compile: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()
