@@ -34,24 +34,30 @@ def _experts(op: ops.Experts, node: Node, context: Context) -> Value:
     rows = reshape(x, (-1, width))
     row_count = size_along(rows, 0)
 
-    outputs = _run_all(op, _for_each_expert(rows, op.count, width), context)
+    tiled = one_row_a_token or not context.for_npu_pipeline
+    outputs = _run_all(op, _for_each_expert(rows, op.count, width, tiled), context)
     zeros = opset.broadcast(floats(0), opset.concat([row_count, ints([op.count])], 0))
     # Only a ranking is sure to choose no expert twice.
     reduction = "none" if isinstance(node.inputs[1].op, ops.TopK) else "sum"
     routing = opset.scatter_elements_update(zeros, ids, weights, ints(1), reduction=reduction)
     tokens = size_along(x, 0, 1) if one_row_a_token else opset.concat([size_along(x, 0), ints([-1])], 0)
-    by_expert = opset.concat([ints([op.count]), tokens], 0)
+    # With the tokens on the third axis, the NPU's compiler can search for minutes for a way to run this.
+    axes = ints([-1, 1]) if context.for_npu_pipeline else tokens
+    by_expert = opset.concat([ints([op.count]), axes], 0)
     routing = unsqueeze(opset.reshape(transpose(routing, (1, 0)), by_expert, special_zero=False), 3)
     outputs = opset.reshape(outputs, opset.concat([by_expert, ints(node.shape[-1:])], 0), special_zero=False)
     mixed = opset.reduce_sum(opset.multiply(outputs, routing), ints([0]), keep_dims=False)
+    if context.for_npu_pipeline:
+        mixed = opset.reshape(mixed, opset.concat([tokens, ints(node.shape[-1:])], 0), special_zero=False)
     if one_row_a_token:
         return mixed
     by_slot = reshape(mixed, (0, -1, slots, node.shape[-1]))
     return opset.reduce_sum(by_slot, ints([2]), keep_dims=False) if op.summed else into_tokens(by_slot, node, x)
 
 
-def _for_each_expert(rows: Value, count: int, width: int) -> Value:
-    return reshape(opset.tile(rows, ints((count, 1))), (count, -1, width))
+def _for_each_expert(rows: Value, count: int, width: int, tiled: bool) -> Value:
+    """The sparse forms need the Tile. The NPU's compiler takes minutes over one with several rows for each token."""
+    return reshape(opset.tile(rows, ints((count, 1))), (count, -1, width)) if tiled else unsqueeze(rows, 0)
 
 
 def _run_all(op: ops.Experts, x: Value, context: Context) -> Value:
@@ -91,8 +97,7 @@ def _expert_linear(op: ops.ExpertLinear, node: Node, context: Context) -> Value:
     context.notices.append(_ALL_EXPERTS_RUN)
     x, ids = context.spread(node)
     width = node.inputs[0].shape[-1]
-    every = transpose(
-        _project(_for_each_expert(reshape(x, (-1, width)), op.count, width), context, op.stack), (1, 0, 2)
-    )
+    rows = _for_each_expert(reshape(x, (-1, width)), op.count, width, tiled=not context.for_npu_pipeline)
+    every = transpose(_project(rows, context, op.stack), (1, 0, 2))
     choices = reshape(ids, (-1, node.inputs[1].size * width // node.inputs[0].size))
     return into_tokens(pick(every, unsqueeze(choices, 2), 1), node, x)
