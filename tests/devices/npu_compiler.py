@@ -14,7 +14,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,15 +27,16 @@ from gguf2ir.npu.properties import for_absent_npu, needed_by, pipeline
 _ROOT = Path(__file__).parents[2]
 _STAGES = ("GENERATE", "PREFILL")
 _COMPILE = """
-import json, sys, openvino as ov
+import json, sys, time, openvino as ov
 core, properties = ov.Core(), json.loads(open(sys.argv[2]).read())
 core.compile_model(core.read_model(sys.argv[1]), "NPU", properties)
+print("Processor time:", time.process_time())
 """
 
 
 @dataclass(frozen=True)
 class Compiled:
-    seconds: float
+    seconds: float  # of processor time, which other work on the machine hardly changes
     error: str = ""
     # For each distinct part: the estimate in microseconds, and how often it runs. Empty for a prompt in chunks.
     step: tuple[tuple[float, int], ...] = ()
@@ -81,18 +81,17 @@ def compile_for_npu(
         for stage, plan in zip(_STAGES, plans, strict=True):
             properties[f"++NPUW_LLM_{stage}_CONFIG"] = {"NPUW_ONLINE_DUMP_PLAN": str(plan)}
         Path(scratch, "properties").write_text(json.dumps(properties | {"LOG_LEVEL": "LOG_INFO"}), encoding="ascii")
-        start = time.perf_counter()
         try:
             model = folder.resolve() / MODEL_NAME
             done = windows_python("-c", _COMPILE, model, Path(scratch, "properties"), timeout=timeout)
         except subprocess.TimeoutExpired:
             return Compiled(timeout, f"no end in {timeout:.0f} s")
-        seconds = time.perf_counter() - start
         if done.returncode:
             logged = [line for line in done.stdout.splitlines() if "ERROR" in line][:1]
             cause = " ".join(" ".join([*logged, *done.stderr.strip().splitlines()[-1:]]).split())
-            return Compiled(seconds, cause[:500] or f"exit status {done.returncode}")
+            return Compiled(0, cause[:500] or f"exit status {done.returncode}")
         step, prefill = map(_calls, plans)
+    seconds = float(re.findall(r"Processor time: ([\d.]+)", done.stdout)[-1])
     estimates = [float(x) for x in re.findall(r"Estimated inference latency: ([\d.]+) ?us", done.stdout)]
     rest = estimates[len(step) + len(prefill) :]
     if len(estimates) < len(step) + len(prefill) or len(rest) > 1:
