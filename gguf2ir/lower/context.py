@@ -14,7 +14,7 @@ from gguf2ir.graph.nodes import Graph, Node, Shape
 from gguf2ir.lower.backends import judge_backends
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.names import Names
-from gguf2ir.lower.npu.parts import is_shallow
+from gguf2ir.lower.npu.parts import attention_for_chunks, is_shallow
 from gguf2ir.lower.tensors import Value, floats, ints, output_of, repeat_to, reshape, size_along
 from gguf2ir.weights import WeightStore
 
@@ -28,7 +28,7 @@ class Context:
         self.store = store
         self.names = Names(graph, store.model)
         self.readers = graph.count_readers()
-        self.widest_mask = _widest_mask(graph)
+        self.attention_for_chunks = attention_for_chunks(graph)
         self.inputs = Inputs(stateful=graph.task == "text-generation")
         self.backends = judge_backends(graph, store.profile.device, paged_attention)
         self.for_npu_pipeline = self.inputs.stateful and store.profile.device == "NPU"
@@ -99,11 +99,6 @@ class Context:
         assign = opset.assign(past, variable)  # It can be made only from a node, and a Loop has several outputs.
         self.sinks.append(assign)
         return past, lambda present: assign.input(0).replace_source_output(output_of(present))
-
-
-def _widest_mask(graph: Graph) -> tuple[ops.Mask, tuple[float, ...] | None] | None:
-    masks = [(node.op.mask, node.op.slopes) for node in graph.nodes() if isinstance(node.op, ops.Attention)]
-    return min(masks, key=lambda mask: bool(mask[0].window or mask[0].chunk), default=None)
 
 
 def _scales_for_rope(graph: Graph, readers: Counter[Node]) -> dict[Node, float]:

@@ -63,7 +63,7 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     keys, values = _for_each_head(cached, node, context)
     build = npu_masks.build_mask if context.for_npu_pipeline else build_mask
     mask = context.once((op.mask, op.slopes), lambda: build(op.mask, op.slopes, context.inputs))
-    if has_bias := any(isinstance(source.op, ops.DistanceBias) for source in node.inputs):
+    if any(isinstance(source.op, ops.DistanceBias) for source in node.inputs):
         mask = opset.add(mask, extras.pop(0))
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in extras]
     if op.softcap:
@@ -71,10 +71,9 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     scale = floats(1 if node.inputs[0] in context.query_scales else op.scale)
     operands = [output_of(value) for value in (queries, keys, values, mask, scale, *sinks)]
     attended = swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
-    if (op.mask, op.slopes) == context.widest_mask and context.readers[node.inputs[1]] == 1 and not has_bias:
+    if node in context.attention_for_chunks or not context.inputs.stateful:
         return attended
-    # For a prompt in chunks, the NPU pipeline gives every attention that it recognises one mask and its own cache.
-    # It does not recognise one that ends in this product, which the other plugins remove.
+    # The NPU pipeline does not recognise an attention that ends in this product, which the other plugins remove.
     return opset.multiply(attended, floats(1, rank=4))
 
 
