@@ -1,7 +1,10 @@
-"""`python -m tests [OPTIONS OF PYTEST]` installs what the tests need into .venv, and runs them there."""
+"""`python -m tests [OPTIONS OF PYTEST]` installs what the tests need into .venv, and runs them there.
+
+They run on all cores; `-n 0` runs them in one process.
+"""
 
 import sys
 
 from examples.environment import python_with, run
 
-run(python_with("test"), "-m", "pytest", *sys.argv[1:])
+run(python_with("test"), "-m", "pytest", "--numprocesses=auto", "--dist=worksteal", *sys.argv[1:])

@@ -30,5 +30,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2 # for Windows Python under Wine, and the GPU plugin's stand-in
+        if: runner.os == 'Linux'
       - run: bash .ci/run
         shell: bash

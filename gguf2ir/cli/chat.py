@@ -108,7 +108,7 @@ class _Conversation:
             raise OptionError(f"The model could not answer: {_last_line(error)}.") from error
         finally:
             echo()
-        if self._limits and tokens > self._limits.max_total:
+        if self._limits and tokens >= self._limits.max_total:
             echo(
                 f"The answer was cut off, as the NPU holds {self._limits.max_total:,} tokens; raise --max-prompt.",
                 err=True,

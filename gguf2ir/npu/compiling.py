@@ -7,8 +7,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-import openvino as ov
-
 from gguf2ir.errors import InstallationError, OptionError, OutputError
 from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, read_manifest, write_json
 from gguf2ir.folder.staging import staging_for
@@ -34,6 +32,8 @@ def compile(
 
     The arguments are the options of `gguf2ir compile`. A failure raises a subclass of `Gguf2irError`.
     """
+    import openvino as ov
+
     path, start = Path(folder).expanduser(), time.monotonic()
     wanted = None if platform is None else parse_platform(str(platform))
     limit = _checked_limit(path, read_manifest(path), max_prompt)
@@ -64,6 +64,8 @@ def compile(
 
 def has_own_compiler() -> bool:
     """OpenVINO's wheels for Windows hold the compiler. Elsewhere it comes with the NPU's driver."""
+    import openvino as ov
+
     return any(Path(ov.__file__).with_name("libs").glob("*openvino_intel_npu_compiler*"))
 
 
@@ -103,6 +105,8 @@ def _run_compiler(model_path: Path, properties: Properties, blob_path: Path, rep
 
 def _write_blob(model_path: Path, properties: Properties, blob_path: Path) -> None:
     """This runs in the worker."""
+    import openvino as ov
+
     core, blob = ov.Core(), io.BytesIO()
     core.compile_model(core.read_model(model_path), "NPU", properties).export_model(blob)
     blob_path.write_bytes(blob.getbuffer())

@@ -27,14 +27,6 @@ def test_a_missing_device_is_replaced_unless_it_was_asked_for(tiny_gguf, tmp_pat
     assert "finds no GPU.7" in refuse("chat", tmp_path, "--prompt", "Hello", "--device", "gpu.7")
 
 
-def test_a_conversation_outlives_a_turn_that_is_too_long_for_the_npu(tiny_gguf, tmp_path):
-    gguf2ir.export(tiny_gguf, tmp_path, device="NPU", verify=False)
-    properties = ("--property", "NPUW_DEVICES=CPU", "--property", "MAX_PROMPT_LEN=64")
-    result = succeed("chat", tmp_path, *properties, *BRIEFLY, typed="long " * 50 + "\nHello\n")
-    assert result.stderr.count("/clear starts afresh") == 1
-    assert result.stdout.strip()
-
-
 @pytest.mark.parametrize(
     ("options", "cause"), [(["--prompt", " "], "prompt is empty"), (["--property", "KEY"], "write KEY=VALUE")]
 )

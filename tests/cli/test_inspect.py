@@ -58,7 +58,9 @@ def test_a_hub_file_is_judged_by_its_header_alone(hub, tmp_path, kind):
 def test_the_npu_is_promised_only_for_layouts_that_it_loads(tmp_path):
     source = write_tiny_model(tmp_path / "model.gguf", file_type="Q4_0")
     assert gguf2ir.inspect(source, device="NPU").backends["npu"]["supported"]
-    assert "Not NPU: it cannot load these layouts" in succeed("inspect", source).stdout
+    assert "Not NPU: this export is arranged for the CPU" in succeed("inspect", source).stdout
+    (profile := tmp_path / "exact.toml").write_text('version = 1\ndevice = "NPU"\n', encoding="utf-8")
+    assert "Not NPU: it cannot load these layouts" in succeed("inspect", source, "--profile", profile).stdout
 
 
 def test_the_graph(tiny_gguf):

@@ -49,22 +49,3 @@ def test_paged_attention_fails_to_load_what_it_cannot_express(pair, kind, reason
     assert reason in support.note
     with pytest.raises(RuntimeError):
         pair(kind).pipeline("pa")
-
-
-@pytest.mark.parametrize(("kind", "repeat"), [("gemma4", 1), ("deepseek2", 1), ("qwen35", 3), ("granitehybrid", 6)])
-def test_the_npu_pipeline_agrees(tmp_path, kind, repeat):
-    model = make_pair(tmp_path, kind, device="NPU", repeat=repeat)
-    assert model.regrets(model.pipeline("npu"), tokens(20), tokens(11)).max() < 0.05
-
-
-@pytest.mark.parametrize("kind", ["lfm2", "gemma3"])
-def test_the_npu_pipeline_agrees_on_a_prompt_in_chunks(tmp_path, kind):
-    """Padding then lies between a convolution's state and its tokens, and layers with different masks share code."""
-    model = make_pair(tmp_path, kind, device="NPU", repeat=3)
-    pipeline = model.pipeline("npu", NPUW_LLM_PREFILL_CHUNK_SIZE=16)
-    assert model.regrets(pipeline, tokens(17), tokens(34), tokens(47)).max() < 0.05
-
-
-def test_a_convolution_made_for_the_cpu_names_its_limit_on_the_npu(pair):
-    assert "--device NPU" in pair("lfm2").translation.backends["npu"].note
-    assert not pair("llama").translation.backends["npu"].note

@@ -1,0 +1,42 @@
+"""Exports in Intel's NPU compiler."""
+
+import json
+
+import pytest
+
+import gguf2ir
+from tests.devices.npu_compiler import compile_for_npu, why_absent, windows_python
+from tests.support.tiny_models import write_tiny_model
+
+pytestmark = pytest.mark.skipif(bool(why_absent()), reason=str(why_absent()))
+
+
+def exported(folder, kind, **options):
+    source = write_tiny_model(folder / "model.gguf", kind, **options)
+    return gguf2ir.export(source, folder / "out", device="NPU", verify=False).output
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompt"),
+    [("gemma3", 1024), ("qwen3moe", 256), ("qwen35", 1024), ("granitehybrid", 1024), ("lfm2", 2048)],
+    ids=["windowed", "experts", "delta net", "Mamba 2", "convolution"],
+)
+def test_one_model_of_each_kind_compiles(tmp_path, kind, prompt):
+    assert compile_for_npu(exported(tmp_path, kind), prompt=prompt).error == ""
+
+
+def test_a_dense_model_compiles_each_layer_once_and_its_first_part_costs_less_than_two(tmp_path):
+    compiled = compile_for_npu(exported(tmp_path, "llama", repeat=6))
+    assert compiled.error == ""
+    (first, _), (layer, repeats), _ = compiled.prefill
+    assert repeats >= 11
+    assert first < 2 * layer
+
+
+def test_the_command_writes_a_blob_for_a_named_processor(tmp_path):
+    folder = exported(tmp_path, "llama")
+    options = ("--platform", "Core Ultra 7 155H", "--max-prompt", "256", "--json")
+    done = windows_python("-m", "gguf2ir", "compile", folder, *options)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["platform"] == "3720"
+    assert b"\x7fELF" in (folder / "npu-3720-256.blob").read_bytes()  # the NPU's programs are ELF files

@@ -1,0 +1,80 @@
+import json
+
+import pytest
+
+import gguf2ir
+from tests.support.command import refuse, succeed
+from tests.support.tiny_models import write_tiny_model
+
+pytestmark = pytest.mark.usefixtures("cpu_as_npu")
+HELLO = ("--prompt", "Hello", "--max-new-tokens", "4")
+
+
+def test_a_blob_that_fits_is_loaded_and_otherwise_the_cache_is_filled(folder, tmp_path):
+    gguf2ir.compile(folder, max_prompt=64)
+    from_blob = succeed("chat", folder, *HELLO)
+    assert "Loading npu-4000-64.blob" in from_blob.stderr
+    assert not (tmp_path / "cache").exists()
+    for _ in ("compiled", "from the cache"):
+        larger = succeed("chat", folder, *HELLO, "--max-prompt", "128")
+        assert "takes only 64 tokens" in larger.stderr
+        assert larger.stdout == from_blob.stdout
+        assert list((tmp_path / "cache").rglob("*.blob"))
+
+
+def change_a_weight(folder):
+    weights = bytearray((folder / "openvino_model.bin").read_bytes())
+    weights[1000] ^= 1
+    (folder / "openvino_model.bin").write_bytes(weights)
+
+
+def recorded_as(**changes):
+    def change(folder):
+        manifest = json.loads((folder / "gguf2ir.json").read_bytes())
+        manifest["compiled"][0] |= changes
+        (folder / "gguf2ir.json").write_text(json.dumps(manifest), encoding="ascii")
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (change_a_weight, "the model has changed"),
+        (recorded_as(openvino="2025.0"), "compiled with OpenVINO 2025.0"),
+        (recorded_as(platform="5010"), "for platform 5010 (Panther Lake)"),
+        (lambda folder: (folder / "npu-4000-64.blob").write_bytes(b"another"), "missing or damaged"),
+    ],
+)
+def test_a_stale_or_foreign_blob_is_named_and_left_alone(folder, change, reason):
+    gguf2ir.compile(folder, max_prompt=64)
+    change(folder)
+    told = succeed("chat", folder, *HELLO, "--max-prompt", "64").stderr
+    assert reason in told
+    assert "Loading npu" not in told
+
+
+def test_a_long_prompt_sets_the_limit(folder):
+    prompt = ("--prompt", "x" * 1100, "--max-new-tokens", "4")
+    assert succeed("chat", folder, *prompt).stdout.strip()
+    assert "--max-prompt 2048" in refuse("chat", folder, *prompt, "--max-prompt", "64")
+
+
+@pytest.mark.parametrize("limit", [("--max-prompt", "64"), ("--property", "MAX_PROMPT_LEN=64")])
+def test_a_conversation_outlives_a_turn_that_is_too_long(folder, limit):
+    result = succeed("chat", folder, *limit, "--max-new-tokens", "4", typed="long " * 50 + "\nHello\n")
+    assert result.stderr.count("was set up for 64") == result.stderr.count("/clear starts afresh") == 1
+    assert result.stdout.strip()
+
+
+def test_an_answer_that_fills_the_cache_is_said_to_be_cut_off(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": 287, "ignore_eos": true}', encoding="ascii")
+    options = ("--prompt", "Hello", "--max-prompt", "64", "--max-new-tokens")
+    assert "cut off, as the NPU holds 192" in succeed("chat", folder, *options, "400").stderr
+    assert "cut off" not in succeed("chat", folder, *options, "100").stderr
+
+
+def test_a_model_without_attention_is_sent_to_the_cpu(tmp_path):
+    source = write_tiny_model(tmp_path / "model.gguf", "mamba")
+    assert '"CPU").generate' in succeed("export", source, tmp_path / "out", "-d", "NPU", "--no-verify").stdout
+    assert "It runs on the CPU" in succeed("chat", tmp_path / "out", *HELLO).stderr

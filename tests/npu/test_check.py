@@ -1,0 +1,47 @@
+"""The closing check of an export for the NPU."""
+
+from types import SimpleNamespace
+
+import openvino.opset13 as opset
+import pytest
+
+import gguf2ir
+from gguf2ir.lower.tensors import ints
+from tests.support.command import succeed
+from tests.support.tiny_models import write_tiny_model
+
+
+def test_the_summary_states_the_prompt_limit_and_how_to_compile_once(tiny_gguf, tmp_path):
+    """It needs no properties, although its attention does not repeat often enough for the pipeline."""
+    result = succeed("export", tiny_gguf, tmp_path, "-d", "NPU")
+    assert "Trying the NPU pipeline" in result.stderr
+    for part in ("1,024 tokens", "MAX_PROMPT_LEN", "CACHE_DIR", "BLOB_PATH", '"NPU").generate'):
+        assert part in result.stdout
+
+
+def test_the_properties_that_it_finds_reach_the_summary_and_chat(tiny_gguf, tmp_path, monkeypatch):
+    """With attention that does not repeat left for the pipeline to recognise, chunks go wrong without them."""
+    monkeypatch.setattr("gguf2ir.lower.npu.parts._REPEATS", 1)
+    summary = succeed("export", tiny_gguf, tmp_path / "out", "-d", "NPU").stdout
+    assert '"NPU", NPUW_LLM_PREFILL_ATTENTION_HINT="STATIC").generate' in summary
+    properties = ("NPUW_DEVICES=CPU", "MAX_PROMPT_LEN=2048", f"CACHE_DIR={tmp_path / 'cache'}")
+    options = [part for each in properties for part in ("--property", each)]
+    chat = ("chat", tmp_path / "out", "--prompt", "Hello", "--max-new-tokens", "3")
+    chat += ("--property", "INFERENCE_PRECISION_HINT=f32")
+    assert succeed(*chat, *options).stdout == succeed(*chat, "--device", "CPU").stdout
+
+
+def test_a_graph_that_is_right_but_for_the_npu_pipeline_is_refused(tmp_path, monkeypatch):
+    """A window that is measured in slots is right on the CPU, and wrong where padding follows the past."""
+    in_slots = property(lambda inputs: opset.add(inputs.slots, ints([[1]])))
+    monkeypatch.setattr("gguf2ir.lower.inputs.Inputs.tokens_so_far", in_slots)
+    with pytest.raises(gguf2ir.UnsupportedModelError, match=r"NPU pipeline changes its logits .* --device GPU"):
+        gguf2ir.export(write_tiny_model(tmp_path / "model.gguf", "gemma3"), tmp_path / "out", device="NPU")
+    assert not (tmp_path / "out").exists()
+
+
+def test_it_is_left_out_with_a_notice_if_memory_is_short(tiny_gguf, tmp_path, monkeypatch):
+    little = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=2**20))
+    monkeypatch.setattr("gguf2ir.npu.check.psutil", little)
+    notices = gguf2ir.export(tiny_gguf, tmp_path, device="NPU").notices
+    assert any("not tried in the NPU pipeline" in notice for notice in notices)
