@@ -7,13 +7,14 @@ import click
 import openvino as ov
 import psutil
 
-from benchmarks import exporting, inference, models
+from benchmarks import exporting, inference, models, npu
 from benchmarks.report import Setup, markdown
 from gguf2ir.installation import library_versions
 
 BENCHMARKS = {
     "export": ("Export time and memory", exporting.export_speed),
     "npu": ("Export for the NPU", exporting.npu_export),
+    "npu-work": ("Work on the NPU", npu.estimates),
     "large": ("Large models", exporting.large_models),
     "calibration": ("Calibration at 8B", exporting.calibration),
     "dense": ("Decode and prefill", inference.dense_speed),
