@@ -24,8 +24,8 @@ MAX_ERROR = 1e-3
 # A model that f16 moves far, even in llama.cpp, is allowed what `verify` allows a device.
 _TIMES_THE_CONTROL = 9
 _LEAST_LENGTH, _LONGEST_WINDOW = 20, 64
-# Of the spread of a token's scores. f16 moves them by a few thousandths of it.
-_CLEAR_LEAD = 0.02
+# Of the spread of all scores in a ranking. f16 moves a lead by about a hundredth of it.
+_CLEAR_LEAD = 0.04
 
 
 @dataclass(frozen=True)
@@ -121,4 +121,4 @@ def _is_close(scores: np.ndarray, count: int) -> np.ndarray:
         return np.zeros(scores.shape[:2], bool)
     ranked = -np.sort(-np.where(scores > -1e30, scores, np.nan), axis=-1)
     lead = ranked[..., count - 1] - ranked[..., count]
-    return (lead < _CLEAR_LEAD * np.nanstd(ranked, axis=-1)).reshape(*scores.shape[:2], -1).any(axis=-1)
+    return (lead < _CLEAR_LEAD * np.nanstd(ranked)).reshape(*scores.shape[:2], -1).any(axis=-1)
