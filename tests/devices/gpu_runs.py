@@ -82,6 +82,14 @@ def paged(model: Path, rows: Sequence[np.ndarray]) -> Answers:
     return Answers({"PagedAttention": (0, np.concatenate(pieces))}, _layers(compiled))
 
 
+def greedy_tokens(folder: Path, prompts: Sequence[np.ndarray], count: int) -> list[list[int]]:
+    """From one LLMPipeline with GenAI's defaults."""
+    import openvino_genai as genai
+
+    pipeline, settings = genai.LLMPipeline(folder, "GPU"), genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+    return [pipeline.generate(ov.Tensor(prompt[None].copy()), settings).tokens[0] for prompt in prompts]
+
+
 def unsupported(model: Path, with_paged_attention: bool) -> list[str]:
     """Runs the plugin's transformations, and builds nothing. Gives the kinds of op that it would not take."""
     core = ov.Core()

@@ -1,5 +1,7 @@
 """Exports on OpenVINO's GPU plugin, with its own fusions and f16 kernels, by way of the stand-in in `gpu-run`."""
 
+from dataclasses import replace
+
 import numpy as np
 import openvino as ov
 import pytest
@@ -13,8 +15,8 @@ from gguf2ir.weights import WeightStore, load_profile
 from tests.devices import gpu_runs
 from tests.devices.gpu_plugin import GpuError, on_gpu, why_unavailable
 from tests.devices.gpu_trial import MAX_ERROR, Trial
-from tests.graph.test_f16_range import LIKE_GEMMA_3
-from tests.lower.harness import EXACT, errors
+from tests.graph.test_f16_range import LARGE_HIDDEN_LAYER, LIKE_GEMMA_3
+from tests.lower.harness import EXACT, Pair, errors, tokens
 from tests.lower.test_ops import by_token, run
 from tests.support.tiny_architectures import WIDTH
 from tests.support.tiny_models import write_tiny_model
@@ -45,9 +47,21 @@ def test_first_answers_and_those_after_a_reset(tmp_path, kind, unfused):
 
 
 def test_activations_beyond_f16(tmp_path):
-    trial = Trial.prepare(write_tiny_model(tmp_path / "model.gguf", "gemma3", tensors=LIKE_GEMMA_3))
+    """Large norms alone would prove nothing: the plugin gets that case right by itself."""
+    trial = Trial.prepare(
+        write_tiny_model(tmp_path / "model.gguf", "gemma3", tensors=LIKE_GEMMA_3 | LARGE_HIDDEN_LAYER)
+    )
     assert_right(trial, gpu_runs.stateful)
     assert_right(trial, gpu_runs.paged)
+
+
+def test_llm_pipeline_with_4_bits_and_a_prompt_long_enough_for_the_int8_kernels(tmp_path):
+    source = write_tiny_model(tmp_path / "model.gguf", "llama", "Q4_0")
+    folder, prompt = gguf2ir.export(source, tmp_path / "out", device="GPU", verify=False).output, tokens(250)
+    for answer in on_gpu(gpu_runs.greedy_tokens, folder, [prompt, prompt], 4):  # The second finds its prefix cached.
+        [logits] = Pair(source, folder, None).expected(np.append(prompt, answer))
+        regrets = logits[-5:-1].max(axis=1) - logits[np.arange(-5, -1), answer]
+        assert regrets.max() < 0.1 * logits.std()
 
 
 def test_a_matrix_engine_fuses_experts_whose_tensors_differ_in_type(tmp_path, monkeypatch):
@@ -64,7 +78,7 @@ def test_a_matrix_engine_fuses_experts_whose_tensors_differ_in_type(tmp_path, mo
         on_gpu(gpu_runs.unsupported, path, True, matrix_engine=True)
 
 
-def test_weighted_norms_and_small_products(tiny_gguf, tmp_path):
+def test_weighted_norms_and_small_products(tmp_path):
     random = np.random.default_rng(0)
 
     def noise(*shape):
@@ -80,11 +94,13 @@ def test_weighted_norms_and_small_products(tiny_gguf, tmp_path):
         "a number for each group": build.binary("mul", norm(2, 64), build.constant(noise(2, 1))),
         "one norm for all groups": build.binary("mul", norm(1, 64), build.constant(noise(2, 64))),
         "a product with a constant": build.apply(ops.MatMul(), row, build.constant(noise(8, WIDTH)), shape=(1, 8)),
-        "a product of rank 4": build.apply(ops.Linear(ops.Rows("blk.0.attn_k.weight")), row, shape=(1, 128)),
+        "a product of rank 4": build.apply(
+            ops.Linear(ops.Rows("blk.0.attn_k.weight", tuple(range(64)))), row, shape=(1, 64)
+        ),
     }
     joined = build.concat([build.reshape(node, (node.size,)) for node in cases.values()], 0)
-    with open_gguf(tiny_gguf) as source:
-        store = WeightStore(source, load_profile("gpu"))
+    with open_gguf(write_tiny_model(tmp_path / "model.gguf")) as source:
+        store = WeightStore(source, replace(load_profile("cpu"), device="GPU"))
         model = store.materialize(lower(Graph(joined, "text-generation"), store).model)
     ov.save_model(model, tmp_path / "model.xml", compress_to_fp16=False)
     rows = random.integers(0, 3, (2, 12))
