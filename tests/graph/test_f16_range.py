@@ -10,6 +10,7 @@ import gguf2ir
 from gguf2ir.graph.passes.f16_range import F16_MAX
 from tests.lower.harness import EXACT, MAX_ERROR, Pair, errors, tokens
 from tests.support.tiny_architectures import EXPERTS, HIDDEN, WIDTH
+from tests.support.tiny_encoders import EMBEDDERS, RERANKERS, write_tiny_encoder
 from tests.support.tiny_models import write_tiny_model
 
 
@@ -65,6 +66,14 @@ def test_the_graph_stays_in_range_and_gives_the_same_logits(tmp_path, unrounded,
     ov.save_model(scaled, tmp_path / "openvino_model.xml", compress_to_fp16=False)
     pair = Pair(source, tmp_path, None)
     assert errors(*pair.expected(row), *pair.logits(row)).max() < MAX_ERROR
+
+
+@pytest.mark.parametrize("encoders", [EMBEDDERS, RERANKERS], ids=["embedding", "rerank"])
+def test_encoders_are_measured_too(tmp_path, monkeypatch, unrounded, encoders):
+    measured = []
+    monkeypatch.setattr("gguf2ir.calibrate.peaks.keep_within_f16", lambda graph, peaks: measured.append(peaks) or {})
+    gguf2ir.convert(write_tiny_encoder(tmp_path / "model.gguf", next(iter(encoders.values()))), profile=unrounded)
+    assert measured[0]["the product with blk.0.ffn_down.weight"] > 0
 
 
 def test_only_a_model_that_needs_it_is_scaled_and_the_manifest_says_where(tmp_path, tiny_gguf):
