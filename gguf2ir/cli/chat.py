@@ -4,7 +4,7 @@ import queue
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, chdir, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,7 +53,8 @@ def chat_command(
     if prompt is not None and not prompt.strip():
         raise OptionError("The prompt is empty; give some text, or leave --prompt out to start a conversation.")
     given = dict(map(_parse_property, properties))
-    folder, opening = folder.expanduser(), [{"role": "system", "content": _valid(system)}] if system else []
+    folder = folder.expanduser().absolute()
+    opening = [{"role": "system", "content": _valid(system)}] if system else []
     manifest = _manifest_of_chat_model(folder)
     device, limits = _choose_device(manifest, device and parse_device(device), given), None
     if device.startswith("NPU"):
@@ -176,8 +177,11 @@ def _load_pipeline(folder: Path, device: str, properties: dict[str, Any]) -> Any
     import openvino_genai as genai
 
     try:
-        with ProgressDisplay() as display:
+        with ProgressDisplay() as display, ExitStack() as stack:
             blob = properties.get("BLOB_PATH")
+            if blob and not blob.isascii():  # On Windows, GenAI does not find it by such a path.
+                stack.enter_context(chdir(Path(blob).parent))
+                properties = properties | {"BLOB_PATH": Path(blob).name}
             display(Progress(f"Loading {Path(blob).name}" if blob else f"Compiling the model for the {device}"))
             return genai.LLMPipeline(folder, device, **properties)
     except RuntimeError as error:

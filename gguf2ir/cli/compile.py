@@ -33,6 +33,8 @@ def compile_command(folder: Path, platform: str | None, max_prompt: int | None, 
     echo_row("Prompts", f"up to {result.max_prompt:,} tokens, with the conversation so far")
     echo_row("Size", f"{format_bytes(result.blob.stat().st_size)}; the weights stay in the .bin file")
     echo_row("Note", "Compile again after an upgrade of OpenVINO. `gguf2ir chat` finds the blob by itself.")
+    if not str(result.blob).isascii():
+        echo_row("Note", "On Windows, BLOB_PATH must be ASCII: run Python in that folder, and give the blob's name.")
     echo(
         f"\nimport openvino_genai as genai\nprint(genai.{pipeline_call(result.blob.parent, 'NPU', result.properties)})"
     )

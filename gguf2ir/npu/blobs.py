@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from gguf2ir.folder.manifest import MODEL_NAME
+from gguf2ir.errors import OutputError
+from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME
 from gguf2ir.npu.platforms import describe_platform
 from gguf2ir.npu.properties import Properties
 
@@ -46,7 +47,10 @@ class Blob:
 
 
 def listed_in(manifest: Mapping[str, Any]) -> list[Blob]:
-    return [Blob(*(entry[field.name] for field in fields(Blob))) for entry in manifest.get(_KEY, [])]
+    try:
+        return [Blob(*(entry[field.name] for field in fields(Blob))) for entry in manifest.get(_KEY, [])]
+    except (KeyError, TypeError) as error:
+        raise OutputError(f"{MANIFEST_NAME} is damaged under {_KEY!r}; remove that key, and compile again.") from error
 
 
 def with_blob(manifest: Mapping[str, Any], blob: Blob) -> dict[str, Any]:
