@@ -1,7 +1,8 @@
-"""Recurrences as matrix products over chunks of tokens.
+"""Recurrences over chunks of tokens.
 
-The NPU's compiler unrolls a Loop, token by token, unless it is a delta net with one decay a head. That takes minutes
-for each layer. Every decay here is the exponential of a sum of terms of one sign, so 16 bits lose little.
+The NPU's compiler unrolls a Loop token by token, which takes minutes for each layer. So a state space model becomes
+matrix products. Each of its decays is the exponential of a sum of terms of one sign, so 16 bits lose little.
+For a delta net with one decay a head the compiler has a kernel, but not the memory to give it a whole prompt.
 """
 
 from functools import cached_property
@@ -9,19 +10,20 @@ from functools import cached_property
 import openvino.opset13 as opset
 
 from gguf2ir.lower.inputs import Inputs
-from gguf2ir.lower.tensors import FLOAT_MAX, Value, cut, ints, reshape, size_along, transpose, unsqueeze
+from gguf2ir.lower.tensors import FLOAT_MAX, Value, cut, ints, output_of, reshape, size_along, transpose, unsqueeze
 
-_CHUNK = 256
+STATE_SPACE_CHUNK = 256
+_KERNEL_ROWS = 2048  # tokens times heads that the delta net's kernel fits into the memory of platform 3720
 _LEAST_LOG_DECAY = -60.0  # As good as zero, and a chunk's sum stays finite in 16 bits.
 
 
 class Chunks:
     """The T new tokens as n chunks of C. A lone token is a chunk of one."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, most: int, least: int = 1) -> None:
         self._batch, self._tokens = inputs.batch_size, size_along(inputs.input_ids, 1)
-        self.size = opset.minimum(self._tokens, ints([_CHUNK]))
-        self.count = opset.divide(opset.add(self._tokens, ints([_CHUNK - 1])), ints([_CHUNK]))
+        self.size = opset.maximum(opset.minimum(self._tokens, ints([most])), ints([least]))
+        self.count = opset.divide(opset.add(self._tokens, ints([most - 1])), ints([most]))
 
     @cached_property
     def within(self) -> "Decays":
@@ -34,15 +36,19 @@ class Chunks:
 
     def split(self, x: Value) -> Value:
         """[B, T, H, S] -> [B·n, H, C, S], filled up with zeros."""
-        heads, size = _last_two(x)
-        filled = opset.pad(x, ints([0] * 4), self._filling, "constant")
-        return transpose(self._shaped(filled, [-1], self.size, [heads, size]), (0, 2, 1, 3))
+        return transpose(self._shaped(self.stacked(x), [-1], self.size, _last_two(x)), (0, 2, 1, 3))
 
     def join(self, x: Value) -> Value:
         """The reverse."""
-        x = transpose(x, (0, 2, 1, 3))
-        x = self._shaped(x, self._batch, [-1, *_last_two(x)])
-        return cut(x, 1, 0, self._tokens)
+        return self.unstacked(transpose(x, (0, 2, 1, 3)))
+
+    def stacked(self, x: Value) -> Value:
+        """[B, T, H, S] -> [B, n, C, H, S], filled up with zeros."""
+        filled = opset.pad(x, ints([0] * 4), self._filling, "constant")
+        return self._shaped(filled, self._batch, self.count, self.size, _last_two(x))
+
+    def unstacked(self, x: Value) -> Value:
+        return cut(self._shaped(x, self._batch, [-1, *_last_two(x)]), 1, 0, self._tokens)
 
     def by_sequence(self, x: Value, heads: int, size: int) -> Value:
         """[B·n, H, ...] -> [B, H, n, size]."""
@@ -101,9 +107,16 @@ def state_space(
     return reshape(cut(states, 2, -1), (0, 0, size, width)), chunks.join(outputs)
 
 
+def chunks_for_kernel(inputs: Inputs, heads: int) -> Chunks:
+    """For a delta net. On platform 3720, its kernel also fails to compile for one token of two heads."""
+    return Chunks(
+        inputs, most=min(2 ** max((_KERNEL_ROWS // heads).bit_length() - 1, 1), 128), least=2 if heads == 2 else 1
+    )
+
+
 def _bounded(log_decay: Value) -> Value:
     return opset.clamp(log_decay, _LEAST_LOG_DECAY, FLOAT_MAX)
 
 
 def _last_two(x: Value) -> list[int]:
-    return [size.get_length() for size in list(x.get_output_partial_shape(0))[-2:]]
+    return [size.get_length() for size in list(output_of(x).get_partial_shape())[-2:]]

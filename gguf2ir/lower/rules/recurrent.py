@@ -15,6 +15,7 @@ from gguf2ir.lower.tensors import (
     floats,
     ints,
     pick,
+    rank_of,
     reshape,
     size_along,
     transpose,
@@ -58,20 +59,40 @@ def _without_padding(x: Value, context: Context) -> Value:
 @lower_op.register
 def _delta_net(op: ops.DeltaNet, node: Node, context: Context) -> Value:
     heads, size = node.shape
-    queries, keys, values = (transpose(x, _HEADS_FIRST) for x in context.operands(node)[:3])
+    queries, keys, values = context.operands(node)[:3]
     decay, beta = (_without_padding(context.shaped(x, (x.size,)), context) for x in node.inputs[3:])
-    one_decay_a_head = node.inputs[3].size == heads
-    if one_decay_a_head:
-        decay = transpose(decay, (0, 2, 1))
+    past, store = context.state("ssm", (heads, size, size))
+    if has_many_decays(node):
+        present, outputs = _delta_scan(past, queries, keys, values, reshape(decay, (0, 0, heads, size)), beta)
+    elif context.for_npu_pipeline:
+        chunks = context.once((op, heads), lambda: scans.chunks_for_kernel(context.inputs, heads))
+        sequences = [chunks.stacked(x) for x in (queries, keys, values, unsqueeze(decay, 3), unsqueeze(beta, 3))]
+        present, by_chunk = scan(_delta_chunk, past, sequences, axis=1)
+        outputs = chunks.unstacked(by_chunk)
     else:
-        decay = transpose(reshape(decay, (0, 0, heads, size)), _HEADS_FIRST)
+        present, outputs = _delta_scan(past, queries, keys, values, decay, beta)
+    store(present)
+    return outputs
+
+
+def _delta_chunk(state: Value, *slices: Value) -> tuple[Value, Value]:
+    queries, keys, values, decay, beta = (opset.squeeze(x, ints(1)) for x in slices)
+    state, outputs = _delta_scan(state, queries, keys, values, *(opset.squeeze(x, ints(3)) for x in (decay, beta)))
+    return state, unsqueeze(outputs, 1)
+
+
+def _delta_scan(
+    state: Value, queries: Value, keys: Value, values: Value, decay: Value, beta: Value
+) -> tuple[Value, Value]:
+    """The last state and all outputs. `decay` is [B, T, heads], or [B, T, heads, size] for one a channel."""
+    queries, keys, values = (transpose(x, _HEADS_FIRST) for x in (queries, keys, values))
+    one_decay_a_head = rank_of(decay) == 3
+    decay = transpose(decay, (0, 2, 1) if one_decay_a_head else _HEADS_FIRST)
     head_size = opset.convert(opset.gather(opset.shape_of(queries), ints(3), ints(0)), ov.Type.f32)
     queries = opset.divide(queries, opset.power(head_size, floats(0.5)))
-    past, store = context.state("ssm", (heads, size, size))
     sequences = (queries, keys, values, decay, transpose(beta, (0, 2, 1)))
-    present, outputs = scan(_delta_step, past, sequences, axis=2, buffer_like=values if one_decay_a_head else None)
-    store(present)
-    return transpose(outputs, _HEADS_FIRST)
+    state, outputs = scan(_delta_step, state, sequences, axis=2, buffer_like=values if one_decay_a_head else None)
+    return state, transpose(outputs, _HEADS_FIRST)
 
 
 def _delta_step(state: Value, query: Value, key: Value, value: Value, decay: Value, beta: Value) -> tuple[Value, Value]:
@@ -99,7 +120,7 @@ def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Valu
     )
     past, store = context.state("ssm", (heads, size, width))
     if context.for_npu_pipeline and not has_many_decays(node):
-        chunks = context.once(scans.Chunks, lambda: scans.Chunks(context.inputs))
+        chunks = context.once(scans.Chunks, lambda: scans.Chunks(context.inputs, scans.STATE_SPACE_CHUNK))
         step = unsqueeze(step, -1)
         log_decay = opset.multiply(reshape(rates, (1, 1, heads, 1)), step)
         present, outputs = scans.state_space(chunks, past, log_decay, opset.multiply(x, step), write, read)
