@@ -13,7 +13,9 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Node, Shape
 from gguf2ir.lower.backends import judge_backends
 from gguf2ir.lower.inputs import Inputs
+from gguf2ir.lower.masks import build_mask
 from gguf2ir.lower.names import Names
+from gguf2ir.lower.npu import masks as npu_masks
 from gguf2ir.lower.npu.parts import attention_for_chunks, is_shallow
 from gguf2ir.lower.tensors import Value, floats, ints, output_of, repeat_to, reshape, size_along
 from gguf2ir.weights import WeightStore
@@ -28,6 +30,7 @@ class Context:
         self.store = store
         self.names = Names(graph, store.model)
         self.readers = graph.count_readers()
+        self.attention = [node.op for node in graph.nodes() if isinstance(node.op, ops.Attention)]
         self.attention_for_chunks = attention_for_chunks(graph)
         self.inputs = Inputs(stateful=graph.task == "text-generation")
         self.backends = judge_backends(graph, store.profile.device, paged_attention)
@@ -75,6 +78,10 @@ class Context:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
+
+    def mask(self, op: ops.Attention) -> Value:
+        build = npu_masks.build_mask if self.for_npu_pipeline else build_mask
+        return self.once((op.mask, op.slopes), lambda: build(op.mask, op.slopes, self.inputs))
 
     def state(self, kind: StateKind, shape: tuple[int, ...]) -> tuple[Value, Callable[[Value], None]]:
         """A variable [B, *shape] that starts as zeros, in beam order, and the function that stores its next value.

@@ -35,7 +35,9 @@ def scan(
     count = opset.convert(opset.gather(opset.shape_of(sequences[-1]), ints(axis), ints(0)), ov.Type.i32)
     loop = opset.loop(count, ov.op.Constant(np.array(True)))
     results = [ov.op.Constant(np.array([True])), state_after, output]
-    loop.set_function(ov.Model(list(map(output_of, results)), [token, *slices, *(parameter for parameter, _, _ in carried)], "step"))
+    loop.set_function(
+        ov.Model(list(map(output_of, results)), [token, *slices, *(parameter for parameter, _, _ in carried)], "step")
+    )
     for parameter, sequence in zip(slices, sequences, strict=True):
         loop.set_sliced_input(parameter, output_of(sequence), 0, 1, 1, -1, axis)
     for parameter, first, following in carried:

@@ -17,12 +17,18 @@ def exported(folder, kind, **options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "prompt"),
-    [("gemma3", 1024), ("qwen3moe", 256), ("qwen35", 1024), ("granitehybrid", 1024), ("lfm2", 2048)],
+    ("kind", "platform", "prompt"),
+    [
+        ("gemma3", "5010", 1024),
+        ("qwen3moe", "4000", 256),
+        ("qwen35", "3720", 1024),
+        ("granitehybrid", "4000", 1024),
+        ("lfm2", "4000", 2048),
+    ],
     ids=["windowed", "experts", "delta net", "Mamba 2", "convolution"],
 )
-def test_one_model_of_each_kind_compiles(tmp_path, kind, prompt):
-    assert compile_for_npu(exported(tmp_path, kind), prompt=prompt).error == ""
+def test_one_model_of_each_kind_compiles(tmp_path, kind, platform, prompt):
+    assert compile_for_npu(exported(tmp_path, kind), platform, prompt).error == ""
 
 
 def test_a_dense_model_compiles_each_layer_once_and_its_first_part_costs_less_than_two(tmp_path):
@@ -35,8 +41,8 @@ def test_a_dense_model_compiles_each_layer_once_and_its_first_part_costs_less_th
 
 def test_the_command_writes_a_blob_for_a_named_processor(tmp_path):
     folder = exported(tmp_path, "llama")
-    options = ("--platform", "Core Ultra 7 155H", "--max-prompt", "256", "--json")
+    options = ("--platform", "Core Ultra 7 155H", "--max-prompt", "512", "--json")
     done = windows_python("-m", "gguf2ir", "compile", folder, *options)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["platform"] == "3720"
-    assert b"\x7fELF" in (folder / "npu-3720-256.blob").read_bytes()  # the NPU's programs are ELF files
+    assert b"\x7fELF" in (folder / "npu-3720-512.blob").read_bytes()  # the NPU's programs are ELF files

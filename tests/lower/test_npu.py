@@ -45,6 +45,10 @@ def test_a_scan_carries_its_state_over_whole_and_partial_chunks(tmp_path, kind):
     assert_agrees(model, tokens(600), tokens(310), context=1024)
 
 
+def test_a_delta_net_carries_its_state_over_whole_and_partial_chunks(tmp_path):
+    assert_agrees(make_pair(tmp_path, "qwen35", device="NPU"), tokens(300), tokens(140), context=512)
+
+
 def test_only_an_export_for_the_npu_lists_it(pair):
     support = pair("lfm2").translation.backends["npu"]
     assert not support.supported

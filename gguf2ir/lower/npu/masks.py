@@ -4,6 +4,8 @@ The NPU compares and selects on its slow vector cores, where a mask of tokens ×
 Here, whatever has that size is either constant once shapes are static, or arithmetic that its matrix engine does.
 """
 
+from functools import reduce
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
@@ -11,7 +13,7 @@ import openvino.opset13 as opset
 from gguf2ir.graph import ops
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.masks import alibi, as_keys, as_queries, integer, within_window
-from gguf2ir.lower.tensors import Value, cut, floats, size_along, unsqueeze
+from gguf2ir.lower.tensors import Value, cut, floats, reshape, size_along, unsqueeze
 
 _HIDDEN = -30_000  # A key may be hidden for two reasons, and the sum must fit 16 bits.
 _BASE = 256  # Every 16-bit float holds the integers up to this.
@@ -38,6 +40,18 @@ def build_mask(mask: ops.Mask, slopes: tuple[float, ...] | None, inputs: Inputs)
         distances = opset.relu(_difference(query, key, unit=_BASE))
         added = opset.add(added, opset.multiply(distances, floats(np.reshape(slopes, (1, -1, 1, 1)) * -_BASE)))
     return _labelled(added, mask, slopes, inputs)
+
+
+def one_after(masks: list[Value], inputs: Inputs) -> Value:
+    """[B, T, 1]: ones that can be had only once the masks are made, so that what they multiply is computed later.
+
+    The compiler moves the addition of a mask up to the scores, and fails if the mask is made in between.
+    This is spelled as a padding gate, which PagedAttention removes.
+    """
+    # The last token sees itself, so each corner is zero.
+    corners = [cut(reshape(mask, (0, 1, -1)), 2, -1) for mask in masks]
+    real = opset.convert(unsqueeze(inputs.of_new_tokens(inputs.attention_mask), 2), ov.Type.f32)
+    return opset.add(opset.multiply(real, floats(0, rank=3)), reduce(opset.add, corners, floats(1, rank=3)))
 
 
 def _first_visible(mask: ops.Mask, query: Value) -> Value:

@@ -7,8 +7,7 @@ from openvino.utils.node_factory import NodeFactory
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, StateKind, lower_op
-from gguf2ir.lower.masks import build_mask, distances
-from gguf2ir.lower.npu import masks as npu_masks
+from gguf2ir.lower.masks import distances
 from gguf2ir.lower.tensors import (
     Value,
     cut,
@@ -61,8 +60,7 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     heads = node.shape[0]
     queries = swap_heads_and_tokens(queries)
     keys, values = _for_each_head(cached, node, context)
-    build = npu_masks.build_mask if context.for_npu_pipeline else build_mask
-    mask = context.once((op.mask, op.slopes), lambda: build(op.mask, op.slopes, context.inputs))
+    mask = context.mask(op)
     if any(isinstance(source.op, ops.DistanceBias) for source in node.inputs):
         mask = opset.add(mask, extras.pop(0))
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in extras]

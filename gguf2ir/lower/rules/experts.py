@@ -56,8 +56,10 @@ def _experts(op: ops.Experts, node: Node, context: Context) -> Value:
 
 
 def _for_each_expert(rows: Value, count: int, width: int, tiled: bool) -> Value:
-    """The sparse forms need the Tile. The NPU's compiler takes minutes over one with several rows for each token."""
-    return reshape(opset.tile(rows, ints((count, 1))), (count, -1, width)) if tiled else unsqueeze(rows, 0)
+    """The sparse forms need the Tile. The NPU's compiler takes minutes over one with several rows for a token."""
+    if tiled:
+        return reshape(opset.tile(rows, ints((count, 1))), (count, -1, width))
+    return opset.concat([unsqueeze(rows, 0)] * count, 0)
 
 
 def _run_all(op: ops.Experts, x: Value, context: Context) -> Value:

@@ -8,6 +8,7 @@ import openvino.opset13 as opset
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, lower_op
+from gguf2ir.lower.npu.masks import one_after
 from gguf2ir.lower.npu.parts import zeros_from_tiny_parts
 from gguf2ir.lower.tensors import Value, ints, output_of, rank_of, reshape, size_along, transpose
 from gguf2ir.weights import Role
@@ -17,8 +18,11 @@ from gguf2ir.weights import Role
 def _lookup(op: ops.Lookup, node: Node, context: Context) -> Value:
     [ids] = context.operands(node)
     rows = context.store.lookup(ids, context.names.matrix(op.matrix, Role.embedding))
-    if context.for_npu_pipeline and context.is_shallow and context.once(_lookup, lambda: node) is node:
-        rows = opset.add(rows, zeros_from_tiny_parts(context.inputs.positions))
+    if context.for_npu_pipeline and context.attention and context.once(_lookup, lambda: node) is node:
+        masks = {(each.mask, each.slopes): context.mask(each) for each in context.attention}
+        rows = opset.multiply(rows, one_after(list(masks.values()), context.inputs))
+        if context.is_shallow:
+            rows = opset.add(rows, zeros_from_tiny_parts(context.inputs.positions))
     if context.inputs.stateful and not context.suits_paged_attention:
         return _tied_to_mask(rows, context)
     return rows
