@@ -15,7 +15,7 @@ _WITHOUT_PREFIX_CACHE = (
     "switch prefix caching off, or a repeated prompt may be answered wrongly: "
     "give LLMPipeline scheduler_config=SchedulerConfig(), and Model Server --enable_prefix_caching false"
 )
-_UNROLLED = "its compiler unrolls this recurrence, so it needs properties that make it read a prompt in short chunks"
+_TOO_SLOW = "it needs properties that make it read a prompt in short chunks, or it compiles for a very long time"
 _SHORT_CHUNKS: dict[str, str | int] = {"NPUW_LLM_PREFILL_CHUNK_SIZE": 32, "NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 
 
@@ -46,8 +46,8 @@ def judge_backends(graph: Graph, device: str, paged_attention: bool = False) -> 
         backends["pa"] = Support(note=_WITHOUT_PREFIX_CACHE) if paged_attention else Support(False, _OFF_BY_DEFAULT)
     if device != "NPU":
         backends["npu"] = Support(False, f"this export is arranged for the {device}; export with --device NPU")
-    elif any(map(has_many_decays, nodes)):
-        backends["npu"] = Support(note=_UNROLLED, properties=dict(_SHORT_CHUNKS))
+    elif ops.DistanceBias in kinds or any(map(has_many_decays, nodes)):
+        backends["npu"] = Support(note=_TOO_SLOW, properties=dict(_SHORT_CHUNKS))
     return backends
 
 
