@@ -59,6 +59,14 @@ def _product(op: ops.MatMul, node: Node, context: Context) -> Value:
         rows = reshape(context.values[x], (0, -1, x.shape[-1]))
         product = opset.matmul(rows, context.shaped(matrix, matrix.shape[-2:]), False, True)
         return reshape(product, (0, -1, *node.shape))
+    is_stack = x.per_token and not matrix.per_token and len(x.shape) == 3 and x.shape[:1] == matrix.shape[:-2]
+    if is_stack and context.for_npu_pipeline:  # Its compiler would unroll a product for each token.
+        (count, rows, width), value = x.shape, context.values[x]
+        by_matrix = reshape(transpose(reshape(value, (-1, *x.shape)), (1, 0, 2, 3)), (count, -1, width))
+        product = reshape(
+            opset.matmul(by_matrix, context.values[matrix], False, True), (count, -1, rows, node.shape[-1])
+        )
+        return into_tokens(transpose(product, (1, 0, 2, 3)), node, value)
     return opset.matmul(*(context.aligned(source, node) for source in node.inputs), False, True)
 
 
