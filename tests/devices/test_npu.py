@@ -28,7 +28,9 @@ def exported(folder, kind, **options):
     ids=["windowed", "experts", "delta net", "Mamba 2", "convolution"],
 )
 def test_one_model_of_each_kind_compiles(tmp_path, kind, platform, prompt):
-    assert compile_for_npu(exported(tmp_path, kind), platform, prompt).error == ""
+    # As in the published models. With the tiny one's 16 features, platform 3720 meets the fault in docs/npu.md.
+    settings = {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]} if kind == "qwen35" else None
+    assert compile_for_npu(exported(tmp_path, kind, settings=settings), platform, prompt).error == ""
 
 
 def test_a_dense_model_compiles_each_layer_once_and_its_first_part_costs_less_than_two(tmp_path):
@@ -41,8 +43,8 @@ def test_a_dense_model_compiles_each_layer_once_and_its_first_part_costs_less_th
 
 def test_the_command_writes_a_blob_for_a_named_processor(tmp_path):
     folder = exported(tmp_path, "llama")
-    options = ("--platform", "Core Ultra 7 155H", "--max-prompt", "512", "--json")
+    options = ("--platform", "Core Ultra 7 155H", "--json")
     done = windows_python("-m", "gguf2ir", "compile", folder, *options)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["platform"] == "3720"
-    assert b"\x7fELF" in (folder / "npu-3720-512.blob").read_bytes()  # the NPU's programs are ELF files
+    assert b"\x7fELF" in (folder / "npu-3720-1024.blob").read_bytes()  # the NPU's programs are ELF files
