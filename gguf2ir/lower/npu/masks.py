@@ -4,8 +4,6 @@ The NPU compares and selects on its slow vector cores, where a mask of tokens ×
 Here, whatever has that size is either constant once shapes are static, or arithmetic that its matrix engine does.
 """
 
-from functools import reduce
-
 import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
@@ -51,7 +49,8 @@ def one_after(masks: list[Value], inputs: Inputs) -> Value:
     # The last token sees itself, so each corner is zero.
     corners = [cut(reshape(mask, (0, 1, -1)), 2, -1) for mask in masks]
     real = opset.convert(unsqueeze(inputs.of_new_tokens(inputs.attention_mask), 2), ov.Type.f32)
-    return opset.add(opset.multiply(real, floats(0, rank=3)), reduce(opset.add, corners, floats(1, rank=3)))
+    zero = corners[0] if len(corners) == 1 else opset.reduce_sum(opset.concat(corners, 2), [2], keep_dims=True)
+    return opset.add(opset.multiply(real, floats(0, rank=3)), opset.add(floats(1, rank=3), zero))
 
 
 def _first_visible(mask: ops.Mask, query: Value) -> Value:
