@@ -16,7 +16,7 @@ from gguf2ir.progress import Reporter
 from gguf2ir.units import format_bytes
 from gguf2ir.verification import runners, worker
 from gguf2ir.verification.export import Export
-from gguf2ir.verification.setups import Setup
+from gguf2ir.verification.setups import HAS_NPU_PLUGIN, Setup
 
 _LIMIT, _PROMPT, _STEPS = 64, 41, 2
 # A long prompt is read in chunks by a graph of its own. Each way of reading also tries one way of passing weights.
@@ -36,7 +36,7 @@ def working_properties(export: Export, needed: Properties, reporter: Reporter) -
     """`needed`, and whatever else the pipeline needs to be right. Raises if nothing helps."""
     # The pipeline copies the weights, and on the CPU it expands one matrix at a time.
     memory = 2 * export.weight_bytes + 6 * max(math.prod(each["shape"]) for each in export.tensors) + _SPARE_BYTES
-    if not _has_npu_plugin():
+    if not HAS_NPU_PLUGIN:
         reporter.notice("The export was not tried in the NPU pipeline, which OpenVINO lacks on this system.")
         return needed
     try:
@@ -47,10 +47,6 @@ def working_properties(export: Export, needed: Properties, reporter: Reporter) -
     except MemoryError:
         reporter.notice(f"The export was not tried in the NPU pipeline, which takes {format_bytes(memory)} of memory.")
         return needed
-
-
-def _has_npu_plugin() -> bool:
-    return any(Path(ov.__file__).with_name("libs").glob("*openvino_intel_npu_plugin*"))
 
 
 def _first_that_works(export: Export, needed: Properties) -> Properties:

@@ -19,7 +19,7 @@ COMPRESSED_WEIGHTS: Properties = {
 _PRECISE_NORMS = "compute-layers-with-higher-precision=Sqrt,Power,ReduceMean,Add_RMSNorm"
 # The compiler's defaults. Unless told, the plugin would pass the count of whatever NPU this machine has.
 _TILES = {"3720": 2, "4000": 4, "5010": 3}
-_SIZE_STEP, _CHUNK = 64, 1024
+SIZE_STEP, _CHUNK = 64, 1024
 
 
 def pipeline(prompt: int, response: int = DEFAULT_RESPONSE) -> Properties:
@@ -62,5 +62,5 @@ def checked_limit(tokens: object, context_length: int) -> int:
 
 def rounded_limit(tokens: int) -> int:
     """The limit that the pipeline builds when it is asked for `tokens`."""
-    step = _SIZE_STEP if tokens <= _CHUNK else _CHUNK
+    step = SIZE_STEP if tokens <= _CHUNK else _CHUNK
     return -(-tokens // step) * step

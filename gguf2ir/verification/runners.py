@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
+from gguf2ir.npu.properties import pipeline
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.paged import paged_feed
 from gguf2ir.verification.passages import SINGLE_STEPS, Passage
@@ -86,9 +87,8 @@ def _logits(feed: Feed, passage: Passage, cuts: Iterable[int]) -> np.ndarray:
 def _static_logits(model: ov.Model, setup: Setup, passages: Sequence[Passage]) -> list[np.ndarray]:
     """The NPU pipeline gives only the last token's logits, so fewer tokens are compared, one at a time."""
     limits = setup.limits(max(passage.size for passage in passages))
-    pipeline = {"NPU_USE_NPUW": "YES", "NPUW_LLM": "YES", "NPUW_LLM_BATCH_DIM": 0, "NPUW_LLM_SEQ_LEN_DIM": 2}
-    pipeline |= {f"NPUW_LLM_{name}": size for name, size in limits.items()}
-    feed = _feed(compiled(model, setup, **pipeline), rows=slice(-1, None))
+    properties = pipeline(limits["MAX_PROMPT_LEN"], limits["MIN_RESPONSE_LEN"])
+    feed = _feed(compiled(model, setup, **properties), rows=slice(-1, None))
     return [_logits(feed, each, [0, *range(max(each.size - _NPU_STEPS + 1, 2), each.size + 1)]) for each in passages]
 
 

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
+from gguf2ir.npu.properties import ON_THE_CPU, SIZE_STEP
 from gguf2ir.verification.export import Export
 
 _FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
@@ -15,8 +16,7 @@ _BACKEND_NAMES = {
     "model": "model alone",
     "pipeline": "pipeline",
 }
-_NPU_SIZE_STEP = 64
-_HAS_NPU_PLUGIN = sys.platform != "darwin" and platform.machine().lower() in ("x86_64", "amd64")
+HAS_NPU_PLUGIN = sys.platform != "darwin" and platform.machine().lower() in ("x86_64", "amd64")
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class Setup:
     @property
     def properties(self) -> dict[str, Any]:
         if self._is_emulated:
-            return {"NPUW_DEVICES": self.device, "INFERENCE_PRECISION_HINT": "f32"}
+            return dict(ON_THE_CPU)
         return dict(_FULL_PRECISION) if self.is_precise else {}
 
     def limits(self, prompt_length: int) -> dict[str, int]:
         """The NPU pipeline's static sizes."""
-        padded = -(-prompt_length // _NPU_SIZE_STEP) * _NPU_SIZE_STEP
-        return {"MAX_PROMPT_LEN": padded, "MIN_RESPONSE_LEN": _NPU_SIZE_STEP} if self.backend == "npu" else {}
+        padded = -(-prompt_length // SIZE_STEP) * SIZE_STEP
+        return {"MAX_PROMPT_LEN": padded, "MIN_RESPONSE_LEN": SIZE_STEP} if self.backend == "npu" else {}
 
     def __str__(self) -> str:
         return f"{_BACKEND_NAMES[self.backend]}, {self.device}, {'f32' if self.is_precise else 'default precision'}"
@@ -68,7 +68,7 @@ def setups_for(export: Export, device: str, is_present: bool) -> list[Setup]:
         return [Setup("pipeline", device if is_present and not (is_npu and export.task == "rerank") else "CPU", False)]
     has_paging = "pa" in export.backends
     setups = [Setup("pa")] if has_paging else []
-    if is_npu and "npu" in export.backends and _HAS_NPU_PLUGIN:
+    if is_npu and "npu" in export.backends and HAS_NPU_PLUGIN:
         return [*setups, Setup("npu", device, False) if is_present else Setup("npu")]
     if device.startswith("GPU") and is_present:
         return setups + [Setup(backend, device, False) for backend in ("sdpa", "pa") if backend in export.backends]
