@@ -74,14 +74,14 @@ class Application:
 
     def cancel(self):
         prompt = self._tokens(self._near_a_boundary())
-        self.pipeline.generate(_tensor(prompt), streamer=Interrupter(genai.StreamingStatus.CANCEL, 2), **GREEDY)
+        self._ask_and_cancel(_tensor(prompt))
         self.ask(prompt)
 
     def chat(self):
         """Noise is seldom tokenized again as it was written, so GenAI has to cut its cache back."""
         self.pipeline.start_chat()
         history = self._say([], lambda history: [history[-1]["content"]])
-        self.pipeline.generate([self._text()], streamer=Interrupter(genai.StreamingStatus.CANCEL, 2), **GREEDY)
+        self._ask_and_cancel([self._text()])
         self._say(history, lambda history: [history[-1]["content"]])
         self.pipeline.finish_chat()
 
@@ -97,6 +97,11 @@ class Application:
     def ask(self, prompt):
         result = self.pipeline.generate(_tensor(prompt), **GREEDY)
         assert (result.tokens, result.scores) == self._fresh(prompt)
+
+    def _ask_and_cancel(self, prompt):
+        """PagedAttention calls the streamer on another thread, so a short answer could end before it is cancelled."""
+        streamer = Interrupter(genai.StreamingStatus.CANCEL, 2)
+        self.pipeline.generate(prompt, streamer=streamer, **GREEDY | {"max_new_tokens": 100_000})
 
     def _say(self, history, as_input):
         history = [*history, {"role": "user", "content": self._text()}]
