@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks import exporting, inference, models, npu
 from benchmarks.report import Setup, markdown
-from gguf2ir.installation import library_versions
+from gguf2ir.system.installation import library_versions
 
 BENCHMARKS = {
     "export": ("Export time and memory", exporting.export_speed),

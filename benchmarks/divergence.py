@@ -7,8 +7,9 @@ import openvino as ov
 from scipy.special import log_softmax
 
 from examples.sample_model import sample_gguf
-from gguf2ir.llama import reference, vocabulary
+from gguf2ir.llama import vocabulary
 from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.reference import evaluation
 from gguf2ir.verification.runners import compiled, step
 from gguf2ir.verification.setups import Setup
 
@@ -40,6 +41,6 @@ class Judge:
         if not files[-1].exists():
             with LlamaProcess([sample_gguf(source)]) as llama:
                 for window, file in zip(self._windows, files, strict=True):
-                    request = reference.Request("text-generation", None, [window], len(window), _WINDOW, roundings={})
-                    np.save(file, log_softmax(llama.call(reference.evaluate, request).outputs, 1))
+                    request = evaluation.Request("text-generation", None, [window], len(window), _WINDOW, roundings={})
+                    np.save(file, log_softmax(llama.call(evaluation.evaluate, request).outputs, 1))
         return files

@@ -12,7 +12,7 @@ import openvino as ov
 import openvino_genai as genai
 
 from benchmarks.models import VOCABULARY
-from gguf2ir.llama.compute import thread_count
+from gguf2ir.system.resources import physical_cores
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def openvino_genai(folder_or_gguf: Path) -> Engine:
 
 
 def llama(path: Path) -> Engine:
-    cores = thread_count()
+    cores = physical_cores()
     model = llama_cpp.Llama(str(path), n_threads=cores, n_threads_batch=cores, flash_attn=True, verbose=False)
 
     def run(prompt: list[int], steps: int) -> Speed:

@@ -17,11 +17,11 @@ from gguf2ir.progress import Progress
 from gguf2ir.version import __version__
 
 if TYPE_CHECKING:
-    from gguf2ir.exporter import convert, export
-    from gguf2ir.inspection import inspect
     from gguf2ir.npu.compiling import compile
+    from gguf2ir.pipeline.export import convert, export
+    from gguf2ir.pipeline.inspect import inspect
+    from gguf2ir.pipeline.verify import verify
     from gguf2ir.results import Compilation, ExportResult, Inspection
-    from gguf2ir.verification.command import verify
     from gguf2ir.verification.result import Verification
 
 __all__ = [
@@ -50,12 +50,12 @@ __all__ = [
 _MODULES = {
     "compile": "npu.compiling",
     "Compilation": "results",
-    "convert": "exporter",
-    "export": "exporter",
-    "inspect": "inspection",
+    "convert": "pipeline.export",
+    "export": "pipeline.export",
+    "inspect": "pipeline.inspect",
     "ExportResult": "results",
     "Inspection": "results",
-    "verify": "verification.command",
+    "verify": "pipeline.verify",
     "Verification": "verification.result",
 }
 

@@ -27,7 +27,6 @@ class Reporter:
             with self._lock:
                 self._on_progress(Progress(stage, done, total))
 
-    def notice(self, text: str) -> None:
+    def notice(self, *texts: str) -> None:
         with self._lock:
-            if text not in self.notices:
-                self.notices.append(text)
+            self.notices += [text for text in dict.fromkeys(texts) if text not in self.notices]

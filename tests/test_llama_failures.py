@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from gguf2ir.errors import Gguf2irError, InstallationError, SourceError
-from gguf2ir.llama.failures import cause_of_death
-from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.llama.process import LlamaProcess, cause_of_death
+from gguf2ir.system.child import ChildDiedError
 
 
 def die_of(session, name):
@@ -36,6 +36,6 @@ def test_each_signal_gets_its_own_cause(tiny_gguf, name, kind, advice):
 
 
 def test_an_illegal_instruction_on_windows_is_blamed_on_the_build(tiny_gguf):
-    assert isinstance(cause_of_death(3221225501, [b"chatter"]), InstallationError)
+    assert isinstance(cause_of_death(ChildDiedError(3221225501, "chatter")), InstallationError)
     with LlamaProcess([tiny_gguf]) as llama, pytest.raises(InstallationError, match="compiled for another"):
         llama.call(fail_as_ctypes_does_on_windows)

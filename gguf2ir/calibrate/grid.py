@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gguf2ir.cores import usable_cores
+from gguf2ir.system.resources import usable_cores
 from gguf2ir.weights import Layout, Quantized, reciprocal, storable
 
 _STEP_WEIGHTS = 1 << 16  # so that the arrays of one step stay in a core's cache

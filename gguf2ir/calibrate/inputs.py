@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from gguf2ir.llama.network import Site
-from gguf2ir.llama.stream import Stream
+from gguf2ir.calibrate.network import SharedInput
+from gguf2ir.calibrate.stream import Stream
 
 _BATCH_TOKENS = 1024
 # A few tokens, such as the first, have activations thousands of times the usual, and would count for everything.
@@ -20,7 +20,7 @@ Read = Callable[[int], np.ndarray]  # from a window to [tokens, columns]
 class Inputs:
     """The activations X, [tokens, columns], of one matrix at a site that `stream` has reached."""
 
-    def __init__(self, stream: Stream, site: Site, matrix: int) -> None:
+    def __init__(self, stream: Stream, site: SharedInput, matrix: int) -> None:
         self._stream, self._site = stream, site
         self._read: Read = partial(stream.rows, site, matrix)
         self._volumes = _volumes(map(self._read, stream.windows))

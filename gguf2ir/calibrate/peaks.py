@@ -8,9 +8,9 @@ import numpy as np
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.graph.passes.f16_range import F16_MAX, keep_within_f16
-from gguf2ir.llama import reference
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import tokenize
+from gguf2ir.reference import evaluation
 
 if TYPE_CHECKING:
     from gguf2ir.llama.session import Session
@@ -55,5 +55,5 @@ def _measure(session: "Session", task: str, pooling: str | None) -> dict[str, fl
     else:
         tokens = np.array(tokenize(session, [_TEXT], add_special=True)[0])
     row = tokens[: min(_MOST_TOKENS, ll.llama_model_n_ctx_train(session.model) or _MOST_TOKENS)]
-    request = reference.Request(task, pooling, [row], scored=1, least_context=0, roundings={})
-    return reference.evaluate(session, request).peaks
+    request = evaluation.Request(task, pooling, [row], scored=1, least_context=0, roundings={})
+    return evaluation.evaluate(session, request).peaks

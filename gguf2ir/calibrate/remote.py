@@ -34,7 +34,7 @@ class Corpus:
 
 def measure_importance(session: "Session", corpus: Corpus, jobs: Sequence[Job]) -> Work[tuple[str, Importance]]:
     from gguf2ir.calibrate import text, walk
-    from gguf2ir.llama.network import open_network
+    from gguf2ir.calibrate.network import open_network
 
     windows = yield from text.windows(session, corpus.passages, *_SHORT_TEXT)
     with open_network(session, windows, embeddings=not corpus.generates) as network:
@@ -43,7 +43,7 @@ def measure_importance(session: "Session", corpus: Corpus, jobs: Sequence[Job]) 
 
 def round_with_feedback(session: "Session", corpus: Corpus, path: Path, jobs: Sequence[Job]) -> Work[Rounded]:
     from gguf2ir.calibrate import text, walk
-    from gguf2ir.llama.network import open_network
+    from gguf2ir.calibrate.network import open_network
 
     windows = yield from text.windows(
         session, corpus.passages, *(_LONG_TEXT if any(map(is_coarse, jobs)) else _SHORT_TEXT)

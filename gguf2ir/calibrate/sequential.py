@@ -10,10 +10,10 @@ import numpy as np
 from gguf2ir.calibrate.feedback import Feedback
 from gguf2ir.calibrate.importance import trusted
 from gguf2ir.calibrate.inputs import Inputs
+from gguf2ir.calibrate.network import Network, SharedInput
 from gguf2ir.calibrate.pieces import Rounded, is_coarse, pieces, sources
-from gguf2ir.llama.compute import StandIn
-from gguf2ir.llama.network import Network, Site
-from gguf2ir.llama.stream import Stream
+from gguf2ir.calibrate.stream import Stream
+from gguf2ir.ggml.compute import ReplacedWeight
 from gguf2ir.source import GgufModel
 from gguf2ir.weights import Job, Matrix, Role, Rows
 
@@ -26,18 +26,18 @@ class SequentialRounding:
         self._rounded = Stream(network)
         self._original = Stream(network) if any(map(is_coarse, jobs)) else None
 
-    def round(self, site: Site, jobs: Sequence[Job]) -> Iterator[Rounded]:
+    def round(self, site: SharedInput, jobs: Sequence[Job]) -> Iterator[Rounded]:
         """To be called for each site in turn."""
         self._rounded.advance(site)
         if self._original:
             self._original.advance(site)
         followed = {m.tensor for job in jobs if is_coarse(job) and Role.head not in job.roles for m in sources(job)}
-        stand_ins = {tensor: self._stand_in(tensor) for tensor in followed}
+        replacements = {tensor: self._replacement(tensor) for tensor in followed}
         for matrix in range(site.matrices):
-            yield from self._round_matrix(site, matrix, jobs, stand_ins)
+            yield from self._round_matrix(site, matrix, jobs, replacements)
 
     def _round_matrix(
-        self, site: Site, matrix: int, jobs: Sequence[Job], stand_ins: dict[str, StandIn]
+        self, site: SharedInput, matrix: int, jobs: Sequence[Job], replacements: dict[str, ReplacedWeight]
     ) -> Iterator[Rounded]:
         inputs = Inputs(self._rounded, site, matrix)
         if (importance := trusted(inputs.mean_squares(), inputs.tokens)) is None:
@@ -53,22 +53,24 @@ class SequentialRounding:
                     target = feedback.correction(inputs.shortfall(self._original, job.matrix.tensor, rows, values))
                     target += values
                 quantized = feedback.round(target, job.layout)
-                if job.matrix.tensor in stand_ins:
-                    self._follow(job, start, stop, quantized.values() - values, stand_ins)
+                if job.matrix.tensor in replacements:
+                    self._follow(job, start, stop, quantized.values() - values, replacements)
                 yield job, start, quantized
 
-    def _stand_in(self, tensor: str) -> StandIn:
-        stand_in, rows = self._rounded.replace(tensor), Rows(self._model, tensor)
+    def _replacement(self, tensor: str) -> ReplacedWeight:
+        replacement, rows = self._rounded.replace(tensor), Rows(self._model, tensor)
         for start in range(0, rows.count, _COPIED_ROWS):
-            stand_in.write(rows.indices(start, start + _COPIED_ROWS), rows.values(start, start + _COPIED_ROWS))
-        return stand_in
+            replacement.write(rows.indices(start, start + _COPIED_ROWS), rows.values(start, start + _COPIED_ROWS))
+        return replacement
 
-    def _follow(self, job: Job, start: int, stop: int, error: np.ndarray, stand_ins: dict[str, StandIn]) -> None:
+    def _follow(
+        self, job: Job, start: int, stop: int, error: np.ndarray, replacements: dict[str, ReplacedWeight]
+    ) -> None:
         """Give the rounded stream this error. It goes on the bare weights, as llama.cpp adds the adapters itself."""
         step = len(sources(job))
         for turn, source in enumerate(sources(job)):
             rows, span = self._rows(job, source), (start // step, stop // step)
-            stand_ins[source.tensor].write(rows.indices(*span), rows.values(*span) + error[turn::step])
+            replacements[source.tensor].write(rows.indices(*span), rows.values(*span) + error[turn::step])
 
     def _rows(self, job: Job, source: Matrix) -> Rows:
         return Rows(self._model, source.tensor, source.rows, stacked=len(job.shape) == 3)

@@ -9,8 +9,8 @@ import numpy as np
 from gguf2ir.calibrate.dataset import Passage
 from gguf2ir.calibrate.importance import MIN_TOKENS
 from gguf2ir.calibrate.prompts import PROMPTS
+from gguf2ir.calibrate.sampling import as_chat, sample
 from gguf2ir.errors import OptionError
-from gguf2ir.llama.sampling import as_chat, sample
 from gguf2ir.llama.session import Session
 from gguf2ir.llama.vocabulary import tokenize
 from gguf2ir.progress import Progress

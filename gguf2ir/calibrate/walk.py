@@ -7,9 +7,9 @@ import numpy as np
 
 from gguf2ir.calibrate.importance import Importance
 from gguf2ir.calibrate.inputs import Inputs
+from gguf2ir.calibrate.network import Network, SharedInput
 from gguf2ir.calibrate.pieces import Rounded, matrix_count, sources
-from gguf2ir.llama.network import Network, Site
-from gguf2ir.llama.stream import Stream
+from gguf2ir.calibrate.stream import Stream
 from gguf2ir.progress import Progress
 from gguf2ir.source import GgufModel
 from gguf2ir.weights import Job
@@ -40,7 +40,7 @@ def round_with_feedback(network: Network, model: GgufModel, jobs: Sequence[Job])
         done += _weights(site_jobs)
 
 
-def _stops(network: Network, jobs: Sequence[Job]) -> list[tuple[Site, list[Job]]]:
+def _stops(network: Network, jobs: Sequence[Job]) -> list[tuple[SharedInput, list[Job]]]:
     """The sites in the order of computation, each with the jobs that are multiplied there."""
     tensors = [{matrix.tensor for matrix in sources(job)} for job in jobs]
     stops = []

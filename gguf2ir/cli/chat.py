@@ -13,11 +13,11 @@ import click
 
 from gguf2ir.cli import options
 from gguf2ir.cli.terminal import ProgressDisplay, echo
-from gguf2ir.devices import is_present, parse_device
 from gguf2ir.errors import OptionError, OutputError
-from gguf2ir.folder.manifest import read_manifest
-from gguf2ir.installation import check_installation
+from gguf2ir.folder.manifest import Manifest, read_manifest
 from gguf2ir.progress import Progress
+from gguf2ir.system.arguments import is_present, parse_device
+from gguf2ir.system.installation import check_installation
 
 if TYPE_CHECKING:
     from gguf2ir.npu.loading import Loading
@@ -144,7 +144,7 @@ class _Conversation:
         return reply, metrics.get_num_input_tokens() + metrics.get_num_generated_tokens()
 
 
-def _manifest_of_chat_model(folder: Path) -> dict[str, Any]:
+def _manifest_of_chat_model(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     if manifest.get("task") != "text-generation":
         content = f"a model for the task {manifest['task']!r}" if manifest.get("task") else "only a tokenizer"
@@ -153,7 +153,7 @@ def _manifest_of_chat_model(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _choose_device(manifest: dict[str, Any], device: str | None, properties: dict[str, Any]) -> str:
+def _choose_device(manifest: Manifest, device: str | None, properties: dict[str, Any]) -> str:
     import openvino as ov
 
     wanted = device or parse_device(str(manifest.get("device", "CPU")))

@@ -9,7 +9,7 @@ from gguf2ir.cli import options
 from gguf2ir.cli.summary import pipeline_call
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
 from gguf2ir.npu.platforms import describe_platform
-from gguf2ir.units import format_bytes
+from gguf2ir.system.resources import format_bytes
 
 
 @click.command("compile", short_help="Compile an export for the NPU, so that it loads at once.")

@@ -11,7 +11,7 @@ from gguf2ir.cli.summary import QUESTION, as_python, describe_task, echo_backend
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
 from gguf2ir.npu.properties import DEFAULT_PROMPT, needed_by
 from gguf2ir.results import ExportResult
-from gguf2ir.units import format_bytes
+from gguf2ir.system.resources import format_bytes
 from gguf2ir.verification.wording import is_worth_calibrating
 
 _NPU_EMBEDDING_TOKENS = 512
@@ -80,7 +80,7 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
 
 
 def _runs_on_npu(result: ExportResult) -> bool:
-    return str(result.device).startswith("NPU") and result.backends.get("npu", {}).get("supported", False)
+    return str(result.device).startswith("NPU") and "npu" in result.backends and result.backends["npu"]["supported"]
 
 
 def _echo_npu_advice() -> None:

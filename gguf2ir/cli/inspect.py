@@ -11,7 +11,7 @@ from gguf2ir.cli.summary import describe_task, echo_backends, echo_notices
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.results import Inspection
-from gguf2ir.units import format_bytes
+from gguf2ir.system.resources import format_bytes
 
 _SIZE_PHRASES = {
     "num_hidden_layers": "{:,} layers",
@@ -36,7 +36,7 @@ def inspect_command(source: str, graph: bool, as_json: bool, **settings: Any) ->
     SOURCE is as for `export`. Of a Hub file that is not in the cache, only the header is fetched.
     """
     if graph:
-        from gguf2ir.inspection import graph_text
+        from gguf2ir.pipeline.inspect import graph_text
 
         with ProgressDisplay() as display:
             text = graph_text(

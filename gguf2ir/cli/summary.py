@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gguf2ir.cli.terminal import echo_row
+from gguf2ir.results import BackendSupport
 
 _BACKEND_NAMES = {"pa": "PagedAttention", "sdpa": "stateful SDPA", "npu": "NPU"}
 QUESTION = '"What is the capital of France?"'
@@ -28,7 +29,7 @@ def describe_task(task: str, pooling: str | None, context_length: int | None) ->
     return ", ".join(parts)
 
 
-def echo_backends(backends: dict[str, dict[str, Any]]) -> None:
+def echo_backends(backends: dict[str, BackendSupport]) -> None:
     if not backends:  # They are LLMPipeline's, and say nothing of an embedder or a reranker.
         return
     names = {key: _BACKEND_NAMES.get(key, key) for key in backends}

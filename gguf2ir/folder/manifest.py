@@ -4,10 +4,12 @@ Later releases read every earlier format, so keys may be added but never change 
 """
 
 import json
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from gguf2ir.errors import OutputError
+from gguf2ir.results import BackendSupport, Pooling, Task, TensorRecord
 
 if TYPE_CHECKING:
     from gguf2ir.source import GgufModel
@@ -17,18 +19,54 @@ FORMAT_VERSION = 1
 MODEL_NAME = "openvino_model.xml"
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+class SourceRecord(TypedDict):
+    origin: str
+    name: str
+    architecture: str
+    tensor_bytes: int
+
+
+class AdapterRecord(TypedDict):
+    name: str
+    scale: float
+
+
+class Manifest(TypedDict, total=False):
+    """The keys from `task` on, other than `tokenizer`, are absent where only the tokenizer was exported."""
+
+    format_version: int
+    files: list[str]
+    source: SourceRecord
+    libraries: dict[str, str]
+    notices: list[str]
+    task: Task
+    pooling: Pooling | None
+    context_length: int
+    device: str
+    profile: str
+    bits_per_weight: float
+    backends: dict[str, BackendSupport]
+    quality: str
+    verification: dict[str, Any] | None
+    exact: bool
+    adapters: list[AdapterRecord]
+    tokenizer: dict[str, Any]
+    tensors: list[TensorRecord]
+    activation_divisors: dict[str, float]
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
     # ASCII, since some readers of these files take the system's code page.
     path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
 
 
-def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+def write_manifest(folder: Path, content: Manifest) -> None:
     """Write the manifest last: it lists the files that are in `folder` now."""
     files = sorted({*list_files(folder), MANIFEST_NAME})
     write_json(folder / MANIFEST_NAME, {"format_version": FORMAT_VERSION, "files": files, **content})
 
 
-def describe_source(model: "GgufModel") -> dict[str, Any]:
+def describe_source(model: "GgufModel") -> SourceRecord:
     """A local file is named without its folder, as exports get shared."""
     origin = Path(model.origin)
     return {
@@ -39,7 +77,7 @@ def describe_source(model: "GgufModel") -> dict[str, Any]:
     }
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_NAME
     try:
         manifest = json.loads(path.read_bytes())
@@ -53,7 +91,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         case {"format_version": int(version)} if version > FORMAT_VERSION:
             raise OutputError(f"{folder} was written by a newer gguf2ir (format {version}); upgrade gguf2ir.")
         case {"format_version": int(), "files": list(files)} if all(map(is_inner_name, files)):
-            return manifest
+            return cast(Manifest, manifest)
     raise OutputError(f"{path} is not a manifest that gguf2ir wrote; export again, to a new folder.")
 
 

@@ -12,7 +12,7 @@ import filelock
 from gguf2ir.errors import Gguf2irError, OutputError
 from gguf2ir.folder.exchange import Exchange, rename_patiently
 from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, list_files, read_manifest
-from gguf2ir.units import format_bytes
+from gguf2ir.system.resources import format_bytes
 
 _WORK_SUFFIX, _LOCK_SUFFIX = ".gguf2ir-work", ".gguf2ir-lock"
 _NEARLY_FULL = 2**20

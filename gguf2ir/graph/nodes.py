@@ -3,12 +3,11 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
 
 from gguf2ir.graph.ops import Op
+from gguf2ir.results import Task
 
 Shape = tuple[int, ...]
-Task = Literal["text-generation", "embedding", "rerank"]
 
 
 @dataclass(eq=False, repr=False)

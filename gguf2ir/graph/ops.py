@@ -5,12 +5,13 @@ from typing import Literal
 
 import numpy as np
 
+from gguf2ir.results import Pooling
+
 UnaryFunction = Literal[
     "abs", "ceil", "cos", "elu", "exp", "floor", "gelu", "gelu_erf", "gelu_quick", "hardsigmoid", "hardswish", "log",
     "neg", "relu", "round", "sgn", "sigmoid", "silu", "sin", "softplus", "sqr", "sqrt", "step", "tanh",
 ]  # fmt: skip
 BinaryFunction = Literal["add", "sub", "mul", "div"]
-Pooling = Literal["MEAN", "CLS", "LAST_TOKEN"]
 
 
 class Op:

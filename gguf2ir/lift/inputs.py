@@ -8,8 +8,8 @@ from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import UntranslatableError
 from gguf2ir.lift.site import Site, rule
-from gguf2ir.lift.subject import LONGEST_PROBE
-from gguf2ir.lift.traces import Leaf, Probe
+from gguf2ir.trace.model import LONGEST_PROBE
+from gguf2ir.trace.traces import Leaf, Probe
 
 _UNEXPLAINED = "gguf2ir cannot tell what llama.cpp puts into this input"
 
@@ -41,10 +41,10 @@ def _input(site: Site) -> Node:
 
 def _temperature(site: Site) -> Node:
     """Fit 1 + s·log(1 + ⌊(p + o) / n⌋) or (1 + (p + o) / n)^s to a function of the position p."""
-    subject = site.lifter.subject
+    model = site.lifter.model
     positions = np.concatenate([trace.probe.positions for trace in site.lifter.traces])
     seen = np.concatenate([values.ravel() for values in site.input_values()]).astype(np.float64)
-    integers = {value for value in subject.settings.values() if isinstance(value, int) and value > 0}
+    integers = {value for value in model.settings.values() if isinstance(value, int) and value > 0}
     for period in sorted(integers | {2**power for power in range(22)}):
         for offset in (0, 1):
             for stepped in (True, False):
@@ -54,7 +54,7 @@ def _temperature(site: Site) -> Node:
                 slope = (seen[-1] - 1 if stepped else np.log(seen[-1])) / logarithm[-1]
                 if not _follows(seen, slope * logarithm, stepped):
                     continue
-                [edge] = subject.record([subject.probe(LONGEST_PROBE, max(1, period - LONGEST_PROBE // 2))])
+                [edge] = model.record([model.probe(LONGEST_PROBE, max(1, period - LONGEST_PROBE // 2))])
                 at_edge = slope * _logarithm(edge.probe.positions, offset, period, stepped)
                 if _follows(edge.inputs[site.index].ravel(), at_edge, stepped):
                     return _temperature_node(float(slope), offset, period, stepped)

@@ -5,25 +5,25 @@ from gguf2ir.graph.nodes import Graph
 from gguf2ir.graph.passes import run_passes
 from gguf2ir.lift import rules  # noqa: F401  (registers them)
 from gguf2ir.lift.site import Lifter, Site
-from gguf2ir.lift.subject import Subject
-from gguf2ir.lift.traces import Leaf, Trace
+from gguf2ir.trace.model import TracedModel
+from gguf2ir.trace.traces import Leaf, Trace
 
 
-def lift(subject: Subject) -> Graph:
-    near = subject.trace_near()
+def lift(model: TracedModel) -> Graph:
+    near = model.trace_near()
     try:
-        far = subject.trace_far()
+        far = model.trace_far()
     except SourceError as error:
-        _lift_traces(subject, near)  # The op that makes llama.cpp stop is the better reason.
+        _lift_traces(model, near)  # The op that makes llama.cpp stop is the better reason.
         raise UnsupportedModelError(
             "Cannot translate this model's positions: llama.cpp stops when it is traced beyond the first few."
         ) from error
-    return _lift_traces(subject, near + far)
+    return _lift_traces(model, near + far)
 
 
-def _lift_traces(subject: Subject, traces: list[Trace]) -> Graph:
+def _lift_traces(model: TracedModel, traces: list[Trace]) -> Graph:
     _require_one_graph(traces)
-    lifter = Lifter(subject, traces)
+    lifter = Lifter(model, traces)
     result = _find_result(lifter)
     # In order, so that no rule recurses deeply. Cache plumbing fails here, which only counts if the result needs it.
     for index in range(result.index):
@@ -31,10 +31,10 @@ def _lift_traces(subject: Subject, traces: list[Trace]) -> Graph:
         if site.root.op != Leaf.WEIGHT:
             site.outcome()
     output = result.value()
-    pooled = subject.task != "text-generation" and result.geometry.token_axis is None
+    pooled = model.task != "text-generation" and result.geometry.token_axis is None
     if len(output.shape) != 1 or not (pooled or result.geometry.token_axis == 2):
         raise result.refusal("it is not one row for each token")
-    graph = Graph(output, subject.task)
+    graph = Graph(output, model.task)
     run_passes(graph)
     return graph
 
@@ -51,8 +51,8 @@ def _require_one_graph(traces: list[Trace]) -> None:
 
 def _find_result(lifter: Lifter) -> Site:
     outputs = [index for index, tensor in enumerate(lifter.tensors) if tensor.is_output]
-    if lifter.subject.task == "text-generation":
-        outputs = [index for index in outputs if lifter.tensors[index].sizes[0] == lifter.subject.vocabulary_size]
+    if lifter.model.task == "text-generation":
+        outputs = [index for index in outputs if lifter.tensors[index].sizes[0] == lifter.model.vocabulary_size]
     if not outputs:
         raise UnsupportedModelError(
             "This model gives no logits for its vocabulary, so LLMPipeline cannot generate text with it."

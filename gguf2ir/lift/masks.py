@@ -8,7 +8,7 @@ from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.site import VIEW_OPS, Site
-from gguf2ir.lift.traces import Leaf, Probe
+from gguf2ir.trace.traces import Leaf, Probe
 
 _SPARSE_KEYS = "attention.indexer.top_k"
 _COPIES = VIEW_OPS | {"CPY", "CONT"}
@@ -40,7 +40,7 @@ def _plain_mask(site: Site) -> ops.Mask:
     if key not in site.lifter.shared:
         site.lifter.shared[key] = _fit_mask(site)
     mask: ops.Mask = site.lifter.shared[key]
-    if not mask.causal and site.lifter.subject.task == "text-generation":
+    if not mask.causal and site.lifter.model.task == "text-generation":
         raise UnsupportedModelError(
             "This model is not causal: its tokens attend to later ones, so LLMPipeline cannot generate with it."
         )
@@ -50,7 +50,7 @@ def _plain_mask(site: Site) -> ops.Mask:
 def _fit_mask(site: Site) -> ops.Mask:
     """The one mask that fits every trace."""
     seen = list(zip(site.input_values(), site.lifter.traces, strict=True))
-    for mask in _possible_masks(site.lifter.subject.window):
+    for mask in _possible_masks(site.lifter.model.window):
         if all(_fits(mask, values, trace.probe) for values, trace in seen):
             return mask
     raise site.refusal("it is neither a causal nor a windowed, chunked or ALiBi mask")
@@ -82,12 +82,12 @@ def _fits(mask: ops.Mask, values: np.ndarray, probe: Probe) -> bool:
 
 def _with_every_key_chosen(site: Site) -> ops.Mask:
     """Sparse attention keeps the best keys, or blocks of keys. In a short enough context, that is all of them."""
-    subject, cells = site.lifter.subject, site.tensor.sizes[0]
-    kept = subject.settings.get(_SPARSE_KEYS)
+    model, cells = site.lifter.model, site.tensor.sizes[0]
+    kept = model.settings.get(_SPARSE_KEYS)
     block = site.source(3).tensor.sizes[0] if site.has(3) else 1
     if not isinstance(kept, int) or site.source(1).tensor.sizes[0] != min(kept, cells) // block:
         raise site.refusal("it chooses keys in a way that gguf2ir cannot follow")
-    if subject.context_length > (longest := kept // block * block):
+    if model.context_length > (longest := kept // block * block):
         raise site.refusal(f"sparse attention is only exact for {longest} tokens; pass --context-length {longest}")
     return _mask_of_all_blocks(site) if site.has(3) else _plain_mask(site.source(0))
 
@@ -101,7 +101,7 @@ def _mask_of_all_blocks(site: Site) -> ops.Mask:
     for trace, eligible, blocks, extra in zip(site.lifter.traces, *inputs, strict=True):
         for token in () if trace.probe.start else trace.probe.positions:
             cells = np.append(blocks[0, 0][eligible[0, 0, token] > -np.inf], extra[0, 0, token])
-            if site.lifter.subject.window or set(cells[cells < site.tensor.sizes[0]]) != set(range(token + 1)):
+            if site.lifter.model.window or set(cells[cells < site.tensor.sizes[0]]) != set(range(token + 1)):
                 raise site.refusal("its blocks of keys do not cover each token's past")
     return ops.Mask()
 

@@ -12,8 +12,8 @@ from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph import build
 from gguf2ir.graph.nodes import Node, Shape
 from gguf2ir.lift.geometry import Geometry, Strided, UntranslatableError, fit_geometry
-from gguf2ir.lift.subject import Subject
-from gguf2ir.lift.traces import Leaf, Trace, TracedTensor
+from gguf2ir.trace.model import TracedModel
+from gguf2ir.trace.traces import Leaf, Trace, TracedTensor
 
 VIEW_OPS = frozenset({"VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
 # These take sizes or addresses from the token count; their rules compare the traces themselves.
@@ -38,8 +38,8 @@ def rule(*op_names: str) -> Callable[[Rule], Rule]:
 class Lifter:
     """What the sites of one model share."""
 
-    def __init__(self, subject: Subject, traces: list[Trace]) -> None:
-        self.subject = subject
+    def __init__(self, model: TracedModel, traces: list[Trace]) -> None:
+        self.model = model
         self.traces = traces
         self.tensors = traces[0].tensors
         self.counts = tuple(len(trace.probe.tokens) for trace in traces)

@@ -1,47 +1,47 @@
-"""llama.cpp in a child process, because it aborts on files that it dislikes."""
+"""The parent's handle on llama.cpp, which runs in a child process because it aborts on files that it dislikes."""
 
-import contextlib
 import os
-import pickle
-import subprocess
-import sys
-import threading
-from collections import deque
+import re
+import signal
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, Self
 
-from gguf2ir.errors import Gguf2irError
-from gguf2ir.llama.failures import cause_of_death
+from gguf2ir.errors import Gguf2irError, InstallationError, SourceError
+from gguf2ir.system.child import Arguments, Child, ChildDiedError, Result, wait_for
 
 if TYPE_CHECKING:
     from gguf2ir.llama.session import Session
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+_WINDOWS_ILLEGAL_INSTRUCTION = 0xC000001D
+_BUILT_FOR_ANOTHER_PROCESSOR = (
+    "llama.cpp met an instruction that this processor lacks, so llama-cpp-python was compiled for another; "
+    "uninstall it, then install gguf2ir again with pip's `--no-cache-dir --no-binary llama-cpp-python`."
+)
+_sessions: "list[Session]" = []  # In the child, the one that it holds.
 
-# The child takes the parent's import path, so that it finds the same packages and not the working folder's.
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from gguf2ir.llama.child import serve; serve()"
+
+@dataclass(frozen=True)
+class ModelFacts:
+    window: int  # of sliding-window attention; 0 without one
+    vocabulary_size: int
+    has_encoder_and_decoder: bool
+    is_diffusion: bool
 
 
 class LlamaProcess:
-    """A child that holds one loaded model. It ends with `close`, or when this process does."""
+    """Starts to load the model at once, and does not wait for that. It ends with `close`, or with this process."""
 
     def __init__(self, paths: Sequence[Path], vocab_only: bool = False) -> None:
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**os.environ, "GGML_NO_BACKTRACE": "1"},
-        )
-        pipes = self._child.stdin, self._child.stdout, self._child.stderr
-        self._requests, self._replies, self._log = cast("tuple[IO[bytes], IO[bytes], IO[bytes]]", pipes)
-        self._last_words: deque[bytes] = deque(maxlen=20)
-        self._listener = threading.Thread(target=self._last_words.extend, args=(self._log,), daemon=True)
-        self._listener.start()
-        self._lock = threading.Lock()
-        self._send(([os.fspath(path) for path in paths], vocab_only))
+        self._child = Child({"GGML_NO_BACKTRACE": "1"})
+        self._loading = self._child.start(_load, [os.fspath(path) for path in paths], vocab_only)
+
+    @property
+    def facts(self) -> ModelFacts:
+        """Waits for the model, and raises if llama.cpp has refused it."""
+        return _explained(lambda: wait_for(self._loading))
 
     def call(
         self,
@@ -50,24 +50,15 @@ class LlamaProcess:
         **kwargs: Arguments.kwargs,
     ) -> Result:
         """Run a module-level function in the child, with the loaded model as its first argument."""
-        with self._lock:
-            self._send(pickle.dumps((function, args, kwargs), pickle.HIGHEST_PROTOCOL))
-            try:
-                result, error = pickle.load(self._replies)
-            except (EOFError, ValueError, pickle.UnpicklingError):
-                raise self._cause_of_death() from None
-        if error is not None:
-            raise error
-        return result
+        _explained(lambda: wait_for(self._loading))
+        return _explained(lambda: self._child.call(_with_session, function, args, kwargs))
+
+    def load_adapters(self, adapters: Sequence[tuple[str, float]]) -> set[str]:
+        """See `Session.load_adapters`."""
+        return self.call(methodcaller("load_adapters", adapters))
 
     def close(self) -> None:
-        self._child.kill()
-        with contextlib.suppress(OSError):
-            self._requests.close()  # On Windows the interpreter runs behind a launcher, and leaves on this signal.
-        self._child.wait()
-        self._listener.join()
-        self._replies.close()
-        self._log.close()
+        self._child.close()
 
     def __enter__(self) -> Self:
         return self
@@ -75,12 +66,49 @@ class LlamaProcess:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, message: Any) -> None:
-        with contextlib.suppress(OSError, ValueError):  # A dead child is noticed when its reply is read.
-            pickle.dump(message, self._requests, pickle.HIGHEST_PROTOCOL)
-            self._requests.flush()
 
-    def _cause_of_death(self) -> Gguf2irError:
-        status = self._child.wait()
-        self._listener.join()
-        return cause_of_death(status, self._last_words)
+def cause_of_death(death: ChildDiedError) -> Gguf2irError:
+    """The model, the way that llama.cpp was compiled, or the machine's memory."""
+    if death.status in (-signal.SIGILL, _WINDOWS_ILLEGAL_INSTRUCTION):
+        return InstallationError(_BUILT_FOR_ANOTHER_PROCESSOR)
+    if death.was_killed:
+        return Gguf2irError(
+            "llama.cpp was killed, most likely for lack of memory; close other programs, or take a smaller model."
+        )
+    cause = re.sub(r"^\S*[/\\](?=[\w.-]+:\d+:)", "", death.last_words) or f"exit status {death.status}"
+    return SourceError(
+        f"llama.cpp stopped on this model ({cause}); its metadata may contradict its tensors, "
+        "so download or convert it again."
+    )
+
+
+def _explained(result: Callable[[], Result]) -> Result:
+    try:
+        return result()
+    except ChildDiedError as death:
+        raise cause_of_death(death) from None
+
+
+def _load(paths: list[str], vocab_only: bool) -> ModelFacts:
+    try:
+        from gguf2ir.llama.session import Session
+
+        _sessions.append(Session(paths, vocab_only))
+    except (ImportError, OSError, RuntimeError) as error:
+        _raise_if_illegal_instruction(error)
+        raise InstallationError(f"Cannot start llama.cpp ({error}); reinstall llama-cpp-python.") from None
+    return _sessions[0].facts()
+
+
+def _with_session(function: Callable[..., Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
+    try:
+        return function(_sessions[0], *args, **kwargs)
+    except OSError as error:
+        _raise_if_illegal_instruction(error)
+        raise
+
+
+def _raise_if_illegal_instruction(error: Exception) -> None:
+    """On Windows the process survives one: ctypes raises an OSError, with the status as a signed number."""
+    if getattr(error, "winerror", None) == _WINDOWS_ILLEGAL_INSTRUCTION - 2**32:
+        raise InstallationError(_BUILT_FOR_ANOTHER_PROCESSOR) from None

@@ -1,16 +1,21 @@
-"""A model loaded by llama.cpp. Only the child process makes one."""
+"""A model loaded by llama.cpp, and its contexts. Only the child process imports this."""
 
 import ctypes
 import os
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import llama_cpp as ll
+import numpy as np
 
-from gguf2ir.errors import Gguf2irError, SourceError, UnsupportedModelError
+from gguf2ir.errors import Gguf2irError, OptionError, SourceError, UnsupportedModelError
+from gguf2ir.ggml.abi import name_of, tensor_at
+from gguf2ir.ggml.callback import EvalCallback, NodeLister
+from gguf2ir.llama.process import ModelFacts
+from gguf2ir.system.resources import physical_cores
 
 _LOG_ERROR = 4
 
@@ -20,6 +25,7 @@ class Session:
 
     def __init__(self, paths: Sequence[str], vocab_only: bool = False) -> None:
         self.kept: dict[str, Any] = {}
+        self._adapters: list[tuple[Any, float]] = []
         self._errors: deque[str] = deque(maxlen=8)
         self._log_callback = ll.llama_log_callback(self._log)
         ll.llama_log_set(self._log_callback, ctypes.c_void_p(0))
@@ -38,23 +44,63 @@ class Session:
         self.model: Any = model
         self.vocab: Any = ll.llama_model_get_vocab(model)
 
+    def facts(self) -> ModelFacts:
+        return ModelFacts(
+            window=ll.llama_model_n_swa(self.model),
+            vocabulary_size=ll.llama_vocab_n_tokens(self.vocab),
+            has_encoder_and_decoder=ll.llama_model_has_encoder(self.model) and ll.llama_model_has_decoder(self.model),
+            is_diffusion=ll.llama_model_is_diffusion(self.model),
+        )
+
     @contextmanager
-    def context(self, params: Any) -> Iterator[Any]:
-        """A llama.cpp context made from `llama_context_params`, freed on leaving."""
+    def context(
+        self, callback: EvalCallback | None = None, *, threads: int = 0, adapted: bool = True, **settings: Any
+    ) -> Iterator["Context"]:
+        """`settings` are fields of `llama_context_params`. Unless `adapted`, the loaded adapters are left out."""
+        params = ll.llama_context_default_params()
+        params.n_threads = params.n_threads_batch = threads or physical_cores()
+        if callback:
+            params.cb_eval = callback.function
+        for name, value in settings.items():
+            getattr(params, name)  # ctypes would take a misspelt name too.
+            setattr(params, name, value)
         self._errors.clear()
-        context = ll.llama_init_from_model(self.model, params)
-        if not context:
+        handle = ll.llama_init_from_model(self.model, params)
+        if not handle:
             raise UnsupportedModelError(f"llama.cpp cannot run this model on its own: {self.first_error()}.")
         try:
-            yield context
+            if adapted and self._adapters:
+                self._apply_adapters(handle)
+            yield Context(self, handle, callback)
         finally:
-            ll.llama_free(context)
+            ll.llama_free(handle)
+
+    def load_adapters(self, adapters: Sequence[tuple[str, float]]) -> set[str]:
+        """Load LoRA adapters, given as paths and scales, for later contexts. Returns the tensors that they change."""
+        self._adapters = []
+        for path, scale in adapters:
+            handle = ll.llama_adapter_lora_init(self.model, os.fsencode(path))
+            if not handle:
+                raise OptionError(f"llama.cpp cannot load the adapter {path}: {self.first_error()}.")
+            self._adapters.append((handle, scale))
+        # Some architectures multiply some matrices without looking for an adapter. Only the graph shows which.
+        with self.context(lister := NodeLister(), threads=1, n_ctx=256, n_batch=16, n_ubatch=16) as context:
+            context.decode(np.zeros((1, 2), np.int32))
+            operands = {name_of(operand) for node in lister.nodes if (operand := tensor_at(node).src[0])}
+        return {name.removesuffix(".lora_a") for name in operands if name.endswith(".lora_a")}
 
     def first_error(self) -> str:
         """The first error that llama.cpp logged, which is the cause; those after it only pass it on."""
         if not self._errors:
             return "it gave no reason"
         return re.sub(r"^(\w+: )?(error loading model: )?", "", self._errors[0]).rstrip(".")
+
+    def _apply_adapters(self, context: Any) -> None:
+        handles, scales = zip(*self._adapters, strict=True)
+        count = len(handles)
+        handle_array = (ll.llama_adapter_lora_p_ctypes * count)(*handles)
+        if ll.llama_set_adapters_lora(context, handle_array, count, (ctypes.c_float * count)(*scales)):
+            raise OptionError(f"llama.cpp cannot apply the adapters: {self.first_error()}.")
 
     def _log(self, level: int, text: bytes, _user_data: object) -> None:
         if level == _LOG_ERROR:
@@ -71,3 +117,35 @@ class Session:
             f"llama.cpp cannot load this model ({cause}); check that the file is a whole model, "
             "and download or convert it again."
         )
+
+
+class Context:
+    """`handle` is llama.cpp's, and so is `memory`, the cache, which an encoder lacks."""
+
+    def __init__(self, session: Session, handle: Any, callback: EvalCallback | None) -> None:
+        self.handle = handle
+        self.memory = ll.llama_get_memory(handle)
+        self._session, self._callback = session, callback
+
+    def decode(self, tokens: np.ndarray, start: int = 0, first_sequence: int = 0) -> None:
+        """Run `tokens`, [sequences, length], from position `start` on, with an output for each."""
+        batch = ll.llama_batch_init(tokens.size, 0, 1)
+        batch.n_tokens = tokens.size
+        for index, ((sequence, offset), token) in enumerate(np.ndenumerate(tokens)):
+            batch.token[index], batch.pos[index], batch.logits[index] = int(token), start + offset, 1
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, first_sequence + sequence
+        with self._callback.watching() if self._callback else nullcontext():
+            status = ll.llama_decode(self.handle, batch)
+            ll.llama_batch_free(batch)
+        if status:
+            raise UnsupportedModelError(f"llama.cpp cannot run this model on text: {self._session.first_error()}.")
+
+    def logits(self, count: int) -> np.ndarray:
+        """Of the last batch, which had `count` tokens. Not a copy."""
+        shape = count, ll.llama_vocab_n_tokens(self._session.vocab)
+        return np.ctypeslib.as_array(ll.llama_get_logits(self.handle), shape)
+
+    def clear(self, zero: bool = False) -> None:
+        """Forget all tokens. With `zero`, the cache's bytes are cleared too."""
+        if self.memory:
+            ll.llama_memory_clear(self.memory, zero)

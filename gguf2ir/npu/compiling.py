@@ -3,7 +3,6 @@
 import io
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,8 @@ from gguf2ir.npu.platforms import describe_platform, parse_platform, present_pla
 from gguf2ir.npu.properties import DEFAULT_PROMPT, Properties, checked_limit, for_absent_npu, needed_by, pipeline
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import Compilation
-from gguf2ir.settings import PathLike
-from gguf2ir.verification import worker
-
-_SECONDS_BETWEEN_REPORTS = 0.5
+from gguf2ir.system import worker
+from gguf2ir.system.arguments import PathLike
 
 
 def compile(
@@ -44,7 +41,9 @@ def compile(
         properties = pipeline(limit) | choices | needed_by(manifest["backends"])
         stage = f"Compiling for platform {describe_platform(target)}"
         try:
-            _run_compiler(path / MODEL_NAME, properties, unfinished, lambda: Reporter(progress).progress(stage))
+            with worker.started(_write_blob, path / MODEL_NAME, properties, unfinished) as finish:
+                # The compiler tells nothing of its progress, so this only shows that time passes.
+                finish(meanwhile=lambda: Reporter(progress).progress(stage))
         except worker.RunError as error:
             raise OutputError(f"The NPU's compiler cannot compile {path}: {error}.") from error
         blob = blobs.Blob(target, limit, ov.get_version(), blobs.model_digest(path), blobs.digest_of(unfinished))
@@ -91,16 +90,6 @@ def _compiler_for(wanted: str | None) -> tuple[str, Properties]:
     if wanted is None:
         raise OptionError("OpenVINO finds no NPU; install its driver, or name the NPU to compile for with --platform.")
     return wanted, for_absent_npu(wanted)
-
-
-def _run_compiler(model_path: Path, properties: Properties, blob_path: Path, report: Callable[[], None]) -> None:
-    """The compiler tells nothing of its progress, so `report` only shows that time passes."""
-    with ThreadPoolExecutor(1) as pool, worker.started(_write_blob, model_path, properties, blob_path) as result:
-        finished = pool.submit(result)
-        while not finished.done():
-            report()
-            wait([finished], _SECONDS_BETWEEN_REPORTS)
-        finished.result()
 
 
 def _write_blob(model_path: Path, properties: Properties, blob_path: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from gguf2ir.errors import SourceError
 from gguf2ir.source.parts import model_stem, part_names
-from gguf2ir.units import format_bytes
+from gguf2ir.system.resources import format_bytes
 
 MAX_LISTED = 40
 

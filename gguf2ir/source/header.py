@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
-from gguf2ir.llama import ggml
+from gguf2ir.ggml.types import is_known, type_traits
 from gguf2ir.source.foreign import describe_foreign_file
 
 MAGIC = b"GGUF"
@@ -205,12 +205,12 @@ class _Parser:
         return name, tuple(reversed(sizes)) or (1,), type_id, offset
 
     def _tensor_info(self, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> TensorInfo:
-        traits = ggml.type_traits(type_id)
-        if traits is None:
+        if not is_known(type_id):
             raise UnsupportedModelError(
                 f"The tensor {name!r} in {self._path} has type number {type_id}, which the installed llama.cpp does "
                 f"not know (it is newer, withdrawn, or from a fork); take another quantization, or {UPGRADE_ADVICE}."
             )
+        traits = type_traits(type_id)
         if shape[-1] % traits.block_size:
             self._damaged(f"the rows of {name!r} are not whole {traits.name} blocks")
         nbytes = math.prod(shape) // traits.block_size * traits.block_bytes

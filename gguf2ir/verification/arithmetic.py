@@ -2,7 +2,7 @@
 
 import openvino as ov
 
-from gguf2ir.llama.rounding import BF16_BITS, F16_BITS, F32_BITS, Arithmetic, Rounding
+from gguf2ir.reference.rounding import BF16_BITS, F16_BITS, F32_BITS, Arithmetic, Rounding
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.setups import Setup
 

@@ -7,14 +7,15 @@ from typing import Any
 import psutil
 
 from gguf2ir.calibrate.peaks import scaled_peaks
-from gguf2ir.devices import is_present
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
+from gguf2ir.system import worker
+from gguf2ir.system.arguments import is_present
+from gguf2ir.system.resources import format_bytes
 from gguf2ir.tokenizer import compare_tokenizer
-from gguf2ir.units import format_bytes
-from gguf2ir.verification import layers, rules, runners, wording, worker
+from gguf2ir.verification import layers, rules, runners, wording
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.measures import figures
 from gguf2ir.verification.oracle import Oracle

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from gguf2ir.folder.manifest import MODEL_NAME
-from gguf2ir.llama.rounding import F16_BITS, Rounding
+from gguf2ir.reference.rounding import F16_BITS, Rounding
 
 
 @dataclass(frozen=True)

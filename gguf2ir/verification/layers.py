@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 
-from gguf2ir.verification import runners, worker
+from gguf2ir.system import worker
+from gguf2ir.verification import runners
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.limits import allowed_error, typical_error
 from gguf2ir.verification.measures import relative_errors

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gguf2ir.llama.rounding import EXACT, Arithmetic
+from gguf2ir.reference.rounding import EXACT, Arithmetic
 from gguf2ir.verification.measures import FORBIDDEN, Comparison
 from gguf2ir.verification.oracle import Oracle
 from gguf2ir.verification.passages import SINGLE_STEPS, Passage

@@ -10,12 +10,12 @@ import numpy as np
 
 from gguf2ir.errors import VerificationError
 from gguf2ir.folder.config import model_sizes
-from gguf2ir.lift.rules.rope import LONG_FACTORS, ORIGINAL_CONTEXT
-from gguf2ir.llama import reference, tracing
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.llama.reference import Evaluation, Substitute
-from gguf2ir.llama.rounding import EXACT, Arithmetic, Rounding
+from gguf2ir.reference import evaluation
+from gguf2ir.reference.evaluation import Evaluation
+from gguf2ir.reference.rounding import EXACT, Arithmetic, Rounding, Substitute
 from gguf2ir.source import GgufModel
+from gguf2ir.trace.model import LONG_FACTORS, ORIGINAL_CONTEXT
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.measures import Comparison, compare
 from gguf2ir.verification.passages import Passage
@@ -30,7 +30,7 @@ Inputs = dict[str, list[np.ndarray]]
 class Oracle:
     def __init__(self, model: GgufModel, llama: LlamaProcess, export: Export) -> None:
         self.export, self._model, self._llama = export, model, llama
-        self.window, self.vocabulary_size = llama.call(tracing.window_and_vocabulary_size)
+        self.window, self.vocabulary_size = llama.facts.window, llama.facts.vocabulary_size
         self.parameters = sum(math.prod(tensor.shape) for tensor in model.tensors.values())
         sizes = model_sizes(model)
         self.has_experts = "num_experts" in sizes
@@ -118,7 +118,7 @@ class Oracle:
         arithmetic: Arithmetic = EXACT,
     ) -> Evaluation:
         task, pooling, context = self.export.task, self.export.pooling, self._least_context
-        request = reference.Request(
+        request = evaluation.Request(
             task, pooling, passage.rows, passage.scored, context, roundings, watched, self._substitutes, arithmetic
         )
-        return self._llama.call(reference.evaluate, request)
+        return self._llama.call(evaluation.evaluate, request)

@@ -11,8 +11,9 @@ from gguf2ir.errors import VerificationError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
-from gguf2ir.units import format_bytes
-from gguf2ir.verification import rules, runners, wording, worker
+from gguf2ir.system import worker
+from gguf2ir.system.resources import format_bytes
+from gguf2ir.verification import rules, runners, wording
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.limits import LEAST_LIMIT, error_of_steps, judge, typical_error
 from gguf2ir.verification.measures import Comparison, figures

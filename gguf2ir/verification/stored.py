@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from gguf2ir.llama.rounding import Rounding
+from gguf2ir.reference.rounding import Rounding
 from gguf2ir.source import GgufModel
 from gguf2ir.verification.export import Export
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gguf2ir.llama.rounding import EXACT, Arithmetic
 from gguf2ir.progress import Reporter
-from gguf2ir.verification import pipelines, runners, wording, worker
+from gguf2ir.reference.rounding import EXACT, Arithmetic
+from gguf2ir.system import worker
+from gguf2ir.verification import pipelines, runners, wording
 from gguf2ir.verification.arithmetic import arithmetic_of
 from gguf2ir.verification.limits import Verdict, is_plausible, judge, limit_for
 from gguf2ir.verification.measures import Comparison, compare, figures

@@ -4,14 +4,13 @@ Every function takes blocks as bytes, [blocks, bytes of a block], and gives its 
 The byte layouts are those of ggml-common.h.
 """
 
-import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from gguf2ir.llama import ggml
+from gguf2ir.ggml.types import type_traits
 from gguf2ir.weights.bits import bits, field, from_half, planes, repack_nibbles, weave
 
 Reader = Callable[[np.ndarray], np.ndarray]
@@ -30,19 +29,15 @@ class BlockFormat:
     has_offsets: bool = False
 
 
-_ToFloat = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-
-
 @cache
 def dequantizer(type_id: int) -> Reader | None:
     """ggml's own routine from contiguous blocks to flat f32 values, if the type has one."""
-    traits = ggml.base().ggml_get_type_traits(type_id).contents
-    if not traits.to_float:
+    traits = type_traits(type_id)
+    if not (to_float := traits.to_float):
         return None
-    to_float = _ToFloat(traits.to_float)
 
     def dequantize(blocks: np.ndarray) -> np.ndarray:
-        values = np.empty(blocks.size // traits.type_size * traits.blck_size, np.float32)
+        values = np.empty(blocks.size // traits.block_bytes * traits.block_size, np.float32)
         to_float(blocks.ctypes.data, values.ctypes.data, values.size)
         return values
 

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gguf2ir.errors import OptionError
-from gguf2ir.llama.adapters import load_adapters
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel, open_gguf
@@ -52,7 +51,7 @@ def merge_adapters(
     deltas = _deltas(model, adapters, reporter)
     if not deltas:
         return {}
-    adapted = llama.call(load_adapters, [(str(adapter.path), adapter.scale) for adapter in adapters])
+    adapted = llama.load_adapters([(str(adapter.path), adapter.scale) for adapter in adapters])
     if ignored := [target for target in deltas if target not in adapted]:
         reporter.notice(
             f"llama.cpp applies no adapter to {len(ignored)} of the {len(deltas)} adapted matrices, such as "

@@ -3,8 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import cast
 
+from gguf2ir.results import TensorRecord
 from gguf2ir.weights.blocks import FORMATS
 from gguf2ir.weights.policy import suits_npu
 from gguf2ir.weights.profile import Profile
@@ -43,6 +45,12 @@ class Plan:
     exact: bool
     suits_npu: bool  # the NPU pipeline can load every layout
     notices: tuple[str, ...]
+
+    def records(self) -> list[TensorRecord]:
+        """As JSON would give them back."""
+        entries = map(asdict, self.tensors)
+        lists = [{key: list(x) if isinstance(x, tuple) else x for key, x in entry.items()} for entry in entries]
+        return cast(list[TensorRecord], lists)
 
 
 def make_plan(matrices: Sequence[Stored], profile: Profile) -> Plan:

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
-from gguf2ir.llama import ggml
+from gguf2ir.ggml.types import type_traits
 from gguf2ir.source import GgufModel
 from gguf2ir.weights.bits import from_half
 from gguf2ir.weights.blocks import dequantizer
@@ -55,8 +55,7 @@ class Rows:
 
     def blocks(self, start: int, stop: int) -> np.ndarray:
         """The rows as they are stored, without any delta: contiguous bytes, [blocks, bytes of a block]."""
-        traits = ggml.type_traits(self.info.type_id)
-        assert traits is not None
+        traits = type_traits(self.info.type_id)
         return self._model.tensor_rows(self.info.name, self.indices(start, stop)).reshape(-1, traits.block_bytes)
 
     def values(self, start: int, stop: int) -> np.ndarray:

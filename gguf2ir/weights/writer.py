@@ -9,8 +9,8 @@ from typing import BinaryIO
 import numpy as np
 import openvino as ov
 
-from gguf2ir.cores import usable_cores
 from gguf2ir.progress import Reporter
+from gguf2ir.system.resources import usable_cores
 from gguf2ir.weights.bits import HALF_MIN_NORMAL
 from gguf2ir.weights.encode import BeyondHalfError, Encoded, encode, encode_quantized, step_rows
 from gguf2ir.weights.quantize import Quantized

@@ -7,8 +7,8 @@ import numpy as np
 import openvino as ov
 
 import gguf2ir
-from gguf2ir.llama import adapters, reference
 from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.reference import evaluation
 from gguf2ir.verification.runners import step
 from tests.lower.harness import EXACT
 from tests.support.tiny_architectures import ARCHITECTURES, WIDTH
@@ -49,8 +49,8 @@ def losses(source, *models, lora=None):
     """For each model, the mean squared error of its logits on text that calibration has not seen."""
     with LlamaProcess([source]) as llama:
         if lora:
-            llama.call(adapters.load_adapters, [(str(lora), 1.0)])
-        request = reference.Request("text-generation", None, [_UNSEEN], len(_UNSEEN), 256, roundings={})
-        expected = llama.call(reference.evaluate, request).outputs
+            llama.load_adapters([(str(lora), 1.0)])
+        request = evaluation.Request("text-generation", None, [_UNSEEN], len(_UNSEEN), 256, roundings={})
+        expected = llama.call(evaluation.evaluate, request).outputs
     requests = (ov.Core().compile_model(model, "CPU", EXACT).create_infer_request() for model in models)
     return [np.mean((step(request, _UNSEEN, 0)[0][0] - expected) ** 2) for request in requests]

@@ -13,7 +13,7 @@ SEQUENCE_BYTES = 256 * 2 * 2 * 128 * 2  # cells, layers, keys and values, their 
 
 
 def write(session, cache_bytes):
-    from gguf2ir.llama import sampling
+    from gguf2ir.calibrate import sampling
 
     windows = np.zeros((8, 200), np.int32)
     with mock.patch.object(sampling, "_CACHE_BYTES", cache_bytes):

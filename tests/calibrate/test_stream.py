@@ -13,9 +13,9 @@ WINDOWS = np.random.default_rng(0).integers(0, 256, (3, 24))
 
 
 def both_logits(session, path):
-    from gguf2ir.llama import reference
-    from gguf2ir.llama.network import open_network
-    from gguf2ir.llama.stream import Stream
+    from gguf2ir.calibrate.network import open_network
+    from gguf2ir.calibrate.stream import Stream
+    from gguf2ir.reference import evaluation
 
     model = open_gguf(path)
     with open_network(session, WINDOWS, embeddings=False) as network:
@@ -23,9 +23,9 @@ def both_logits(session, path):
         for site in network.sites(model.tensors):
             stream.advance(site)
         final = np.concatenate([stream.rows(site, 0, window) for window in stream.windows])
-    request = reference.Request("text-generation", None, WINDOWS, WINDOWS.shape[1], 256, roundings=None)
+    request = evaluation.Request("text-generation", None, WINDOWS, WINDOWS.shape[1], 256, roundings=None)
     head = Rows(model, *site.weights)
-    return final @ head.values(0, head.count).T, reference.evaluate(session, request).outputs
+    return final @ head.values(0, head.count).T, evaluation.evaluate(session, request).outputs
 
 
 def error(path):

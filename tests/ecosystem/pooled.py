@@ -27,16 +27,13 @@ def llama_scores(path, query, documents, template=None):
 def _pooled(session, rows, pooling):
     import llama_cpp as ll
 
-    params = ll.llama_context_default_params()
-    params.embeddings, params.pooling_type = True, pooling
-    params.n_threads = params.n_threads_batch = 1
-    params.flash_attn_type = ll.LLAMA_FLASH_ATTN_TYPE_DISABLED  # It would round to f16.
-    params.type_k = params.type_v = ll.GGML_TYPE_F32
+    settings = {"embeddings": True, "pooling_type": pooling, "type_k": ll.GGML_TYPE_F32, "type_v": ll.GGML_TYPE_F32}
+    settings["flash_attn_type"] = ll.LLAMA_FLASH_ATTN_TYPE_DISABLED  # It would round to f16.
     width = 1 if pooling == RANK else ll.llama_model_n_embd_out(session.model)
     results = []
     for row in rows:
-        with session.context(params) as context:
+        with session.context(threads=1, **settings) as context:
             tokens = (ll.llama_token * len(row))(*row)
-            assert ll.llama_decode(context, ll.llama_batch_get_one(tokens, len(row))) == 0
-            results.append(ll.llama_get_embeddings_seq(context, 0)[:width])
+            assert ll.llama_decode(context.handle, ll.llama_batch_get_one(tokens, len(row))) == 0
+            results.append(ll.llama_get_embeddings_seq(context.handle, 0)[:width])
     return np.array(results)

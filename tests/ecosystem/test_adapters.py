@@ -8,9 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import gguf2ir
-from gguf2ir.llama.adapters import load_adapters
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.llama.reference import Request, evaluate
+from gguf2ir.reference.evaluation import Request, evaluate
 from tests.support.gguf_bytes import contents, gguf_bytes
 from tests.support.tiny_architectures import (
     ARCHITECTURES,
@@ -94,7 +93,7 @@ def assert_agrees(pipeline, model, gguf_adapters, **options):
     )
     tokens = result.tokens[0]
     with LlamaProcess([model]) as llama:
-        llama.call(load_adapters, [(str(path), SCALE) for path in gguf_adapters])
+        llama.load_adapters([(str(path), SCALE) for path in gguf_adapters])
         request = Request("text-generation", None, [np.append(PROMPT, tokens[:-1])], STEPS, 0, {})
         logits = llama.call(evaluate, request).outputs
     assert tokens == logits.argmax(1).tolist()

@@ -10,10 +10,11 @@ import openvino as ov
 import openvino_genai as genai
 
 from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.pipeline.conversion import Conversion, plan_conversion
+from gguf2ir.pipeline.settings import Settings
 from gguf2ir.progress import Reporter
 from gguf2ir.source import open_gguf
-from gguf2ir.translate import Translation, translate
-from gguf2ir.weights import WeightStore, load_profile
+from gguf2ir.weights import load_profile
 from tests.support.tiny_models import write_tiny_model
 
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
@@ -26,7 +27,8 @@ MAX_ERROR = 1e-5
 class Pair:
     source: Path
     folder: Path
-    translation: Translation
+    conversion: Conversion
+    notices: list[str]
 
     def expected(self, *rows, context=256):
         with LlamaProcess([self.source]) as llama:
@@ -63,7 +65,7 @@ class Pair:
         return (rows.max(axis=1) - rows[np.arange(len(rows)), np.ravel(answers)]) / rows.std()
 
     def count(self, op_type):
-        return sum(isinstance(node.op, op_type) for node in self.translation.graph.nodes())
+        return sum(isinstance(node.op, op_type) for node in self.conversion.graph.nodes())
 
 
 def make_pair(
@@ -71,12 +73,13 @@ def make_pair(
 ):
     """Exact weights, in the graph that `device` gets."""
     source = write_tiny_model(folder / "model.gguf", kind, file_type, **model_options)
+    profile, reporter = replace(load_profile("cpu"), device=device), Reporter()
+    settings = Settings(profile=profile, context_length=context_length, paged_attention=paged_attention)
     with open_gguf(source) as model, LlamaProcess(model.paths) as llama:
-        store = WeightStore(model, replace(load_profile("cpu"), device=device))
-        translation = translate(model, llama, store, context_length=context_length, paged_attention=paged_attention)
-        store.save(translation.model, folder / "openvino_model.xml", Reporter())
+        conversion = plan_conversion(model, llama, settings, reporter, scale_for_f16=False)
+        conversion.store.save(conversion.model, folder / "openvino_model.xml", reporter)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 0}), encoding="utf-8")
-    return Pair(source, folder, translation)
+    return Pair(source, folder, conversion, reporter.notices)
 
 
 def tokens(count, seed=0):
@@ -99,14 +102,8 @@ def layer_types(compiled):
 def _llama_logits(session, row, context_length):
     import llama_cpp as ll
 
-    from gguf2ir.llama.compute import decode
-
-    params = ll.llama_context_default_params()
-    params.n_ctx = params.n_batch = max(context_length, len(row))
-    params.type_k = params.type_v = ll.GGML_TYPE_F32
-    params.flash_attn_type = ll.LLAMA_FLASH_ATTN_TYPE_DISABLED
-    params.n_threads = params.n_threads_batch = 1
-    with session.context(params) as context:
-        decode(session, context, row[None], 0)
-        shape = len(row), ll.llama_vocab_n_tokens(session.vocab)
-        return np.ctypeslib.as_array(ll.llama_get_logits(context), shape).copy()
+    settings = dict.fromkeys(("n_ctx", "n_batch"), max(context_length, len(row)))
+    settings |= dict.fromkeys(("type_k", "type_v"), ll.GGML_TYPE_F32)
+    with session.context(threads=1, flash_attn_type=ll.LLAMA_FLASH_ATTN_TYPE_DISABLED, **settings) as context:
+        context.decode(row[None])
+        return context.logits(len(row)).copy()

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from gguf2ir.verification import worker
+from gguf2ir.system import worker
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
 
-from gguf2ir import translate
 from gguf2ir.graph import ops
+from gguf2ir.lift import lifting
 from tests.support.tiny_architectures import EXPERTS
 
 
@@ -52,7 +52,7 @@ def overflow(op):
 
 
 def plant(monkeypatch, fault, from_layer=0):
-    lift = translate.lift
+    lift = lifting.lift
 
     def faulty_lift(*arguments):
         graph, layer = lift(*arguments), 0
@@ -61,7 +61,7 @@ def plant(monkeypatch, fault, from_layer=0):
             layer += isinstance(node.op, ops.Attention)
         return graph
 
-    monkeypatch.setattr(translate, "lift", faulty_lift)
+    monkeypatch.setattr(lifting, "lift", faulty_lift)
 
 
 def edit_model(folder, change):

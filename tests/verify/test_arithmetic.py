@@ -8,8 +8,8 @@ import pytest
 
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.llama.reference import Request, evaluate
-from gguf2ir.llama.rounding import F16_BITS, Arithmetic, Rounding, shorten
+from gguf2ir.reference.evaluation import Request, evaluate
+from gguf2ir.reference.rounding import F16_BITS, Arithmetic, Rounding, shorten
 from gguf2ir.verification.arithmetic import arithmetic_of
 from gguf2ir.verification.export import Export
 from gguf2ir.verification.setups import Setup

@@ -8,7 +8,8 @@ import pytest
 
 import gguf2ir
 from gguf2ir.folder.manifest import read_manifest
-from gguf2ir.verification import wording, worker
+from gguf2ir.system import worker
+from gguf2ir.verification import wording
 from tests.graph.test_f16_range import LARGE_HIDDEN_LAYER
 from tests.support.command import refuse, succeed
 from tests.support.tiny_architectures import WIDTH
@@ -71,7 +72,7 @@ def test_activations_beyond_f16_are_told_for_a_gpu_unless_they_are_scaled(tmp_pa
     assert all(
         site["error"] <= site["limit"] for site in gguf2ir.verify(source, scaled.output, tokens=32, layers=True).layers
     )
-    monkeypatch.setattr("gguf2ir.translate.fit_activations", lambda *arguments: {})
+    monkeypatch.setattr("gguf2ir.calibrate.peaks.fit_activations", lambda *arguments: {})
     assert any("beyond the range of f16" in x for x in gguf2ir.export(source, tmp_path / "gpu", device="GPU").notices)
 
 

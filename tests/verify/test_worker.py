@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from gguf2ir.verification import worker
+from gguf2ir.system import worker
 
 
 def fail():
@@ -36,11 +36,7 @@ def test_it_does_not_outlive_an_interruption():
     assert set(psutil.Process().children()) <= before
 
 
-def run_short_of_memory():
-    worker._LEAST_FREE_BYTES = 2**60
-    time.sleep(600)
-
-
-def test_it_leaves_before_the_machine_swaps():
+def test_it_is_stopped_before_the_machine_swaps(monkeypatch):
+    monkeypatch.setattr(worker, "_LEAST_FREE_BYTES", 2**60)
     with pytest.raises(MemoryError):
-        worker.run(run_short_of_memory)
+        worker.run(time.sleep, 600)

@@ -1,6 +1,5 @@
 """GGUF files that hold nothing but given tensors, and one-matrix models of them."""
 
-import ctypes
 import struct
 from functools import cache
 
@@ -8,14 +7,15 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from gguf2ir.llama import ggml
+from gguf2ir.ggml.abi import base
+from gguf2ir.ggml.types import is_known, type_traits
 from gguf2ir.progress import Reporter
 from gguf2ir.source import open_gguf
 from gguf2ir.weights import Matrix, Role, WeightStore, load_profile
 
-TYPE_IDS = {traits.name: index for index in range(ggml.TYPE_COUNT) if (traits := ggml.type_traits(index))}
+TYPE_IDS = {type_traits(index).name: index for index in range(256) if is_known(index)}
 # ggml can dequantize these, which is what it takes to load them as weights.
-WEIGHT_TYPES = ["F32", *(name for name, id_ in TYPE_IDS.items() if ggml.base().ggml_get_type_traits(id_)[0].to_float)]
+WEIGHT_TYPES = ["F32", *(name for name, id_ in TYPE_IDS.items() if type_traits(id_).to_float)]
 IN_F32 = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
@@ -29,14 +29,11 @@ def noise(*shape, seed=0):
 
 
 def ggml_quantize(values, type_name):
-    traits, columns = ggml.type_traits(TYPE_IDS[type_name]), values.shape[-1]
+    traits, columns = type_traits(TYPE_IDS[type_name]), values.shape[-1]
     values = np.ascontiguousarray(values, np.float32)
     data = np.zeros(values.size // traits.block_size * traits.block_bytes, np.uint8)
     importance = np.ones(columns, np.float32)
-    pointer, size = ctypes.c_void_p, ctypes.c_int64
-    quantize = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int, pointer, pointer, size, size, size, pointer)(
-        ("ggml_quantize_chunk", ggml.base())
-    )
+    quantize = base().ggml_quantize_chunk
     rows = values.size // columns
     quantize(TYPE_IDS[type_name], values.ctypes.data, data.ctypes.data, 0, rows, columns, importance.ctypes.data)
     return data
@@ -45,10 +42,9 @@ def ggml_quantize(values, type_name):
 def ggml_dequantize(data, type_name):
     if type_name == "F32":
         return data.view(np.float32)
-    traits = ggml.base().ggml_get_type_traits(TYPE_IDS[type_name])[0]
-    values = np.empty(data.size // traits.type_size * traits.blck_size, np.float32)
-    to_float = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(traits.to_float)
-    to_float(data.ctypes.data, values.ctypes.data, values.size)
+    traits = type_traits(TYPE_IDS[type_name])
+    values = np.empty(data.size // traits.block_bytes * traits.block_size, np.float32)
+    traits.to_float(data.ctypes.data, values.ctypes.data, values.size)
     return values
 
 
@@ -64,7 +60,7 @@ def sample(type_name, shape=(32, 512)):
 
 def random_blocks(type_name, weights, least, most):
     """Random bytes, which reach codes that no quantizer writes. Each block's largest weight is in the given range."""
-    traits = ggml.type_traits(TYPE_IDS[type_name])
+    traits = type_traits(TYPE_IDS[type_name])
     count = weights // traits.block_size
     blocks = np.random.default_rng(1).integers(0, 256, (40 * count, traits.block_bytes), np.uint8)
     peaks = np.abs(ggml_dequantize(blocks, type_name)).reshape(len(blocks), -1).max(1)

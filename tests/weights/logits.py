@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from gguf2ir.llama.adapters import load_adapters
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.llama.reference import Request, evaluate
+from gguf2ir.reference.evaluation import Request, evaluate
 from tests.weights.files import IN_F32, core
 
 PROMPT = np.random.default_rng(0).integers(0, 256, 24)
@@ -13,7 +12,7 @@ PROMPT = np.random.default_rng(0).integers(0, 256, 24)
 def llama_logits(path, adapters=()):
     with LlamaProcess([path]) as llama:
         if adapters:
-            llama.call(load_adapters, [(str(adapter), scale) for adapter, scale in adapters])
+            llama.load_adapters([(str(adapter), scale) for adapter, scale in adapters])
         return llama.call(evaluate, Request("text-generation", None, [PROMPT], len(PROMPT), 0, roundings={})).outputs
 
 

@@ -7,7 +7,7 @@ from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import Strided, UntranslatableError, addresses
 from gguf2ir.lift.masks import explain_mask
 from gguf2ir.lift.site import Site, rule
-from gguf2ir.lift.traces import Leaf
+from gguf2ir.trace.traces import Leaf
 
 
 @rule("FLASH_ATTN_EXT")
@@ -106,7 +106,7 @@ def _all_tokens(site: Site, transposed: bool) -> Node:
         return _before_padding(site)
     cache = site.root
     if cache.op != Leaf.CACHE:
-        if site.lifter.subject.task == "text-generation":
+        if site.lifter.model.task == "text-generation":
             raise UntranslatableError(f"its keys come from {cache.describe()} and not from a cache")
         return _by_head(site, transposed)
     writers = cache.writers()

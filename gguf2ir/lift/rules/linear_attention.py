@@ -15,7 +15,7 @@ from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import UntranslatableError
 from gguf2ir.lift.rules.recurrent import require_round_trip, state_cache
 from gguf2ir.lift.site import VIEW_OPS, Site
-from gguf2ir.lift.traces import Leaf
+from gguf2ir.trace.traces import Leaf
 
 _UNKNOWN = "it multiplies tokens with a state, but is no linear attention that gguf2ir knows"
 

@@ -9,7 +9,7 @@ from gguf2ir.lift.inputs import holds
 from gguf2ir.lift.rules.attention import is_spelled_out_attention, spelled_out_attention
 from gguf2ir.lift.rules.movement import is_contiguous
 from gguf2ir.lift.site import Site, rule
-from gguf2ir.lift.traces import Leaf
+from gguf2ir.trace.traces import Leaf
 
 
 def weight_rows(site: Site) -> ops.Rows | None:
@@ -17,7 +17,7 @@ def weight_rows(site: Site) -> ops.Rows | None:
     root = site.root
     if root.op != Leaf.WEIGHT or root.tensor.dtype.startswith("I3") or not is_contiguous(site):
         return None
-    stored = site.lifter.subject.weight_shapes[root.tensor.name]
+    stored = site.lifter.model.weight_shapes[root.tensor.name]
     sizes = site.geometry.sizes
     if len(stored) in (2, 3) and sizes == (1,) * (4 - len(stored)) + stored:
         return ops.Rows(root.tensor.name)
@@ -37,7 +37,7 @@ def _product(site: Site) -> Node:
     if matrix and site.row_operand(1).per_token:
         x = site.operand(1)
         heads, rows, width = left.geometry.sizes[1:]
-        if len(site.lifter.subject.weight_shapes[matrix.tensor]) == 2:
+        if len(site.lifter.model.weight_shapes[matrix.tensor]) == 2:
             return build.apply(ops.Linear(matrix), x, shape=(*x.shape[:-1], rows))
         if right.geometry.sizes == (1, heads, 1, width):
             return build.apply(ops.HeadLinear(matrix), build.reshape(x, (heads, width)), shape=(heads, rows))

@@ -9,12 +9,12 @@ from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import Strided, UntranslatableError, contiguous_strides, map_view
 from gguf2ir.lift.rules.recurrent import STATE_APPENDING_OPS, delayed_input
 from gguf2ir.lift.site import VIEW_OPS, Site, rule
-from gguf2ir.lift.traces import Leaf
+from gguf2ir.trace.traces import Leaf
 
 
 @rule(Leaf.WEIGHT)
 def _weight(site: Site) -> Node:
-    return build.constant(site.lifter.subject.read_weight(site.tensor.name))
+    return build.constant(site.lifter.model.read_weight(site.tensor.name))
 
 
 @rule(Leaf.CACHE)

@@ -11,7 +11,7 @@ from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import UntranslatableError, addresses
 from gguf2ir.lift.site import Site, rule
-from gguf2ir.lift.traces import Leaf
+from gguf2ir.trace.traces import Leaf
 
 # Their result is the tokens' outputs, followed by the next state.
 STATE_APPENDING_OPS = frozenset({"GATED_DELTA_NET", "SSM_SCAN"})

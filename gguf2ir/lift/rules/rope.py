@@ -9,10 +9,10 @@ from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import UntranslatableError
 from gguf2ir.lift.inputs import holds
 from gguf2ir.lift.site import Site, rule
+from gguf2ir.trace.model import LONG_FACTORS, ORIGINAL_CONTEXT
 
 _INTERLEAVED, _HALVES, _SECTIONS, _ALTERNATING_SECTIONS = 0, 2, 8, 40
-SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
-ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
+SHORT_FACTORS = "rope_factors_short.weight"
 
 
 @rule("ROPE", "ROPE_BACK")
@@ -52,12 +52,12 @@ def _scaled_frequencies(site: Site) -> tuple[np.ndarray, float]:
 def _factors(site: Site, count: int) -> np.ndarray:
     if not site.has(2):
         return np.ones(count)
-    subject, name = site.lifter.subject, site.source(2).tensor.name
-    if name in (SHORT_FACTORS, LONG_FACTORS) and LONG_FACTORS in subject.weight_shapes:
+    model, name = site.lifter.model, site.source(2).tensor.name
+    if name in (SHORT_FACTORS, LONG_FACTORS) and LONG_FACTORS in model.weight_shapes:
         # llama.cpp chooses by the size of its cache, which is kept small while tracing.
-        original = subject.settings.get(ORIGINAL_CONTEXT, subject.settings.get("context_length"))
-        name = LONG_FACTORS if subject.context_length > original else SHORT_FACTORS
-        return subject.read_weight(name).ravel()[:count]
+        original = model.settings.get(ORIGINAL_CONTEXT, model.settings.get("context_length"))
+        name = LONG_FACTORS if model.context_length > original else SHORT_FACTORS
+        return model.read_weight(name).ravel()[:count]
     factors = site.operand(2).op
     if not isinstance(factors, ops.Constant):
         raise UntranslatableError("its frequency factors are computed")

@@ -8,6 +8,7 @@ from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, axis_of, leading, lower_op
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.tensors import Value, cut, ints, pick, repeat_to, unsqueeze
+from gguf2ir.results import Pooling
 
 
 @lower_op.register
@@ -39,7 +40,7 @@ def _pool(op: ops.Pool, node: Node, context: Context) -> Value:
     return pooled(context.shaped(node.inputs[0], (node.size,)), op.kind, context.inputs)
 
 
-def pooled(x: Value, kind: ops.Pooling, inputs: Inputs) -> Value:
+def pooled(x: Value, kind: Pooling, inputs: Inputs) -> Value:
     """[B, T, n] -> [B, 1, n]: a weighted sum of the tokens, so that padding may lie on either side."""
     chosen = inputs.attention_mask
     if kind != "MEAN":

@@ -1,0 +1,1 @@
+"""ggml through ctypes: its structures and functions, tensor types and op parameters, each declared once."""

@@ -1,0 +1,93 @@
+"""The stages that `export`, `convert` and `inspect` share: from a loaded GGUF to an OpenVINO model."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.pipeline.settings import Settings
+from gguf2ir.progress import Reporter
+from gguf2ir.results import BackendSupport, ExportFacts, Pooling
+from gguf2ir.source import GgufModel
+
+if TYPE_CHECKING:
+    import openvino as ov
+
+    from gguf2ir.graph.nodes import Graph
+    from gguf2ir.lower.backends import Backend, Support
+    from gguf2ir.weights import Adapter, Calibration, Plan, WeightStore
+
+
+def plan_conversion(
+    model: GgufModel, llama: LlamaProcess, settings: Settings, reporter: Reporter, *, scale_for_f16: bool = True
+) -> "Conversion":
+    """Only `scale_for_f16` reads the matrices: for a GPU or NPU, llama.cpp runs the model once."""
+    from gguf2ir.calibrate.peaks import fit_activations
+    from gguf2ir.lift.lifting import lift
+    from gguf2ir.lower.lowering import lower
+    from gguf2ir.trace.model import TracedModel
+    from gguf2ir.trace.tasks import stated_pooling, task_notices
+    from gguf2ir.weights import Adapter, WeightStore, merge_adapters
+
+    device, profile = settings.target(reporter)
+    adapters = (*map(Adapter, model.adapter_paths), *settings.adapters)
+    store = WeightStore(model, profile, merge_adapters(model, llama, adapters, reporter))
+    reporter.progress("Translating the graph")
+    traced = TracedModel.of(model, llama, store.values, settings.context_length)
+    graph = lift(traced)
+    pooling = stated_pooling(model) if graph.task == "embedding" else None
+    is_scaled = scale_for_f16 and profile.device != "CPU"
+    divisors = fit_activations(graph, llama, pooling, profile.device) if is_scaled else {}
+    lowered = lower(graph, store, settings.paged_attention)
+
+    reporter.notice(*task_notices(model, graph.task), *traced.notices(settings.context_length), *lowered.notices)
+    if device.startswith("NPU") and "npu" in lowered.backends and not lowered.backends["npu"].supported:
+        reporter.notice("This model will not run on the NPU; load it on the CPU or GPU, or export it for one of them.")
+    return Conversion(
+        device, adapters, store, graph, pooling, traced.context_length, divisors, lowered.model, lowered.backends
+    )
+
+
+@dataclass(frozen=True)
+class Conversion:
+    device: str
+    adapters: "tuple[Adapter, ...]"
+    store: "WeightStore"
+    graph: "Graph"
+    pooling: Pooling | None
+    context_length: int
+    activation_divisors: dict[str, float]  # by place, where the graph is scaled into the range of f16
+    model: "ov.Model"  # Its matrices are placeholders until the store writes them.
+    backends: "dict[Backend, Support]"
+
+    def calibration(self, llama: LlamaProcess, settings: Settings, reporter: Reporter) -> "Calibration | None":
+        if settings.quality == "fast":
+            return None
+        from gguf2ir.calibrate import prepare
+
+        quality, imatrix, dataset = settings.quality, settings.imatrix, settings.dataset
+        return prepare(
+            llama, self.store, reporter, quality=quality, imatrix=imatrix, dataset=dataset, task=self.graph.task
+        )
+
+    def facts(self, plan: "Plan") -> ExportFacts:
+        backends: dict[str, BackendSupport] = {
+            name: {"supported": each.supported, "note": each.note, "properties": dict(each.properties)}
+            for name, each in self.backends.items()
+        }
+        if "npu" in backends and backends["npu"]["supported"] and not plan.suits_npu:
+            backends["npu"].update({"supported": False, "note": "it cannot load these layouts; take an npu profile"})
+        return {
+            "task": self.graph.task,
+            "pooling": self.pooling,
+            "context_length": self.context_length,
+            "device": self.device,
+            "profile": self.store.profile.name,
+            "bits_per_weight": round(plan.bits_per_weight, 3),
+            "backends": backends,
+        }
+
+
+def bytes_beside_weights(model: GgufModel) -> int:
+    """About what the graph takes, and the tokenizer's files, which hold the vocabulary several times over."""
+    metadata_bytes = sum(map(len, model.header.spans.values()))
+    return 8000 * len(model.tensors) + 5 * metadata_bytes // 2 + 250_000

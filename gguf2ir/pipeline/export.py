@@ -1,0 +1,207 @@
+"""`export` and `convert`."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from gguf2ir.errors import OptionError, OutputError
+from gguf2ir.folder.config import CONFIG_NAME, model_config
+from gguf2ir.folder.manifest import MODEL_NAME, Manifest, describe_source, write_json, write_manifest
+from gguf2ir.folder.staging import Staging, staging_for
+from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.pipeline.conversion import Conversion, bytes_beside_weights, plan_conversion
+from gguf2ir.pipeline.loading import load_source
+from gguf2ir.pipeline.settings import Settings
+from gguf2ir.progress import Progress, Reporter
+from gguf2ir.results import ExportResult
+from gguf2ir.source import GgufModel
+from gguf2ir.system.arguments import PathLike
+from gguf2ir.system.installation import library_versions
+
+if TYPE_CHECKING:
+    import openvino as ov
+
+    from gguf2ir.tokenizer import TokenizerReport
+
+_USUAL_NAMES = (MODEL_NAME, "openvino_model.bin", CONFIG_NAME, "generation_config.json", "tokenizer.json")
+
+
+def export(
+    source: PathLike,
+    output: PathLike,
+    *,
+    device: str | None = None,
+    profile: PathLike | None = None,
+    context_length: int | None = None,
+    quality: str | None = None,
+    imatrix: PathLike | None = None,
+    dataset: PathLike | None = None,
+    lora: PathLike | Sequence[PathLike] | None = None,
+    paged_attention: bool = False,
+    tokenizer: PathLike | None = None,
+    chat_template: PathLike | None = None,
+    tokenizer_only: bool = False,
+    revision: str | None = None,
+    overwrite: bool = False,
+    verify: bool = True,
+    progress: Callable[[Progress], None] | None = None,
+) -> ExportResult:
+    """Export the GGUF model `source` to the folder `output`, which appears whole or not at all.
+
+    The arguments are the options of `gguf2ir export`. A failure raises a subclass of `Gguf2irError`.
+    """
+    settings = Settings.checked(
+        device=device, profile=profile, context_length=context_length, quality=quality, imatrix=imatrix,
+        dataset=dataset, lora=lora, paged_attention=paged_attention, tokenizer=tokenizer, chat_template=chat_template,
+    )  # fmt: skip
+    if tokenizer_only and (settings.quality != "fast" or settings.adapters):
+        raise OptionError("--tokenizer-only writes no weights; leave out --quality, --imatrix, --dataset and --lora.")
+    reporter = Reporter(progress)
+    with staging_for(output, overwrite) as staging:
+        if not tokenizer_only:
+            staging.require_names(_USUAL_NAMES)
+        elif staging.holds_model():
+            raise OutputError(f"--tokenizer-only would remove the model in {staging.output}; choose another folder.")
+        with load_source(source, reporter, revision=revision, vocab_only=tokenizer_only, staging=staging) as loaded:
+            job = _Export(*loaded, settings, staging, reporter)
+            result = job.write_tokenizer_only() if tokenizer_only else job.write_model(verify)
+        # Nothing is mapped or open any more, which Windows requires of a folder that is renamed.
+        staging.publish()
+    return result
+
+
+def convert(
+    source: PathLike,
+    *,
+    device: str | None = None,
+    profile: PathLike | None = None,
+    context_length: int | None = None,
+    quality: str | None = None,
+    imatrix: PathLike | None = None,
+    dataset: PathLike | None = None,
+    lora: PathLike | Sequence[PathLike] | None = None,
+    paged_attention: bool = False,
+    revision: str | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> "ov.Model":
+    """The model that `export` would write, in memory, without a tokenizer. Notices are issued as warnings."""
+    settings = Settings.checked(
+        device=device, profile=profile, context_length=context_length, quality=quality, imatrix=imatrix,
+        dataset=dataset, lora=lora, paged_attention=paged_attention,
+    )  # fmt: skip
+    reporter = Reporter(progress)
+    with load_source(source, reporter, revision=revision) as (model, llama):
+        conversion = plan_conversion(model, llama, settings, reporter)
+        calibration = conversion.calibration(llama, settings, reporter)
+        converted = conversion.store.materialize(conversion.model, reporter, calibration)
+    for notice in (*reporter.notices, *conversion.store.plan().notices):
+        warnings.warn(notice, stacklevel=2)
+    return converted
+
+
+@dataclass(frozen=True)
+class _Export:
+    model: GgufModel
+    llama: LlamaProcess
+    settings: Settings
+    staging: Staging
+    reporter: Reporter
+
+    def write_model(self, verify: bool) -> ExportResult:
+        conversion = plan_conversion(self.model, self.llama, self.settings, self.reporter)  # trace, lift, lower
+        self._require_tokenizer_and_room(conversion)
+        tokenizer = self._write_weights_and_tokenizer(conversion)
+        self._write_config(conversion, tokenizer)
+        manifest = self._describe(conversion, tokenizer)
+        if verify:
+            self._verify(manifest)
+        return self._finish(manifest)
+
+    def write_tokenizer_only(self) -> ExportResult:
+        from gguf2ir.trace.tasks import detect_task
+
+        self._require_room(weight_bytes=0)
+        tokenizer = self._write_tokenizer(detect_task(self.model, self.llama), self.settings.context_length)
+        return self._finish({"tokenizer": asdict(tokenizer)})
+
+    def _require_tokenizer_and_room(self, conversion: Conversion) -> None:
+        from gguf2ir.tokenizer import require_supported
+
+        if self.settings.tokenizer is None:
+            require_supported(self.model.metadata)
+        self._require_room(conversion.store.plan().total_bytes)
+
+    def _require_room(self, weight_bytes: int) -> None:
+        self.staging.require_room(weight_bytes + 2 * bytes_beside_weights(self.model))  # twice, as it is an estimate
+
+    def _write_weights_and_tokenizer(self, conversion: Conversion) -> "TokenizerReport":
+        with ThreadPoolExecutor(1) as pool:
+            tokenizer = pool.submit(self._write_tokenizer, conversion.graph.task, conversion.context_length)
+            if self.settings.quality != "fast":
+                tokenizer.result()  # Its refusal should not wait for an hour of calibration.
+            calibration = conversion.calibration(self.llama, self.settings, self.reporter)
+            conversion.store.save(conversion.model, self.staging.folder / MODEL_NAME, self.reporter, calibration)
+        return tokenizer.result()
+
+    def _write_tokenizer(self, task: str, context_length: int | None) -> "TokenizerReport":
+        from gguf2ir.tokenizer import write_tokenizer
+
+        return write_tokenizer(
+            self.model,
+            self.staging.folder,
+            self.llama,
+            self.reporter,
+            task=task,
+            context_length=context_length,
+            tokenizer=self.settings.tokenizer,
+            chat_template=self.settings.chat_template,
+        )
+
+    def _write_config(self, conversion: Conversion, tokenizer: "TokenizerReport") -> None:
+        token_ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        config = model_config(self.model, conversion.graph.task, conversion.context_length, token_ids)
+        write_json(self.staging.folder / CONFIG_NAME, config)
+
+    def _describe(self, conversion: Conversion, tokenizer: "TokenizerReport") -> Manifest:
+        plan = conversion.store.plan()  # only now, as a matrix whose scales overflow is widened while it is written
+        self.reporter.notice(*plan.notices)
+        return {
+            **conversion.facts(plan),  # type: ignore[typeddict-item]
+            "quality": self.settings.quality,
+            "verification": None,
+            "exact": plan.exact,
+            "adapters": [{"name": adapter.path.name, "scale": adapter.scale} for adapter in conversion.adapters],
+            "tokenizer": asdict(tokenizer),
+            "tensors": plan.records(),
+            "activation_divisors": conversion.activation_divisors,
+        }
+
+    def _verify(self, manifest: Manifest) -> None:
+        """Adds the measured loss to the manifest, and the properties that the NPU pipeline turns out to need."""
+        from gguf2ir.verification.export import Export
+        from gguf2ir.verification.npu import working_properties
+        from gguf2ir.verification.quick import quick_check
+
+        export = Export.described_by(manifest, self.staging.folder)
+        manifest["verification"] = quick_check(self.model, self.llama, export, self.reporter)
+        if (npu := manifest["backends"].get("npu")) and npu["supported"]:
+            npu["properties"] = working_properties(export, npu["properties"], self.reporter)
+
+    def _finish(self, manifest: Manifest) -> ExportResult:
+        model, folder, notices = self.model, self.staging.folder, self.reporter.notices
+        # Sorted, as two threads gave them, and the same input should give the same bytes.
+        origin: Manifest = {"source": describe_source(model), "libraries": library_versions()}
+        write_manifest(folder, {**origin, "notices": sorted(notices), **manifest})
+        names = {field.name for field in fields(ExportResult)}
+        shared: dict[str, Any] = {key: value for key, value in manifest.items() if key in names}
+        return ExportResult(
+            output=self.staging.output,
+            source=model.origin,
+            name=model.name,
+            architecture=model.architecture,
+            size_bytes=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+            notices=list(notices),
+            **shared,
+        )

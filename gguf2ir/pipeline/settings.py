@@ -1,0 +1,97 @@
+"""The choices that shape an export, checked before any long work begins."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self, cast, get_args
+
+from gguf2ir.errors import OptionError
+from gguf2ir.progress import Reporter
+from gguf2ir.system.arguments import PathLike, existing_file, parse_device
+
+if TYPE_CHECKING:
+    from gguf2ir.weights import Adapter, Profile
+
+Quality = Literal["fast", "good", "best"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str | None = None
+    profile: "Profile | None" = None  # None: the device's own
+    context_length: int | None = None
+    quality: Quality = "fast"
+    imatrix: Path | None = None
+    dataset: Path | None = None
+    adapters: "tuple[Adapter, ...]" = ()
+    paged_attention: bool = False
+    tokenizer: str | None = None
+    chat_template: Path | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        device: str | None = None,
+        profile: PathLike | None = None,
+        context_length: int | None = None,
+        quality: str | None = None,
+        imatrix: PathLike | None = None,
+        dataset: PathLike | None = None,
+        lora: PathLike | Sequence[PathLike] | None = None,
+        paged_attention: bool = False,
+        tokenizer: PathLike | None = None,
+        chat_template: PathLike | None = None,
+    ) -> Self:
+        """Imports OpenVINO only where a file has to be checked, so that llama.cpp can usually start first."""
+        if context_length is not None and not (isinstance(context_length, int) and 0 < context_length < 2**31):
+            raise OptionError(f"The context length cannot be {context_length!r}; give a positive number of tokens.")
+        return cls(
+            None if device is None else parse_device(device),
+            None if profile is None else _load_profile(profile),
+            context_length,
+            _parse_quality(quality, has_data=imatrix is not None or dataset is not None),
+            existing_file(imatrix, "--imatrix"),
+            existing_file(dataset, "--dataset"),
+            parse_adapters(lora) if lora else (),
+            paged_attention,
+            None if tokenizer is None else os.fspath(tokenizer),
+            existing_file(chat_template, "--chat-template"),
+        )
+
+    def target(self, reporter: Reporter) -> "tuple[str, Profile]":
+        """The device and the profile, each following the other where it was not given."""
+        from gguf2ir.weights import profile_for_device
+
+        profile = self.profile or profile_for_device(self.device or "CPU")
+        device = self.device or profile.device
+        if device.partition(".")[0] != profile.device:
+            reporter.notice(
+                f"The profile {profile.name} is made for the {profile.device}; on the {device} it may be slow, "
+                "or fail to load."
+            )
+        return device, profile
+
+
+def _parse_quality(text: str | None, has_data: bool) -> Quality:
+    if text is None:
+        return "good" if has_data else "fast"
+    quality = text.lower()
+    if quality not in get_args(Quality):
+        raise OptionError(f"There is no quality {text!r}; choose fast, good or best.")
+    if quality == "fast" and has_data:
+        raise OptionError("--quality fast uses no data; choose good or best, or leave out --imatrix and --dataset.")
+    return cast(Quality, quality)
+
+
+def _load_profile(name: PathLike) -> "Profile":
+    from gguf2ir.weights import load_profile
+
+    return load_profile(name)
+
+
+def parse_adapters(lora: PathLike | Sequence[PathLike]) -> "tuple[Adapter, ...]":
+    from gguf2ir.weights import parse_adapter
+
+    return tuple(map(parse_adapter, [lora] if isinstance(lora, str | os.PathLike) else lora))

@@ -1,0 +1,104 @@
+"""What llama.cpp makes of some tokens. These functions run in the child, through `LlamaProcess.call`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gguf2ir.ggml.types import F32
+from gguf2ir.reference.rounding import EXACT, Arithmetic, Rounding, Substitute
+
+if TYPE_CHECKING:
+    from gguf2ir.llama.session import Context, Session
+    from gguf2ir.reference.observer import Observer
+
+_TOKENS_AT_A_TIME = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    """With `roundings`, even none, the `arithmetic` holds. Without, llama.cpp runs as it does for its users."""
+
+    task: str
+    pooling: str | None
+    rows: Sequence[np.ndarray]
+    scored: int  # how many of a row's last tokens give logits
+    least_context: int
+    roundings: Mapping[str, Rounding] | None
+    watched: int = 0  # for how many of the last tokens to keep each matrix's input
+    substitutes: Mapping[str, Substitute] = field(default_factory=dict)
+    arithmetic: Arithmetic = EXACT
+
+
+@dataclass
+class Evaluation:
+    outputs: np.ndarray  # logits for each scored token, or else each row's embedding or relevance
+    inputs: dict[str, list[np.ndarray]]  # by weight, for each time that it is used
+    peaks: dict[str, float]  # the largest magnitude in each node, if run in f32
+
+
+def evaluate(session: "Session", request: Request) -> Evaluation:
+    import llama_cpp as ll
+
+    from gguf2ir.reference.observer import Observer
+    from gguf2ir.reference.products import open_products
+
+    settings = _settings(request)
+    if request.roundings is None:
+        with session.context(**settings) as context:
+            return Evaluation(_outputs(session, context, request), {}, {})
+    settings |= {"type_k": F32, "type_v": F32, "flash_attn_type": ll.LLAMA_FLASH_ATTN_TYPE_DISABLED}
+    with open_products(request.roundings, request.substitutes, request.arithmetic) as products:
+        observer = Observer(products, request.watched, request.arithmetic)
+        # One thread, as idle ones would spin while others do the products.
+        with session.context(observer, threads=1, **settings) as context:
+            return Evaluation(_outputs(session, context, request, observer), observer.inputs, observer.peaks)
+
+
+def _outputs(
+    session: "Session", context: "Context", request: Request, observer: "Observer | None" = None
+) -> np.ndarray:
+    outputs, batch_size = [], _batch_size(request)
+    for row in request.rows:
+        context.clear(zero=True)
+        # The last piece is the full one, so that it holds all the watched tokens.
+        for end in reversed(range(len(row), 0, -batch_size)):
+            piece = row[max(end - batch_size, 0) : end]
+            if observer:
+                observer.inputs.clear()
+            context.decode(piece[None], end - len(piece))
+            if request.task != "text-generation":
+                outputs.append(_pooled(session, context, request.task)[None])
+            elif (wanted := end - len(row) + request.scored) > 0:
+                outputs.append(context.logits(len(piece))[-wanted:].copy())
+    return np.concatenate(outputs)
+
+
+def _batch_size(request: Request) -> int:
+    length = max(map(len, request.rows))
+    return min(length, _TOKENS_AT_A_TIME) if request.task == "text-generation" else length
+
+
+def _settings(request: Request) -> dict[str, Any]:
+    import llama_cpp as ll
+
+    settings = dict.fromkeys(("n_batch", "n_ubatch"), _batch_size(request))
+    settings["n_ctx"] = max(*map(len, request.rows), request.least_context)
+    settings["embeddings"] = request.task != "text-generation"
+    if request.task == "rerank":
+        settings["pooling_type"] = ll.LLAMA_POOLING_TYPE_RANK
+    elif settings["embeddings"] and request.pooling is None:
+        settings["pooling_type"] = ll.LLAMA_POOLING_TYPE_MEAN
+    return settings
+
+
+def _pooled(session: "Session", context: "Context", task: str) -> np.ndarray:
+    import llama_cpp as ll
+
+    size = (ll.llama_model_n_cls_out if task == "rerank" else ll.llama_model_n_embd_out)(session.model)
+    values = np.ctypeslib.as_array(ll.llama_get_embeddings_seq(context.handle, 0), (size,)).copy()
+    if task != "rerank":
+        return values
+    are_probabilities = size == 2 and values.min() > 0 and abs(values.sum() - 1) < 1e-6
+    return np.log(values[:1] / values[1:]) if are_probabilities else values[:1]

@@ -1,0 +1,1 @@
+"""The machine and its processes. Nothing here knows about models."""

@@ -1,0 +1,166 @@
+"""A Python child process that runs functions for its parent.
+
+llama.cpp aborts on files that it dislikes, a driver may crash, and a chat template may never end. All of that, and the
+memory that it takes, stays in the child.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import IO, Any, ParamSpec, Self, TypeVar, cast
+
+from gguf2ir.errors import Gguf2irError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# The child takes the parent's import path, so that it finds the same packages and not the working folder's.
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from gguf2ir.system.child import serve; serve()"
+_POLL_SECONDS = 0.1
+
+
+class ChildDiedError(Exception):
+    """`last_words` is the last line of its standard error."""
+
+    def __init__(self, status: int, last_words: str) -> None:
+        super().__init__(status, last_words)
+        self.status, self.last_words = status, last_words
+
+    @property
+    def was_killed(self) -> bool:
+        """Which is how Linux ends a process when memory runs out."""
+        return self.status == -9
+
+
+class Child:
+    """Ends with `close`, or when this process does.
+
+    `limit` is asked ten times a second, with the child's id. If it returns an exception, the child is killed, and its
+    calls raise that.
+    """
+
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, limit: Callable[[int], Exception | None] | None = None
+    ) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOTSTRAP, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**os.environ, **(environment or {})},
+        )
+        pipes = self._process.stdin, self._process.stdout, self._process.stderr
+        self._requests, self._replies, self._log = cast("tuple[IO[bytes], IO[bytes], IO[bytes]]", pipes)
+        self._last_lines: deque[bytes] = deque(maxlen=20)
+        self._exceeded: Exception | None = None
+        self._calls = ThreadPoolExecutor(1)
+        self._listener = _in_background(self._last_lines.extend, self._log)
+        if limit:
+            _in_background(self._enforce, limit)
+
+    def start(
+        self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Future[Result]:
+        """Queue a module-level function. The result is its own, or its exception, or `ChildDiedError`."""
+        return self._calls.submit(self._exchange, pickle.dumps((function, args, kwargs), pickle.HIGHEST_PROTOCOL))
+
+    def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return wait_for(self.start(function, *args, **kwargs))
+
+    def close(self) -> None:
+        self._process.kill()  # On Windows this is a launcher, which takes the interpreter with it.
+        with contextlib.suppress(OSError):
+            self._requests.close()
+        self._calls.shutdown(cancel_futures=True)
+        self._process.wait()
+        self._listener.join()
+        self._replies.close()
+        self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _exchange(self, request: bytes) -> Any:
+        with contextlib.suppress(OSError, ValueError):  # A dead child is noticed when its reply is read.
+            pickle.dump(request, self._requests, pickle.HIGHEST_PROTOCOL)
+            self._requests.flush()
+        try:
+            result, error = pickle.load(self._replies)
+        except (EOFError, pickle.UnpicklingError):
+            raise self._cause_of_death() from None
+        if error is not None:
+            raise error
+        return result
+
+    def _cause_of_death(self) -> Exception:
+        status = self._process.wait()
+        self._listener.join()
+        return self._exceeded or ChildDiedError(status, last_line(b"".join(self._last_lines).decode(errors="replace")))
+
+    def _enforce(self, limit: Callable[[int], Exception | None]) -> None:
+        while self._listener.is_alive() and not self._exceeded:
+            self._exceeded = limit(self._process.pid)
+            self._listener.join(0 if self._exceeded else _POLL_SECONDS)
+        self._process.kill()
+
+
+def wait_for(call: Future[Result], meanwhile: Callable[[], None] = lambda: None) -> Result:
+    """Waits in short spells, since Ctrl-C does not end a long one on Windows."""
+    while not wait([call], _POLL_SECONDS).done:
+        meanwhile()
+    return call.result()
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2].strip()
+
+
+def _in_background(function: Callable[..., object], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=args, daemon=True)
+    thread.start()
+    return thread
+
+
+def serve() -> None:
+    """The child's side."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever C code prints must not reach the replies.
+    # Windows stalls the loading of some libraries while a thread reads standard input, so the pipe moves elsewhere.
+    incoming = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    _in_background(_receive_until_parent_leaves, incoming, requests)
+    while True:
+        pickle.dump(_run(requests.get()), replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+
+def _receive_until_parent_leaves(incoming: IO[bytes], requests: "queue.SimpleQueue[bytes]") -> None:
+    try:
+        while True:
+            requests.put(pickle.load(incoming))
+    finally:
+        os._exit(0)
+
+
+def _run(request: bytes) -> tuple[Any, Exception | None]:
+    try:
+        function, args, kwargs = pickle.loads(request)
+        return function(*args, **kwargs), None
+    except Exception as error:
+        if not isinstance(error, Gguf2irError):
+            error.add_note(f"In a child process:\n{traceback.format_exc()}")
+        return None, error

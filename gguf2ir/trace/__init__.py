@@ -1,0 +1,1 @@
+"""Records the ggml graphs that llama.cpp builds for a model, as plain data."""

@@ -1,0 +1,92 @@
+"""Records the graph that llama.cpp builds for a batch, without computing it. Runs in the child process."""
+
+import ctypes
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gguf2ir.ggml.abi import FLAG_INPUT, FLAG_OUTPUT, name_of, op_name, tensor_at
+from gguf2ir.ggml.callback import NodeLister
+from gguf2ir.ggml.types import type_traits
+from gguf2ir.results import Task
+from gguf2ir.trace.traces import Leaf, Probe, Trace, TracedTensor
+
+if TYPE_CHECKING:
+    from gguf2ir.llama.session import Context, Session
+
+_INPUT_TYPES = {"F32": np.float32, "F16": np.float16, "I32": np.int32, "I64": np.int64}
+_SEQUENCE, _SPARE_SEQUENCE = 0, 1
+_BATCH_SIZE = 16  # Holds any probe. llama.cpp aborts on pooling unless the two sequences can share it evenly.
+
+
+def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str], task: Task) -> list[Trace]:
+    import llama_cpp as ll
+
+    settings = {"n_ctx": 256, "n_batch": _BATCH_SIZE, "n_ubatch": _BATCH_SIZE, "n_seq_max": 2, "kv_unified": True}
+    settings |= {"flash_attn_type": ll.LLAMA_FLASH_ATTN_TYPE_ENABLED, "embeddings": task != "text-generation"}
+    if task == "rerank":  # Most rerankers state no pooling, and llama.cpp would leave their heads out.
+        settings["pooling_type"] = ll.LLAMA_POOLING_TYPE_RANK
+    traces = []
+    with session.context(lister := NodeLister(), threads=1, adapted=False, **settings) as context:
+        for probe in probes:
+            context.clear()
+            cached = probe.cached if context.memory else ()
+            for position in cached:
+                _plant(context, position)
+            context.decode(np.array([probe.tokens]), probe.start, _SEQUENCE)
+            traces.append(Trace(replace(probe, cached=cached), *read_graph(lister.nodes, weights)))
+    return traces
+
+
+def _plant(context: "Context", position: int) -> None:
+    """A sequence must grow one position at a time, but an empty one may start anywhere and be copied over."""
+    import llama_cpp as ll
+
+    context.decode(np.zeros((1, 1), np.int32), position, _SPARE_SEQUENCE)
+    ll.llama_memory_seq_cp(context.memory, _SPARE_SEQUENCE, _SEQUENCE, -1, -1)
+    ll.llama_memory_seq_rm(context.memory, _SPARE_SEQUENCE, -1, -1)
+
+
+def read_graph(nodes: Iterable[int], weights: frozenset[str]) -> tuple[list[TracedTensor], dict[int, np.ndarray]]:
+    """Every tensor that the nodes need, each after its sources, and the values of the inputs among them."""
+    tensors: list[TracedTensor] = []
+    inputs: dict[int, np.ndarray] = {}
+    indices: dict[int, int] = {}  # Names repeat or are missing, so tensors are known by address.
+
+    def index_of(address: int) -> int:
+        if address in indices:
+            return indices[address]
+        raw, name = tensor_at(address), name_of(address)
+        traits, links = type_traits(raw.type), raw.src[:]
+        if raw.op:
+            op = op_name(address)
+        else:
+            op = Leaf.WEIGHT if name in weights else Leaf.INPUT if raw.flags & FLAG_INPUT else Leaf.CACHE
+        while links and not links[-1]:
+            links.pop()
+        inner, *outer = (stride // traits.block_bytes for stride in raw.nb[:])
+        tensor = TracedTensor(
+            op=op,
+            name=name,
+            dtype=traits.name,
+            sizes=tuple(raw.ne[:]),
+            strides=(inner, *(stride * traits.block_size for stride in outer)),
+            params=bytes(raw.op_params),
+            sources=tuple(None if link in (None, address) else index_of(link) for link in links),
+            base=index_of(raw.view_src) if raw.view_src else None,
+            offset=raw.view_offs // traits.block_bytes * traits.block_size,
+            is_output=bool(raw.flags & FLAG_OUTPUT),
+        )
+        indices[address] = len(tensors)
+        if op == Leaf.INPUT and raw.data and tensor.dtype in _INPUT_TYPES:
+            content = ctypes.string_at(raw.data, math.prod(tensor.sizes) * traits.block_bytes)
+            inputs[len(tensors)] = np.frombuffer(content, _INPUT_TYPES[tensor.dtype]).reshape(tensor.sizes[::-1])
+        tensors.append(tensor)
+        return indices[address]
+
+    for node in nodes:
+        index_of(node)
+    return tensors, inputs

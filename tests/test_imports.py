@@ -1,0 +1,9 @@
+"""The direction of imports, which pyproject.toml states."""
+
+from pathlib import Path
+
+from importlinter.cli import lint_imports
+
+
+def test_imports_point_one_way():
+    assert lint_imports(str(Path(__file__).parents[1] / "pyproject.toml"), no_cache=True) == 0
