@@ -1,7 +1,11 @@
-"""Turn what the user typed into local files, read their headers, and give the bytes of their tensors."""
+"""Turn what the user typed into local files, read their headers, and give the bytes of their tensors.
+
+Only this package knows where models are kept: in folders, on the Hugging Face Hub, or in Ollama's store.
+"""
 
 from gguf2ir.source.header import TensorInfo
 from gguf2ir.source.model import GgufModel, open_gguf
 from gguf2ir.source.resolution import resolve
+from gguf2ir.source.rewrite import make_loadable
 
-__all__ = ["GgufModel", "TensorInfo", "open_gguf", "resolve"]
+__all__ = ["GgufModel", "TensorInfo", "make_loadable", "open_gguf", "resolve"]

@@ -11,7 +11,7 @@ import numpy as np
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.ggml.types import is_known, type_traits
-from gguf2ir.source.foreign import describe_foreign_file
+from gguf2ir.source.kinds import describe_other_format
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
@@ -133,7 +133,7 @@ class _Parser:
 
     def _version(self) -> int:
         if self._data[:4] != MAGIC:
-            raise SourceError(f"{self._path} {describe_foreign_file(self._data[:512])}.")
+            raise SourceError(f"{self._path} {describe_other_format(self._data[:512])}.")
         self._take(4)
         version = self._u32()
         if version and not version & 0xFFFF:

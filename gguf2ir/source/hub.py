@@ -3,8 +3,8 @@
 import errno
 import io
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,16 +12,17 @@ from typing import Any
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import parse_hf_uri
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_hf_uri
 from tqdm import tqdm
 
 from gguf2ir.errors import OptionError, SourceError
 from gguf2ir.progress import Reporter
-from gguf2ir.source.choice import group_parts, list_models, only_model, with_quantization
+from gguf2ir.source.header import TensorInfo, UnfinishedHeaderError, parse_header
 from gguf2ir.source.model import GgufModel, open_gguf
-from gguf2ir.source.parts import part_names
-from gguf2ir.source.preview import write_preview
+from gguf2ir.source.names import group_parts, list_models, model_stem, only_model, part_names, with_quantization
+from gguf2ir.source.rewrite import write_preview
 
+_STEP = 2**20
 _QUANTIZATION_LABEL = re.compile(r"(?<![a-z0-9])([it]?q\d|b?f16|f32|[a-z]*fp\d)")
 _UNREACHABLE = (hub_errors.OfflineModeIsEnabled, hub_errors.LocalEntryNotFoundError, httpx2.TransportError)
 
@@ -71,7 +72,7 @@ def open_hub_model(text: str, revision: str | None, reporter: Reporter, preview_
         with _explained(text, address, part):
             if preview_folder and not all(_is_cached(address, each) for each in part_names(name)):
                 url = hub.hf_hub_url(address.repository, part, revision=address.revision)
-                paths.append(write_preview(url, preview_folder, part))
+                paths.append(_download_preview(url, preview_folder, part))
             else:
                 paths.append(_download(address, part, reporter))
     model = open_gguf(paths[0])
@@ -138,6 +139,47 @@ def _download(address: HubAddress, name: str, reporter: Reporter) -> Path:
                 reporter.progress(f"Downloading {PurePosixPath(name).name}", int(self.n), int(self.total))
 
     return Path(hub.hf_hub_download(address.repository, name, revision=address.revision, tqdm_class=ReportingBar))
+
+
+def _download_preview(url: str, folder: Path, name: str) -> Path:
+    """Fetch only what a preview needs of `url`, which is the file `name` of its repository."""
+
+    def read_tensor(tensor: TensorInfo) -> bytes:
+        with closing(_fetch(url, tensor.offset, tensor.nbytes)) as chunks:
+            return next(chunks, b"")[: tensor.nbytes]
+
+    size = hub.get_hf_file_metadata(url).size or 0
+    # Of a name that the repository chose, only the part number and the extension go into the path.
+    path = folder / f"preview{name.removeprefix(model_stem(name))}"
+    write_preview(path, _fetch_header(url, Path(PurePosixPath(name).name), size), size, read_tensor)
+    return path
+
+
+def _fetch_header(url: str, name: Path, size: int) -> bytes:
+    """A header does not say how long it is, so read on until it parses."""
+    start, next_try = b"", 0
+    with closing(_fetch(url, 0, size)) as chunks:
+        for chunk in chunks:
+            start += chunk
+            if len(start) >= next_try:
+                with suppress(UnfinishedHeaderError):
+                    parse_header(start, name, size)
+                    return start
+                next_try = len(start) * 3 // 2
+    parse_header(start, name)
+    return start
+
+
+def _fetch(url: str, offset: int, size: int) -> Generator[bytes, None, None]:
+    if size == 0:
+        return
+    headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
+    timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response:
+        hf_raise_for_status(response)
+        if offset and response.status_code != 206:
+            raise OSError("the server does not send parts of a file")
+        yield from response.iter_bytes(_STEP)
 
 
 @contextmanager

@@ -2,8 +2,11 @@
 
 import math
 import os
+import threading
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -11,29 +14,35 @@ from typing import Any, Self
 import numpy as np
 
 from gguf2ir.errors import SourceError
-from gguf2ir.source.file import SourceFile
 from gguf2ir.source.header import MAX_HEADER_BYTES, Header, TensorInfo, UnfinishedHeaderError, parse_header
-from gguf2ir.source.parts import model_stem, part_names
+from gguf2ir.source.names import model_stem, part_names
 
 MAX_NAME_LENGTH = 200
 _FIRST_READ = 2**18
 _LONGEST_GAP = 2**15  # bytes between two rows that are quicker to read than to skip
 
 
+@dataclass(eq=False)
 class GgufModel:
-    """Metadata and tensors. Reading a file that has changed raises `SourceError`, as does leaving a `with` block."""
+    """Metadata and tensors. Reading a file that has changed raises `SourceError`, as does leaving a `with` block.
 
-    def __init__(self, parts: list["_Part"]) -> None:
-        self.paths: tuple[Path, ...] = tuple(part.path for part in parts)
-        self.header: Header = parts[0].header
+    The fields after `files` are filled in by the source that the model came from.
+    """
+
+    files: list["GgufFile"]
+    origin: str  # in a form that `resolve` takes
+    generation_overrides: dict[str, Any] = field(default_factory=dict)  # as keys of generation_config.json
+    adapter_paths: tuple[Path, ...] = ()  # LoRA adapters that belong to the model
+    load_advice: str = ""  # what to do if llama.cpp refuses the file, where its usual advice would not help
+
+    def __post_init__(self) -> None:
+        self._files = {file.path: file for file in self.files}
+        self.paths: tuple[Path, ...] = tuple(self._files)
+        self.header: Header = self.files[0].header
         self.metadata: Mapping[str, Any] = self.header.metadata
         self.tensors: Mapping[str, TensorInfo] = {
-            name: tensor for part in parts for name, tensor in part.header.tensors.items()
+            name: tensor for file in self.files for name, tensor in file.header.tensors.items()
         }
-        self.origin: str = str(self.paths[0])  # where the model came from, in a form that `resolve` takes
-        self.generation_overrides: dict[str, Any] = {}  # settings kept beside the file, as generation_config keys
-        self.adapter_paths: tuple[Path, ...] = ()  # LoRA adapters that are kept beside it, and belong to it
-        self._files = {part.path: part.file for part in parts}
 
     @property
     def architecture(self) -> str:
@@ -75,7 +84,7 @@ class GgufModel:
         return rows
 
     def close(self) -> None:
-        for file in self._files.values():
+        for file in self.files:
             file.close()
 
     def __enter__(self) -> Self:
@@ -85,17 +94,17 @@ class GgufModel:
         """A change comes before any other failure, which it may well have caused: llama.cpp maps the files."""
         self.close()
         if kind is None or issubclass(kind, Exception):
-            for file in self._files.values():
+            for file in self.files:
                 file.require_unchanged()
 
 
 def open_gguf(path: str | os.PathLike[str]) -> GgufModel:
     """Open a GGUF file of any kind. Of a split file, any one part opens them all."""
-    given = _Part(Path(path).absolute())
+    given = GgufFile(Path(path).absolute())
     if given.count == 1:
-        return GgufModel([given])
-    parts = [given if sibling == given.path else _Part(sibling) for sibling in _find_parts(given)]
-    model = GgufModel(parts)
+        return GgufModel([given], str(given.path))
+    parts = [given if sibling == given.path else GgufFile(sibling) for sibling in _find_parts(given)]
+    model = GgufModel(parts, str(parts[0].path))
     for index, part in enumerate(parts):
         if (part.index, part.count) != (index, len(parts)):
             raise SourceError(f"{part.path} is not the part that its name says; download all parts again.")
@@ -105,17 +114,62 @@ def open_gguf(path: str | os.PathLike[str]) -> GgufModel:
     return model
 
 
-class _Part:
+class GgufFile:
+    """One file. It is read and never mapped, as a mapped file that shrinks kills its reader with a bus error."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.file = SourceFile(path)
         try:
-            self.header = _read_header(self.file)
+            if path.exists() and not path.is_file():
+                raise SourceError(f"{path} is not an ordinary file; give the path of a .gguf file.")
+            self._file = path.open("rb", buffering=0)
+            self.close = weakref.finalize(self, self._file.close)
+            self._opened, self._named = os.fstat(self._file.fileno()), path.stat()
+        except OSError as error:
+            raise self._unreadable(error) from error
+        self.size = self._opened.st_size
+        self._lock = threading.Lock()  # Windows has no read that takes its own position.
+        try:
+            self.header = self._read_header()
         except BaseException:
-            self.file.close()  # The traceback would keep it open, and on Windows that locks it.
+            self.close()  # The traceback would keep it open, and on Windows that locks it.
             raise
         self.index = self._split_number("split.no")
         self.count = max(self._split_number("split.count"), 1)  # a merged file may keep a count of 0
+
+    def read(self, offset: int, size: int) -> np.ndarray:
+        """A read-only array of uint8."""
+        data, filled = np.empty(size, np.uint8), 0
+        try:
+            with self._lock:
+                self._file.seek(offset)
+                while filled < size and (count := self._file.readinto(data[filled:].data)):
+                    filled += count
+            is_intact = filled == size and _version(os.fstat(self._file.fileno())) == _version(self._opened)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        if not is_intact:
+            raise self._changed()
+        data.flags.writeable = False
+        return data
+
+    def require_unchanged(self) -> None:
+        """llama.cpp opens the path by itself, so another file under that name counts as a change too."""
+        try:
+            is_intact = _version(self.path.stat()) == _version(self._named)
+        except OSError:  # It was renamed or deleted, and open handles still read the same bytes.
+            is_intact = True
+        if not is_intact:
+            raise self._changed()
+
+    def _read_header(self) -> Header:
+        """A header does not state its length, so ever more of the file is tried."""
+        size, limit = _FIRST_READ, min(self.size, MAX_HEADER_BYTES)
+        while size < limit:
+            with suppress(UnfinishedHeaderError):
+                return parse_header(self.read(0, size).tobytes(), self.path, self.size)
+            size *= 8
+        return parse_header(self.read(0, limit).tobytes(), self.path, self.size)
 
     def _split_number(self, key: str) -> int:
         value = self.header.metadata.get(key, 0)
@@ -123,18 +177,21 @@ class _Part:
             raise SourceError(f"{self.path} is damaged: {key} is not an integer; get the file again.")
         return value
 
+    def _changed(self) -> SourceError:
+        return SourceError(
+            f"{self.path} changed while it was being read; wait until nothing writes to it, then try again."
+        )
 
-def _read_header(file: SourceFile) -> Header:
-    """Nothing tells how long a header is, so ever more of the file is tried."""
-    size = _FIRST_READ
-    while size < min(file.size, MAX_HEADER_BYTES):
-        with suppress(UnfinishedHeaderError):
-            return parse_header(file.read(0, size).tobytes(), file.path, file.size)
-        size *= 8
-    return parse_header(file.read(0, min(file.size, MAX_HEADER_BYTES)).tobytes(), file.path, file.size)
+    def _unreadable(self, error: OSError) -> SourceError:
+        return SourceError(f"Cannot read {self.path}: {error.strerror}; check the path and its permissions.")
 
 
-def _find_parts(given: _Part) -> list[Path]:
+def _version(status: os.stat_result) -> tuple[int, int]:
+    """Inode numbers are left out, as some network drives give a file a new one at any time."""
+    return status.st_size, status.st_mtime_ns
+
+
+def _find_parts(given: GgufFile) -> list[Path]:
     # The parts may lie beside a link, as in the Hub's cache, or beside the file that it points to.
     candidates = [
         [place.with_name(name) for name in names]

@@ -9,6 +9,7 @@ from typing import Any
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.progress import Reporter
+from gguf2ir.source import compat
 from gguf2ir.source.model import GgufModel, open_gguf
 
 PREFIX = "ollama:"
@@ -41,7 +42,7 @@ def open_ollama_model(name: str, reporter: Reporter) -> GgufModel:
     if not all(path.exists() for path in (weights, *adapters)):
         raise SourceError(f"Ollama's store lacks the weights of {name}; run `ollama pull {name}`.")
     model = open_gguf(weights)
-    model.origin, model.adapter_paths = PREFIX + name, tuple(adapters)
+    model.origin, model.adapter_paths, model.load_advice = PREFIX + name, tuple(adapters), compat.ADVICE
     if "params" in layers:
         model.generation_overrides = _generation_settings(_read_object(layers["params"][0]))
     if "system" in layers:

@@ -1,16 +1,17 @@
-"""Decide what kind of source the user means."""
+"""Decide which kind of source the user means, and find the model in a local file or folder."""
 
 import os
 import re
 from pathlib import Path
 
-from gguf2ir.errors import OptionError, SourceError
+from gguf2ir.errors import Gguf2irError, OptionError, SourceError
 from gguf2ir.progress import Reporter
 from gguf2ir.source import ollama
-from gguf2ir.source.directory import find_model
-from gguf2ir.source.kinds import require_language_model
+from gguf2ir.source.kinds import describe_non_model
 from gguf2ir.source.model import GgufModel, open_gguf
+from gguf2ir.source.names import group_parts, only_model
 
+MAX_DEPTH = 3  # LM Studio keeps publisher/repository/file, and a repository may have a folder for each type
 _HUB_ADDRESS = re.compile(r"(hf|https?)://|(www\.)?(huggingface|hf)\.co/", re.I)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*([/:@].*)?", re.ASCII)
 
@@ -24,8 +25,8 @@ def resolve(
 ) -> GgufModel:
     """Open the language model that `source` names. A local path wins over every other reading.
 
-    With `preview_folder`, a Hub file that is not in the cache is not downloaded: a stand-in with its header
-    and without its weights is made in that folder.
+    With `preview_folder`, a Hub file that is not in the cache is not downloaded: a sparse file with its header
+    and without its matrices is made in that folder.
     """
     text, reporter = os.fspath(source), reporter or Reporter()
     if not text.strip():
@@ -45,12 +46,15 @@ def resolve(
     else:
         try:
             if is_local:
-                model = open_gguf(find_model(path) if path.is_dir() else path)
+                model = open_gguf(_find_model(path) if path.is_dir() else path)
             else:
                 model = ollama.open_ollama_model(text.removeprefix(ollama.PREFIX).removeprefix("//"), reporter)
         except OSError as error:
             raise SourceError(f"Cannot read {text}: {error.strerror}; check the path and its permissions.") from error
-    require_language_model(model)
+    if description := describe_non_model(model.metadata):
+        raise SourceError(f"{model.origin} is {description}.")
+    if not model.architecture:
+        raise SourceError(f"{model.origin} names no architecture, so it is no model for llama.cpp; give one that is.")
     return model
 
 
@@ -60,3 +64,51 @@ def _is_hub_name(text: str, typed: bool) -> bool:
         return False
     owner, _, rest = text.partition("/")
     return not (rest.lower().endswith(".gguf") and "/" not in rest and Path(owner).is_dir())
+
+
+def _find_model(folder: Path) -> Path:
+    """The only model in `folder`; if it has none of its own, the only one in the folders below it."""
+    level, passed_over = [folder], []
+    models: dict[str, int] = {}
+    for depth in range(MAX_DEPTH + 1):
+        entries = [entry for parent in level for entry in _visible_entries(parent)]
+        sizes = {
+            Path(entry).relative_to(folder).as_posix(): entry.stat().st_size
+            for entry in entries
+            if entry.name.lower().endswith(".gguf") and entry.is_file()
+        }
+        for name, size in group_parts(sizes).items():
+            if description := _describe_non_model(folder / name):
+                passed_over.append(f"{name} is {description}")
+            else:
+                models[name] = size
+        if models and depth == 0:
+            break
+        level = [Path(entry) for entry in entries if entry.is_dir()]
+    if models:
+        return folder / only_model(models, str(folder), lambda name: str(folder / name))
+    if passed_over:
+        raise SourceError(f"{folder} holds no model: {passed_over[0]}.")
+    if any(folder.glob("*.safetensors")):
+        raise SourceError(
+            f"{folder} holds a safetensors model and no GGUF; convert it with llama.cpp's convert_hf_to_gguf.py, "
+            "or export it with optimum-cli."
+        )
+    raise SourceError(f"Found no readable .gguf file in {folder}; give the model's file, or the folder that holds it.")
+
+
+def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    """Hidden names include the `._model.gguf` that macOS leaves beside each file that it copies."""
+    try:
+        with os.scandir(folder) as entries:
+            return [entry for entry in entries if not entry.name.startswith(".")]
+    except PermissionError:
+        return []
+
+
+def _describe_non_model(path: Path) -> str | None:
+    try:
+        with open_gguf(path) as model:
+            return describe_non_model(model.metadata)
+    except Gguf2irError:
+        return None  # A damaged file may be the one that is meant; choosing it reports the damage.

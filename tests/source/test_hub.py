@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gguf2ir import OptionError, SourceError
 from gguf2ir.progress import Reporter
 from gguf2ir.source import resolve
-from gguf2ir.source.choice import with_quantization
+from gguf2ir.source.names import with_quantization
 from tests.support.gguf_bytes import LLAMA, gguf_bytes, split_files, write_files
 from tests.support.mock_hub import TOKEN
 

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from gguf2ir import Gguf2irError, SourceError, UnsupportedModelError
 from gguf2ir.progress import Reporter
-from gguf2ir.source import bundle, resolve
-from gguf2ir.source.copying import copy_model
+from gguf2ir.source import make_loadable, resolve
 from tests.support.gguf_bytes import LLAMA, gguf_bytes, write_files
 from tests.support.ollama_store import add_ollama_model
 
@@ -138,11 +137,11 @@ def test_any_json_is_refused_or_gives_valid_settings(store, content):
 
 
 @pytest.mark.parametrize("alignment", [1, 32, 256])
-def test_the_text_model_is_copied_out_of_a_bundle(tmp_path, alignment):
+def test_the_text_model_is_copied_out_of_a_combined_file(tmp_path, alignment):
     metadata = LLAMA | {"tokens": ["a", "b"]}
     text = {"token_embd.weight": np.ones((3, 5), np.float32), "values.weight": np.arange(7, dtype=np.float32)}
     encoders = {name: np.ones(9, np.float32) for name in ("v.blk.0.weight", "mm.0.weight", "a.conv.weight")}
     blob = gguf_bytes({"general.alignment": alignment} | metadata, encoders | text)
     model = resolve(write_files(tmp_path, {"blob": blob}) / "blob")
-    copy_model(model, bundle.text_tensors(model, Reporter()), tmp_path / "copy", Reporter(), preview=False)
+    make_loadable(model, tmp_path / "copy", Reporter(), preview=False, require_room=None)
     assert (tmp_path / "copy").read_bytes() == gguf_bytes(metadata, text)

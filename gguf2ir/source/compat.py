@@ -1,4 +1,4 @@
-"""Files from Ollama's own converter, which puts image and sound encoders in the model's file."""
+"""Files from Ollama's own converter, which differ from those that llama.cpp's converter writes."""
 
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.progress import Reporter
@@ -8,7 +8,7 @@ from gguf2ir.source.model import GgufModel
 ADVICE = "some of Ollama's files suit only its own engine, so take a GGUF of the same model from the Hub"
 
 _ENCODER_PREFIXES = ("v.", "a.", "mm.")  # vision, audio, and the projectors that join them to the text model
-# llama.cpp would pass over these keys without a word, and rotate by its defaults.
+# llama.cpp would silently ignore these keys, and use its default RoPE settings.
 _UNREAD_KEY_PREFIXES = ("rope.global.", "rope.local.", "rope.swa.")
 
 
@@ -20,6 +20,7 @@ def text_tensors(model: GgufModel, reporter: Reporter) -> list[TensorInfo]:
             f"Left out {left_out} tensors for images or sound: the export takes text only, "
             "and reads the file's settings as llama.cpp does, which may differ from Ollama."
         )
+        model.load_advice = ADVICE
     return tensors
 
 

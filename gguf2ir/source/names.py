@@ -1,14 +1,30 @@
-"""Pick the one model among the files of a folder or a repository."""
+"""Models by their file names: the parts of a split file, and the choice among several files."""
 
 import re
 from collections.abc import Callable, Mapping
 from pathlib import PurePosixPath
 
 from gguf2ir.errors import SourceError
-from gguf2ir.source.parts import model_stem, part_names
 from gguf2ir.system.resources import format_bytes
 
 MAX_LISTED = 40
+
+_PART = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S)
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all parts, in order, given the name of any. A file that is whole is its only part."""
+    match = _PART.fullmatch(name)
+    if not match or not 1 <= int(match["number"]) <= int(match["count"]):
+        return [name]
+    stem, count, suffix = match["stem"], match["count"], match["suffix"]
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def model_stem(name: str) -> str:
+    """A file's name without its part number and its extension."""
+    match = _PART.fullmatch(name)
+    return match["stem"] if match else re.sub(r"\.gguf$", "", name, flags=re.I)
 
 
 def group_parts(sizes: Mapping[str, int]) -> dict[str, int]:
