@@ -31,6 +31,18 @@ class AdapterRecord(TypedDict):
     scale: float
 
 
+class TokenizerRecord(TypedDict):
+    kind: str  # "supplied" with --tokenizer
+    pre_tokenizer: str | None
+    bos_token_id: int | None
+    eos_token_id: int | None
+    pad_token_id: int
+    checked_texts: int
+    differing_texts: int
+    chat_templates: dict[str, str]  # by name: "unchanged", "rewritten" or "left out"
+    chat_template_replaced: bool
+
+
 class Manifest(TypedDict, total=False):
     """The keys from `task` on, other than `tokenizer`, are absent where only the tokenizer was exported."""
 
@@ -50,7 +62,7 @@ class Manifest(TypedDict, total=False):
     verification: dict[str, Any] | None
     exact: bool
     adapters: list[AdapterRecord]
-    tokenizer: dict[str, Any]
+    tokenizer: TokenizerRecord
     tensors: list[TensorRecord]
     activation_divisors: dict[str, float]
 

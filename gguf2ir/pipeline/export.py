@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.config import CONFIG_NAME, model_config
-from gguf2ir.folder.manifest import MODEL_NAME, Manifest, describe_source, write_json, write_manifest
+from gguf2ir.folder.manifest import MODEL_NAME, Manifest, TokenizerRecord, describe_source, write_json, write_manifest
 from gguf2ir.folder.staging import Staging, staging_for
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.conversion import Conversion, bytes_beside_weights, plan_conversion
@@ -22,8 +22,6 @@ from gguf2ir.system.installation import library_versions
 
 if TYPE_CHECKING:
     import openvino as ov
-
-    from gguf2ir.tokenizer import TokenizerReport
 
 _USUAL_NAMES = (MODEL_NAME, "openvino_model.bin", CONFIG_NAME, "generation_config.json", "tokenizer.json")
 
@@ -124,7 +122,7 @@ class _Export:
 
         self._require_room(weight_bytes=0)
         tokenizer = self._write_tokenizer(detect_task(self.model, self.llama), self.settings.context_length)
-        return self._finish({"tokenizer": asdict(tokenizer)})
+        return self._finish({"tokenizer": tokenizer})
 
     def _require_tokenizer_and_room(self, conversion: Conversion) -> None:
         from gguf2ir.tokenizer import require_supported
@@ -136,7 +134,7 @@ class _Export:
     def _require_room(self, weight_bytes: int) -> None:
         self.staging.require_room(weight_bytes + 2 * bytes_beside_weights(self.model))  # twice, as it is an estimate
 
-    def _write_weights_and_tokenizer(self, conversion: Conversion) -> "TokenizerReport":
+    def _write_weights_and_tokenizer(self, conversion: Conversion) -> TokenizerRecord:
         with ThreadPoolExecutor(1) as pool:
             tokenizer = pool.submit(self._write_tokenizer, conversion.graph.task, conversion.context_length)
             if self.settings.quality != "fast":
@@ -145,7 +143,7 @@ class _Export:
             conversion.store.save(conversion.model, self.staging.folder / MODEL_NAME, self.reporter, calibration)
         return tokenizer.result()
 
-    def _write_tokenizer(self, task: str, context_length: int | None) -> "TokenizerReport":
+    def _write_tokenizer(self, task: str, context_length: int | None) -> TokenizerRecord:
         from gguf2ir.tokenizer import write_tokenizer
 
         return write_tokenizer(
@@ -159,12 +157,12 @@ class _Export:
             chat_template=self.settings.chat_template,
         )
 
-    def _write_config(self, conversion: Conversion, tokenizer: "TokenizerReport") -> None:
-        token_ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    def _write_config(self, conversion: Conversion, tokenizer: TokenizerRecord) -> None:
+        token_ids = {name: tokenizer[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         config = model_config(self.model, conversion.graph.task, conversion.context_length, token_ids)
         write_json(self.staging.folder / CONFIG_NAME, config)
 
-    def _describe(self, conversion: Conversion, tokenizer: "TokenizerReport") -> Manifest:
+    def _describe(self, conversion: Conversion, tokenizer: TokenizerRecord) -> Manifest:
         plan = conversion.store.plan()  # only now, as a matrix whose scales overflow is widened while it is written
         self.reporter.notice(*plan.notices)
         return {
@@ -173,7 +171,7 @@ class _Export:
             "verification": None,
             "exact": plan.exact,
             "adapters": [{"name": adapter.path.name, "scale": adapter.scale} for adapter in conversion.adapters],
-            "tokenizer": asdict(tokenizer),
+            "tokenizer": tokenizer,
             "tensors": plan.records(),
             "activation_divisors": conversion.activation_divisors,
         }

@@ -1,31 +1,65 @@
-"""Compare a written tokenizer with llama.cpp, through the libraries that will load it."""
+"""Compare a written tokenizer with llama.cpp's, through the libraries that will load it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-import openvino_genai
-
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.llama.vocabulary import spell, tokenize
+from gguf2ir.llama.vocabulary import spell, token_roles, tokenize
 from gguf2ir.progress import Reporter
-from gguf2ir.tokenizer.framing import Framing
+from gguf2ir.source import GgufModel
+from gguf2ir.tokenizer.chat.templates import check_written_template
 from gguf2ir.tokenizer.huggingface import JSON_NAME
 from gguf2ir.tokenizer.recipe import ADVICE
-from gguf2ir.tokenizer.vocabulary import Kind, Vocabulary
+from gguf2ir.tokenizer.vocabulary import (
+    BYTE_TOKENS,
+    GENERATION,
+    SPACE_MARK,
+    Attribute,
+    Framing,
+    Kind,
+    Vocabulary,
+    framing_for,
+)
 
-Differences = dict[str, str]  # By text, where the result goes wrong.
+_FIXED_TEXTS = (
+    "The quick brown fox, aged 12, didn't jump over the lazy dog.\nWhy not?",
+    "",
+    " ",
+    "Hello",
+    " Hello,  world!   How are    you?     ",
+    "She's sure they'RE right; I'd've said we'LL go. DON'T say 'tis o'clock, l'été’s.",
+    "camelCaseWord HTTPServer snake_case ÉcoleNormale ǅungla STRASSE Straße İstanbul ΟΔΟΣ οδός",
+    "1 12 123 1234 12345 1234567 3.14159 1,000,000 -42 x86_64 2024-02-29 ٣٤٥٦ ²³ ½ Ⅻ ７７７７",
+    "\n",
+    "a\n\nb\r\n\r\nc \n d\t\te \t\n \n\n\n" + " " * 37 + "f" + "\n" * 19,
+    'def f(x):\n    if x != 0 and x <= 10:  # why?\n        return {"a": [1, 2]}/\n\n\treturn `$PATH` | ~x ^ y\n',
+    "https://example.org/a/b?c=d&e=%20#f <b>bold</b> ... !!!!!!! ---===--- (a) [b] <0x41> ▁ ##ing",
+    "Привет, мир! Γειά σου. שלום עולם مرحبا، بالعالم۔ नमस्ते दुनिया। สวัสดีชาวโลก Xin chào thế giới",
+    "你好，世界！今天是2024年。こんにちは、カタカナとABC。안녕하세요 세계 𠮷野家　ｆｕｌｌ ｶﾀｶﾅ",
+    "🙂 👍🏽 👩‍👩‍👧 🇯🇵🇧🇷 ❤️x 🦙.cpp © € → ∑",
+    "e\u0301 cafe\u0301s \u0301a Z\u0351\u036b\u0343 ﬁ Å \u212b",
+    "no\u00a0break\u2003em\u3000wide\u2028line\x85next\u200bzero\u200c\u180e\ufeff\u00ad",
+    "!\x04!\x00a\x1b[0m\x7f\x0b\x0c\ufffd\ue000",
+    "a" * 130 + " " + "ab" * 40 + " " + "0" * 41,
+)
+_SAMPLED_SPECIAL_TOKENS = 24
+_SAMPLED_TOKENS = 200
+Differences = dict[str, str]  # For each text, a description of its first difference.
 
 
 class TokenizerCheck:
     def __init__(self, folder: Path, llama: LlamaProcess, vocabulary: Vocabulary, framing: Framing) -> None:
+        import openvino_genai
+
         self._folder, self._llama, self._vocabulary, self._framing = folder, llama, vocabulary, framing
         self._genai = openvino_genai.Tokenizer(folder, add_second_input=framing.takes_pairs)
 
     def review(self, texts: list[str], is_supplied: bool, reporter: Reporter) -> int:
-        """Refuse wrong ids for the first text, and give a notice for any other difference. Counts such texts."""
+        """Refuse wrong ids for the first text, and give a notice for any other difference. Returns how many differ."""
         encoding = self.encoding(texts)
         if texts[0] in encoding and not is_supplied:
             raise UnsupportedModelError(f"The tokenizer differs from llama.cpp's: {encoding[texts[0]]}; {ADVICE}.")
@@ -88,5 +122,66 @@ def _differences(texts: list[str], expected: Sequence[Any], found: Sequence[Any]
         if right != ours:
             at = len(commonprefix([right, ours]))  # noqa: RUF071 (these are not paths)
             span = slice(at, at + 6)
-            differences[text] = f"for {text[:40]!r} it has {ours[span]!r} at place {at}, not {right[span]!r}"
+            differences[text] = f"for {text[:40]!r} it has {ours[span]!r} at index {at}, not {right[span]!r}"
     return differences
+
+
+@dataclass(frozen=True)
+class TokenizerComparison:
+    texts: int
+    wrong: list[str]  # Differences in the ids of ordinary text.
+    rare: list[str]  # Those on hard texts, and in decoding.
+    conversations: int
+    chat: dict[str, str]  # By feature, how GenAI's prompt differs from Jinja2's.
+
+
+def compare_tokenizer(
+    model: GgufModel, folder: Path, llama: LlamaProcess, *, task: str, record: Mapping[str, Any], texts: Sequence[str]
+) -> TokenizerComparison:
+    """Repeat an export's checks on its folder. `texts` are ordinary texts to try besides the built-in ones."""
+
+    vocabulary = Vocabulary(model.metadata, llama.call(token_roles))
+    if not vocabulary.tokens:
+        return TokenizerComparison(0, [], [], 0, {})
+    everyday, *hard = hard_texts(vocabulary, llama)
+    ordinary = [everyday, *spellable(texts, vocabulary)]
+    check = TokenizerCheck(folder, llama, vocabulary, framing_for(vocabulary, task, None))
+    rare = [*check.encoding(hard).values(), *check.decoding(hard).values()]
+    was_replaced = bool(record.get("chat_template_replaced"))
+    outcome = check_written_template(folder, vocabulary, was_replaced) if task == GENERATION else None
+    return TokenizerComparison(
+        texts=len(ordinary) + len(hard),
+        wrong=list(check.encoding(ordinary).values()),
+        rare=rare,
+        conversations=outcome.conversations if outcome else 0,
+        chat=outcome.failures if outcome else {},
+    )
+
+
+def hard_texts(vocabulary: Vocabulary, llama: LlamaProcess) -> list[str]:
+    """The fixed texts, with the everyday one first, and some made of this vocabulary's own tokens."""
+    texts = list(_FIXED_TEXTS)
+    for token in _spread([token.text for token in vocabulary.special_tokens], _SAMPLED_SPECIAL_TOKENS):
+        texts.append(f"{token}a {token} b{token}{token}\n c  {token}")
+    words = llama.call(spell, [[token] for token in _spread(vocabulary.having(Attribute.NORMAL), _SAMPLED_TOKENS)])
+    texts += [separator.join(words).decode(errors="ignore") for separator in (b"", b"\n")]
+    return spellable(texts, vocabulary)
+
+
+def spellable(texts: Sequence[str], vocabulary: Vocabulary) -> list[str]:
+    """The texts without the characters on which llama.cpp's tokenizer would abort."""
+    if vocabulary.model_name == "gpt2" and vocabulary.setting("pre") == "whitespace":  # A space among others.
+        return [" ".join(text.split()) for text in texts]
+    if vocabulary.kind is not Kind.SENTENCEPIECE or vocabulary.ids.keys() >= set(BYTE_TOKENS):
+        return list(texts)
+
+    def known(character: str) -> bool:
+        """Whether it has a token, or each of its bytes has."""
+        character = character.replace(" ", SPACE_MARK)
+        return character in vocabulary.ids or all(BYTE_TOKENS[byte] in vocabulary.ids for byte in character.encode())
+
+    return ["".join(filter(known, text)) for text in texts] if known(" ") else [""] * len(texts)
+
+
+def _spread(values: list[Any], count: int) -> list[Any]:
+    return values if len(values) <= count else [values[i * (len(values) - 1) // (count - 1)] for i in range(count)]

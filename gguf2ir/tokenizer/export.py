@@ -4,36 +4,19 @@ OpenVINO and transformers are imported late: the template's sandbox imports this
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-from gguf2ir.folder.manifest import write_json
+from gguf2ir.folder.manifest import TokenizerRecord, write_json
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import token_roles
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
 from gguf2ir.tokenizer.chat.templates import write_templates
-from gguf2ir.tokenizer.framing import GENERATION, Framing, framing_for
+from gguf2ir.tokenizer.check import TokenizerCheck, hard_texts
 from gguf2ir.tokenizer.generation import generation_config
-from gguf2ir.tokenizer.hard_texts import hard_texts
 from gguf2ir.tokenizer.huggingface import CONFIG_NAME, tokenizer_config, write_tokenizer_json
 from gguf2ir.tokenizer.recipe import Recipe, recipe_for
-from gguf2ir.tokenizer.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class TokenizerReport:
-    """What the manifest records about the tokenizer."""
-
-    kind: str  # "supplied" with --tokenizer
-    pre_tokenizer: str | None
-    bos_token_id: int | None
-    eos_token_id: int | None
-    pad_token_id: int
-    checked_texts: int
-    differing_texts: int
-    chat_templates: dict[str, str]  # by name: "unchanged", "rewritten" or "left out"
-    chat_template_replaced: bool
+from gguf2ir.tokenizer.vocabulary import GENERATION, Framing, Vocabulary, framing_for
 
 
 def write_tokenizer(
@@ -46,10 +29,8 @@ def write_tokenizer(
     context_length: int | None = None,
     tokenizer: str | None = None,
     chat_template: Path | None = None,
-) -> TokenizerReport:
+) -> TokenizerRecord:
     """`tokenizer` and `chat_template` replace those of the file."""
-    from gguf2ir.tokenizer.check import TokenizerCheck
-
     vocabulary = Vocabulary(model.metadata, llama.call(token_roles))
     is_comparable = bool(vocabulary.tokens)
     supplied = None
@@ -78,10 +59,12 @@ def write_tokenizer(
         texts = hard_texts(vocabulary, llama) if is_comparable else []
         check = TokenizerCheck(folder, llama, vocabulary, framing)
         differing = check.review(texts, bool(supplied), reporter) if texts else 0
-    return TokenizerReport(
+    return TokenizerRecord(
         kind=recipe.kind.value if recipe else "supplied",
         pre_tokenizer=recipe.pre_tokenizer if recipe else None,
-        **vocabulary.role_ids,  # type: ignore[arg-type]
+        bos_token_id=vocabulary.roles.bos,
+        eos_token_id=vocabulary.roles.eos,
+        pad_token_id=vocabulary.pad,
         checked_texts=len(texts),
         differing_texts=differing,
         chat_templates=templates.result() if templates else {},

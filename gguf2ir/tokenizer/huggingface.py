@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gguf2ir.tokenizer.framing import Framing
-from gguf2ir.tokenizer.merges import merges_from_scores
 from gguf2ir.tokenizer.patterns import code_points
 from gguf2ir.tokenizer.recipe import (
     CharacterMap,
@@ -18,10 +16,11 @@ from gguf2ir.tokenizer.recipe import (
     Prepend,
     Recipe,
     Replace,
+    merges_from_scores,
     unigram_scores,
     wordpiece_spelling,
 )
-from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Kind, Vocabulary
+from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Framing, Kind, Vocabulary
 
 Json = dict[str, Any]
 

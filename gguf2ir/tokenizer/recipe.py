@@ -1,15 +1,14 @@
 """The steps that turn text into a vocabulary's tokens. The IR and tokenizer.json are both built from them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 
 from gguf2ir.errors import UnsupportedModelError
-from gguf2ir.tokenizer.merges import stored_merges
 from gguf2ir.tokenizer.patterns import SPACE, characters, code_points
 from gguf2ir.tokenizer.pretokenizers import ANY_WORD, PRE_TOKENIZERS, Preparation
 from gguf2ir.tokenizer.vocabulary import BYTE_ALPHABET, BYTE_TOKENS, KINDS, SPACE_MARK, Kind, Spelling, Vocabulary
@@ -68,7 +67,7 @@ class Recipe:
     spelling: Spelling = Spelling.MARKED_SPACES
     marks_start: bool = False  # A space goes before the whole input, unless it starts with one or a special token.
     strips_first_space: bool = False  # In decoding.
-    merges: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.int64))  # As merges.py gives them.
+    merges: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.int64))  # See `_stored_merges`.
     whole_words: list[int] = field(default_factory=list)
     has_unknown_token: bool = False
 
@@ -94,7 +93,7 @@ def require_supported(metadata: Mapping[str, Any]) -> None:
     if model_name in ("none", "no_vocab"):
         raise UnsupportedModelError(f"This GGUF has no vocabulary; {ADVICE}.")
     if model_name not in KINDS:
-        raise UnsupportedModelError(f"gguf2ir cannot express a tokenizer of the kind {model_name!r}; {ADVICE}.")
+        raise UnsupportedModelError(f"gguf2ir does not support the tokenizer model {model_name!r}; {ADVICE}.")
     if KINDS[model_name] is Kind.BPE and (name := _pre_tokenizer_name(metadata)) not in PRE_TOKENIZERS:
         raise UnsupportedModelError(f"gguf2ir does not know the pre-tokenizer {name!r}; {ADVICE}.")
 
@@ -154,7 +153,7 @@ def _bpe(vocabulary: Vocabulary) -> Recipe:
         spelling=pre.spelling,
         marks_start=marks_start,
         strips_first_space=marks_start or bool(vocabulary.setting("add_space_prefix", False)),
-        merges=stored_merges(vocabulary),
+        merges=_stored_merges(vocabulary),
         has_unknown_token=pre.has_unknown_token,
     )
     recipe.normalizers += _PREPARATIONS[pre.preparation]
@@ -163,7 +162,7 @@ def _bpe(vocabulary: Vocabulary) -> Recipe:
         if vocabulary.setting("normalizer.lowercase", name != "whitespace"):
             recipe.normalizers.append(Fold(lowercase=True))
     if lacking := _characters_without_token(vocabulary, recipe):
-        # llama.cpp drops them after merging and the other engines before, which would let their neighbours merge.
+        # llama.cpp drops them after merging and the other libraries before, which would let their neighbours merge.
         recipe.splits.append(Split(f"[{lacking}]"))
     ids = range(len(vocabulary.tokens))
     if pre.whole_words == ANY_WORD:
@@ -189,13 +188,61 @@ def _characters_without_token(vocabulary: Vocabulary, recipe: Recipe) -> str:
 
 
 def unigram_scores(vocabulary: Vocabulary) -> np.ndarray:
-    """Rounded so that both engines add them exactly, as llama.cpp does: two orders of the same tokens then tie."""
+    """Rounded so that their sums are exact, as in llama.cpp: two orders of the same tokens then tie."""
     return np.round(vocabulary.scores * 2**14) / 2**14
 
 
 def wordpiece_spelling(vocabulary: Vocabulary) -> list[str]:
-    """GGUF marks the start of a word. Both engines mark its continuation instead."""
+    """GGUF marks the start of a word. The IR and tokenizer.json mark its continuation instead."""
     tokens = [token[1:] if token[0] == SPACE_MARK and token[1:] else f"##{token}" for token in vocabulary.tokens]
     for special in vocabulary.special_tokens:
         tokens[special.id] = special.text
     return tokens
+
+
+def _stored_merges(vocabulary: Vocabulary) -> np.ndarray:
+    """Rows of ids in order of priority: the left part, the right part, and the token that they make.
+
+    Merges that can never apply are dropped: neither openvino-tokenizers nor `tokenizers` would load them.
+    """
+    lines = vocabulary.setting("merges", [])
+    text = "\0".join(lines)
+    parts, made = text.replace(" ", "\0").split("\0"), text.replace(" ", "").split("\0")
+    if len(parts) != 2 * len(lines) or not all(parts):  # A part may hold a space.
+        pairs = [(line[:at], line[at + 1 :]) for line in lines if (at := line.find(" ", 1)) > 0]
+        parts, made = [part for pair in pairs for part in pair], [left + right for left, right in pairs]
+    merges = np.column_stack((_ids(vocabulary, parts).reshape(-1, 2), _ids(vocabulary, made)))
+    merges = merges[(merges >= 0).all(axis=1)]
+    _, first_uses = np.unique(merges[:, 0] * len(vocabulary.tokens) + merges[:, 1], return_index=True)
+    merges = merges[np.sort(first_uses)]
+    while not (usable := reachable_tokens(vocabulary, merges)[merges].all(axis=1)).all():
+        merges = merges[usable]
+    return merges
+
+
+def reachable_tokens(vocabulary: Vocabulary, merges: np.ndarray) -> np.ndarray:
+    """For each token, whether it is one character or a merge makes it."""
+    reachable = vocabulary.lengths == 1
+    reachable[merges[:, 2]] = True
+    return reachable
+
+
+def merges_from_scores(vocabulary: Vocabulary) -> np.ndarray:
+    """Every way to make a SentencePiece token from two others, best score first.
+
+    Between equal scores llama.cpp takes the leftmost pair, so a run of spaces grows from its start. Putting longer
+    tokens and longer left parts first has the same effect.
+    """
+    tokens, ids = vocabulary.tokens, vocabulary.ids
+    ranked = np.lexsort((-vocabulary.lengths, -vocabulary.scores)).tolist()
+    merges = [
+        (left, right, made)
+        for made, token in zip(ranked, map(tokens.__getitem__, ranked), strict=True)
+        for at in range(len(token) - 1, 0, -1)
+        if (left := ids.get(token[:at])) is not None and (right := ids.get(token[at:])) is not None
+    ]
+    return np.array(merges, np.int64).reshape(-1, 3)
+
+
+def _ids(vocabulary: Vocabulary, texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(vocabulary.ids.get, texts, repeat(-1)), np.int64)

@@ -11,11 +11,10 @@ from openvino_tokenizers.tokenizer_pipeline import TokenizerPipeline
 
 from gguf2ir.errors import OptionError
 from gguf2ir.llama.vocabulary import TokenRoles
-from gguf2ir.tokenizer.framing import Framing
 from gguf2ir.tokenizer.huggingface import JSON_NAME
 from gguf2ir.tokenizer.ir.graphs import save_models
 from gguf2ir.tokenizer.recipe import wordpiece_spelling
-from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Attribute, Kind, Vocabulary
+from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Attribute, Framing, Kind, Vocabulary
 
 _ADVICE = "give the tokenizer of the model that this GGUF was made from"
 

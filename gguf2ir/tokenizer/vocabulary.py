@@ -1,25 +1,27 @@
-"""A GGUF's vocabulary, read as llama.cpp reads it."""
+"""A GGUF's vocabulary as llama.cpp reads it, and the special tokens that it puts around a text."""
 
 import codecs
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum, IntFlag, StrEnum, auto
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from gguf2ir.errors import SourceError
 from gguf2ir.llama.vocabulary import TokenRoles
 
+GENERATION, RERANK = "text-generation", "rerank"
 SPACE_MARK = "▁"
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 def _byte_alphabet() -> str:
     """Byte-level BPE spells a printable byte as itself, and the others as U+0100 and onwards."""
-    stand_ins = iter(range(256, 512))
-    return "".join(chr(b if chr(b).isprintable() and b != 32 else next(stand_ins)) for b in range(256))
+    substitutes = iter(range(256, 512))
+    return "".join(chr(b if chr(b).isprintable() and b != 32 else next(substitutes)) for b in range(256))
 
 
 BYTE_ALPHABET = _byte_alphabet()
@@ -134,8 +136,9 @@ class Vocabulary:
         return (hidden or self.having(HIDDEN) or named or [0])[0]
 
     @property
-    def role_ids(self) -> dict[str, int | None]:
-        return {"bos_token_id": self.roles.bos, "eos_token_id": self.roles.eos, "pad_token_id": self.pad}
+    def role_ids(self) -> dict[str, int]:
+        ids = {"bos_token_id": self.roles.bos, "eos_token_id": self.roles.eos, "pad_token_id": self.pad}
+        return {name: token for name, token in ids.items() if token is not None}
 
     @cached_property
     def templates(self) -> dict[str, str]:
@@ -181,3 +184,51 @@ def _from_byte_alphabet(tokens: list[str]) -> list[bytes]:
         except UnicodeEncodeError:  # An added token that was stored as plain text.
             pieces.append(token.encode())
     return pieces
+
+
+@dataclass(frozen=True)
+class Framing:
+    """One text is `before` text `after`. A reranker's two have `between` between them, or fill a template."""
+
+    before: list[int]
+    after: list[int]
+    pad_right: bool
+    max_length: int | None
+    takes_pairs: bool = False
+    between: list[int] = field(default_factory=list)
+    pair_template: list[str] | None = None  # Its parts, among them "{query}" and "{document}".
+
+    @property
+    def parses_control(self) -> bool:
+        """llama.cpp's server takes the name of a control token in a query or a document as plain text."""
+        return not self.takes_pairs or self.pair_template is not None
+
+
+def framing_for(vocabulary: Vocabulary, task: str, max_length: int | None) -> Framing:
+    roles = vocabulary.roles
+    if task == RERANK:
+        return _pair_framing(vocabulary, max_length)
+    if vocabulary.kind is Kind.WORDPIECE:  # llama.cpp ignores the flags for this kind.
+        before, after = _token(roles.bos, "BOS"), _token(roles.sep, "separator")
+    else:
+        before, after = _token(roles.bos, "BOS", roles.add_bos), _token(roles.eos, "EOS", roles.add_eos)
+    return Framing(before, after, task != GENERATION, max_length)
+
+
+def _pair_framing(vocabulary: Vocabulary, max_length: int | None) -> Framing:
+    """A query and a document as llama.cpp's server joins them."""
+    bare = Framing([], [], pad_right=True, max_length=max_length, takes_pairs=True)
+    if template := vocabulary.templates.get("rerank"):
+        return replace(bare, pair_template=re.split("({query}|{document})", template))
+    roles = vocabulary.roles
+    end = _token(roles.sep if roles.eos is None else roles.eos, "EOS", roles.add_eos)
+    between = end + _token(roles.sep, "separator", roles.add_sep)
+    return replace(bare, before=_token(roles.bos, "BOS", roles.add_bos), between=between, after=end)
+
+
+def _token(token: int | None, role: str, wanted: bool = True) -> list[int]:
+    if not wanted:
+        return []
+    if token is None:
+        raise SourceError(f"The vocabulary asks for a {role} token but does not name one; convert the model again.")
+    return [token]

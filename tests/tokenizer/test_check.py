@@ -19,7 +19,7 @@ def test_a_difference_on_hard_text_gives_a_notice(oracle, export, monkeypatch):
     monkeypatch.setitem(PRE_TOKENIZERS, "qwen35", PRE_TOKENIZERS["qwen2"])  # They differ on combining marks.
     exported = export(oracle(bpe(), pre="qwen35"))
     (notice,) = exported.notices
-    assert notice.startswith(f"The tokenizer differs from llama.cpp on {exported.report.differing_texts} of ")
+    assert notice.startswith(f"The tokenizer differs from llama.cpp on {exported.report['differing_texts']} of ")
 
 
 def test_a_difference_on_everyday_text_is_refused(oracle, export, monkeypatch):
@@ -38,8 +38,8 @@ def test_a_difference_in_decoding_gives_a_notice(oracle, export, monkeypatch):
 @pytest.mark.parametrize(
     ("vocabulary", "settings", "cause"),
     [
-        (sentencepiece, {"model": "plamo2"}, "the kind 'plamo2'"),
-        (bpe, {"model": "hybriddna"}, "the kind 'hybriddna'"),
+        (sentencepiece, {"model": "plamo2"}, "the tokenizer model 'plamo2'"),
+        (bpe, {"model": "hybriddna"}, "the tokenizer model 'hybriddna'"),
         (dict, {"model": "none"}, "has no vocabulary"),
     ],
 )

@@ -1,7 +1,5 @@
 """The checks that `gguf2ir verify` makes on a folder that exists."""
 
-from dataclasses import asdict
-
 import pytest
 
 from gguf2ir.source import open_gguf
@@ -18,7 +16,7 @@ def llama(oracle):
 
 def compared(llama, exported):
     with open_gguf(llama.path) as model:
-        options = {"task": "text-generation", "record": asdict(exported.report), "texts": ["In 1234567"]}
+        options = {"task": "text-generation", "record": exported.report, "texts": ["In 1234567"]}
         return compare_tokenizer(model, exported.folder, llama, **options)
 
 

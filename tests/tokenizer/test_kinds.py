@@ -37,7 +37,7 @@ def exported(request, oracle, export):
 
 def test_the_export_finds_no_difference(exported):
     assert exported.notices == []
-    assert (exported.report.differing_texts, exported.report.checked_texts > 20) == (0, True)
+    assert (exported.report["differing_texts"], exported.report["checked_texts"] > 20) == (0, True)
 
 
 def texts_for(exported, in_transformers=False):
@@ -48,7 +48,7 @@ def texts_for(exported, in_transformers=False):
             "Unigram": "[\u00a0７½][\u0300-\u0e4e\u200c-\u20dd\ufe0f🏽]",
             "SentencePiece": r"[>)/\]]\s*[^\S\0-\x7f]",
         }
-    return [text for text in TEXTS if not re.search(excepted.get(exported.report.kind, "(?!)"), text)]
+    return [text for text in TEXTS if not re.search(excepted.get(exported.report["kind"], "(?!)"), text)]
 
 
 @pytest.mark.parametrize("add_special", [True, False])
@@ -77,7 +77,7 @@ def test_equal_scores_merge_from_the_left_which_tokenizer_json_cannot_express(or
 
 @pytest.mark.parametrize("keep_control", [True, False])
 def test_decoding_gives_the_text_of_llama_cpp(exported, keep_control):
-    if exported.report.pre_tokenizer == "whitespace":
+    if exported.report["pre_tokenizer"] == "whitespace":
         assert exported.genai.decode(exported.encode(["é 你好"])[0]) == "é你好"  # llama.cpp garbles this kind.
         return
     rows = exported.llama.encode([f"<think>{text}" for text in TEXTS])

@@ -19,7 +19,7 @@ def test_ids_and_text_equal_llama_cpp(path, llama_process, export):
     assert mismatches(texts, exported.encode(texts, add_special_tokens=False), expected) == []
     assert mismatches(texts, exported.encode_with_transformers(texts, add_special_tokens=False), expected) == []
 
-    lossless = exported.report.kind != "WordPiece"
+    lossless = exported.report["kind"] != "WordPiece"
     decoded = [exported.genai.decode(row) if row else "" for row in expected]
     assert decoded == (texts if lossless else exported.llama.decode(expected))
 

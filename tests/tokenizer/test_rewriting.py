@@ -2,9 +2,9 @@
 
 import pytest
 
+from gguf2ir.tokenizer.chat.check import rewrite
 from gguf2ir.tokenizer.chat.conversations import Conversation
 from gguf2ir.tokenizer.chat.engines import GenAI, Jinja, RenderError
-from gguf2ir.tokenizer.chat.proof import rewrite
 
 VARIABLES = {
     "text": "a-b c-B  é\n\nend\n",

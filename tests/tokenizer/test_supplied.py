@@ -26,7 +26,7 @@ def hugging_face(oracle, export, tmp_path_factory):
 def test_it_serves_a_kind_that_is_otherwise_refused(hugging_face, oracle, export):
     llama = oracle(bpe(), model="hybriddna", **{"tokenizer.chat_template": "chatml"})
     exported = export(llama, tokenizer=str(hugging_face(bpe())))
-    assert (exported.report.kind, exported.report.chat_templates) == ("supplied", {"default": "unchanged"})
+    assert (exported.report["kind"], exported.report["chat_templates"]) == ("supplied", {"default": "unchanged"})
     assert mismatches(TEXTS, exported.encode(TEXTS), llama.encode(TEXTS)) == []
     assert mismatches(TEXTS, exported.encode_with_transformers(TEXTS), llama.encode(TEXTS)) == []
     assert exported.genai.decode(exported.encode(["<s><think>a b</s>"])[0]) == "<think>a b"

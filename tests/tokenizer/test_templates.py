@@ -30,13 +30,13 @@ def prompt(exported, messages=CHAT):
 def test_a_template_that_works_is_kept_as_it_is(with_template):
     exported = with_template(PLAIN + "\n")
     assert (exported.folder / "chat_template.jinja").read_text() == PLAIN + "\n"
-    assert (exported.notices, exported.report.chat_templates) == ([], {"default": "unchanged"})
+    assert (exported.notices, exported.report["chat_templates"]) == ([], {"default": "unchanged"})
 
 
 def test_a_template_that_genai_rejects_is_rewritten(with_template):
     source = "{% if mood is undefined %}{{ 'a-b'|replace('-', ' ') }}{% endif %}" + PLAIN
     exported = with_template(source)
-    assert (exported.notices, exported.report.chat_templates) == ([], {"default": "rewritten"})
+    assert (exported.notices, exported.report["chat_templates"]) == ([], {"default": "rewritten"})
     assert prompt(exported) == "a b[user]Hi"
     assert (exported.folder / "chat_template.original.jinja").read_text() == source
 

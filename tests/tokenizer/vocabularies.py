@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 
-from gguf2ir.tokenizer.ir.character_map import precompiled
+from gguf2ir.tokenizer.ir.ops import precompiled
 from gguf2ir.tokenizer.vocabulary import BYTE_ALPHABET, BYTE_TOKENS
 from tests.support.gguf_bytes import ARRAY, Raw, gguf_bytes
 from tests.tokenizer.random_text import random_texts

@@ -1,4 +1,4 @@
-"""The conversations on which a chat template is proved."""
+"""The conversations on which a chat template is checked."""
 
 import json
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Conversation:
-    """A template whose output lacks one of `must_show` has no place for that, and GenAI then makes one."""
+    """A template whose prompt lacks one of `must_show` does not support the feature, so it is not compared."""
 
     feature: str
     messages: list[Json]

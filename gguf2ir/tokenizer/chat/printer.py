@@ -34,13 +34,13 @@ _ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r", "\t
 _KEYWORDS = ("not", "is", "and", "or", "del")
 # At every step minja's parser searches the rest of the text for each of these. Finding them soon makes a template load
 # several times faster.
-_SIGNPOST = "{#- parser hint: null true if else or and not recursive * + ~ == a.b #}"
-_LINES_PER_SIGNPOST = 25
+_PARSER_HINT = "{#- parser hint: null true if else or and not recursive * + ~ == a.b #}"
+_LINES_PER_PARSER_HINT = 25
 
 
 def print_template(body: Iterable[nodes.Node]) -> str:
     lines = enumerate(_block(body, depth=0), 1)
-    return "\n".join(line if number % _LINES_PER_SIGNPOST else f"{line}\n{_SIGNPOST}" for number, line in lines)
+    return "\n".join(line if number % _LINES_PER_PARSER_HINT else f"{line}\n{_PARSER_HINT}" for number, line in lines)
 
 
 def _block(body: Iterable[nodes.Node], depth: int = 1) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Prove a template in a process of its own. Neither engine limits the time or memory that a template takes."""
+"""Check a template in a process of its own. Neither engine limits the time or memory that a template takes."""
 
 import contextlib
 import faulthandler
@@ -21,17 +21,17 @@ class Request:
     source: str
     tokens: dict[str, str]
     add_bos: bool  # Every prompt must start with a BOS token.
-    form: str | None = None  # Judge this form of the source, instead of looking for the best.
+    form: str | None = None  # Check this form of the source, instead of looking for the best.
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Outcome:
     """`failures` gives a cause for each feature that GenAI renders wrongly from `form`."""
 
     form: str
     conversations: int = 0
     failures: dict[str, str] = field(default_factory=dict)
-    unproved: str | None = None  # What the template answers to every conversation.
+    unchecked: str | None = None  # The error that the template raises on every conversation.
     unusable: str | None = None  # Why it is no chat template at all, or must not be run.
 
 
@@ -39,16 +39,16 @@ class _LimitError(Exception):
     pass
 
 
-def prove_in_sandbox(request: Request, scratch: Path | None = None) -> Verdict:
+def check_in_sandbox(request: Request, scratch: Path | None = None) -> Outcome:
     """The process works in a folder of its own inside `scratch`, by default the system's."""
     folder = tempfile.TemporaryDirectory(prefix="gguf2ir-", dir=scratch, ignore_cleanup_errors=True)
     with folder, Child(limit=_beyond_limits) as child:
         try:
-            return child.call(_prove, request, Path(folder.name))
+            return child.call(_check, request, Path(folder.name))
         except _LimitError as excess:
-            return Verdict(request.source, unusable=str(excess))
+            return Outcome(request.source, unusable=str(excess))
         except ChildDiedError:
-            return Verdict(request.source, unusable="it crashes the template engine")
+            return Outcome(request.source, unusable="it crashes the template engine")
         except (ImportError, OSError) as error:
             raise InstallationError(f"Cannot check the chat template ({error}).") from error
 
@@ -64,12 +64,12 @@ def _beyond_limits(pid: int) -> _LimitError | None:
     return None
 
 
-def _prove(request: Request, folder: Path) -> Verdict:
-    from gguf2ir.tokenizer.chat.proof import prove
+def _check(request: Request, folder: Path) -> Outcome:
+    from gguf2ir.tokenizer.chat.check import check_template
 
     # In case the parent is killed. A Python thread could not do this: minja never lets go of the interpreter's lock.
     faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)
     try:
-        return prove(request, folder)
+        return check_template(request, folder)
     except Exception as error:  # A template can provoke any error in the engines.
-        return Verdict("", unusable=f"it causes {type(error).__name__}")
+        return Outcome("", unusable=f"it causes {type(error).__name__}")

@@ -1,4 +1,4 @@
-"""Choose a model's chat templates, have each proved, and write them."""
+"""Choose a model's chat templates, have each checked, and write them."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from gguf2ir.errors import OptionError
 from gguf2ir.progress import Reporter
 from gguf2ir.tokenizer.chat.conversations import PLAIN_CHAT
-from gguf2ir.tokenizer.chat.sandbox import Request, Verdict, prove_in_sandbox
+from gguf2ir.tokenizer.chat.sandbox import Outcome, Request, check_in_sandbox
 from gguf2ir.tokenizer.vocabulary import Vocabulary
 
 _DEFAULT = "default"
@@ -34,21 +34,21 @@ def write_templates(
     elif vocabulary.roles.add_bos and not vocabulary.special_text(vocabulary.roles.bos):
         reporter.notice("The BOS token is not a control token, so no text stands for it and chat prompts will lack it.")
 
-    outcomes = {}
+    states = {}
     for name, source in templates.items():
         request = _request(source, vocabulary)
         form = _accepted(
-            prove_in_sandbox(request, folder.parent), name, replacement if name == _DEFAULT else None, reporter
+            check_in_sandbox(request, folder.parent), name, replacement if name == _DEFAULT else None, reporter
         )
-        outcomes[name] = "left out" if form is None else "unchanged" if form == request.source else "rewritten"
+        states[name] = "left out" if form is None else "unchanged" if form == request.source else "rewritten"
         if form is not None:
             _write(_path(folder, name), form)
         if name == _DEFAULT and form != request.source:
             _write(folder / _ORIGINAL_NAME, source)
-    return outcomes
+    return states
 
 
-def judge_written_template(folder: Path, vocabulary: Vocabulary, was_replaced: bool) -> Verdict | None:
+def check_written_template(folder: Path, vocabulary: Vocabulary, was_replaced: bool) -> Outcome | None:
     """The folder's template in GenAI, against the one that it was made from in Jinja2."""
     path, original = _path(folder, _DEFAULT), folder / _ORIGINAL_NAME
     form = path.read_bytes().decode(errors="replace") if path.exists() else ""
@@ -57,8 +57,8 @@ def judge_written_template(folder: Path, vocabulary: Vocabulary, was_replaced: b
         source = original.read_text("utf-8", "replace") if original.exists() else form
     if source is None:
         return None
-    verdict = prove_in_sandbox(replace(_request(source, vocabulary), form=form))
-    return replace(verdict, failures={PLAIN_CHAT: verdict.unusable}) if verdict.unusable else verdict
+    outcome = check_in_sandbox(replace(_request(source, vocabulary), form=form))
+    return replace(outcome, failures={PLAIN_CHAT: outcome.unusable}) if outcome.unusable else outcome
 
 
 def _templates(vocabulary: Vocabulary) -> dict[str, str]:
@@ -79,26 +79,26 @@ def _request(source: str, vocabulary: Vocabulary) -> Request:
     )
 
 
-def _accepted(verdict: Verdict, name: str, file: Path | None, reporter: Reporter) -> str | None:
+def _accepted(outcome: Outcome, name: str, file: Path | None, reporter: Reporter) -> str | None:
     subject = "The chat template" if name == _DEFAULT else f"The chat template {name[:40]!r}"
-    if verdict.unusable:
+    if outcome.unusable:
         if file:
-            raise OptionError(f"{file} is not a usable Jinja chat template: {verdict.unusable}.")
-        reporter.notice(f"{subject} was left out ({verdict.unusable}); {_ADVICE}.")
+            raise OptionError(f"{file} is not a usable Jinja chat template: {outcome.unusable}.")
+        reporter.notice(f"{subject} was left out ({outcome.unusable}); {_ADVICE}.")
         return None
     # Other templates serve special tasks, and take inputs that only their authors know.
-    if name in (_DEFAULT, "tool_use") and (problem := _problem(verdict)):
+    if name in (_DEFAULT, "tool_use") and (problem := _problem(outcome)):
         reporter.notice(f"{subject} {problem}.")
-    return verdict.form
+    return outcome.form
 
 
-def _problem(verdict: Verdict) -> str | None:
-    if verdict.unproved:
-        return f"could not be checked, since even Jinja2 makes no prompt from a plain chat with it ({verdict.unproved})"
-    if not verdict.failures:
+def _problem(outcome: Outcome) -> str | None:
+    if outcome.unchecked:
+        return f"could not be checked, as it makes no prompt from a plain chat, even in Jinja2 ({outcome.unchecked})"
+    if not outcome.failures:
         return None
-    features = PLAIN_CHAT if PLAIN_CHAT in verdict.failures else " or ".join(verdict.failures)
-    cause = next(iter(verdict.failures.values()))
+    features = PLAIN_CHAT if PLAIN_CHAT in outcome.failures else " or ".join(outcome.failures)
+    cause = next(iter(outcome.failures.values()))
     return f"does not render in OpenVINO GenAI as in Jinja2 with {features} ({cause}); if you need that, {_ADVICE}"
 
 

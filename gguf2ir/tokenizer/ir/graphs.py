@@ -1,4 +1,4 @@
-"""Whole tokenizer models, in the shapes into which OpenVINO GenAI splices its options."""
+"""The whole tokenizer and detokenizer, in the shapes into which OpenVINO GenAI splices its options."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -9,26 +9,26 @@ import openvino as ov
 import openvino.opset15 as op
 import openvino_tokenizers
 
-from gguf2ir.tokenizer.framing import Framing
 from gguf2ir.tokenizer.ir.encoder import encode
 from gguf2ir.tokenizer.ir.ops import (
     Rows,
     Strings,
     blob,
     byte_strings,
+    counting,
     extension,
     integers,
+    joined,
     length,
     named,
     replaced,
     take,
     text_input,
 )
-from gguf2ir.tokenizer.ir.pairs import pair_parts
 from gguf2ir.tokenizer.recipe import Recipe
-from gguf2ir.tokenizer.vocabulary import HIDDEN, Vocabulary
+from gguf2ir.tokenizer.vocabulary import HIDDEN, Framing, Vocabulary
 
-_UNLIMITED = 2**31 - 65  # The largest that survives the CPU plugin's trip through f32.
+_UNLIMITED = 2**31 - 65  # The largest i32 that survives the CPU plugin's conversion to f32 and back.
 
 
 def tokenizer_model(vocabulary: Vocabulary, recipe: Recipe, framing: Framing) -> ov.Model:
@@ -60,10 +60,10 @@ def _rows_of_each_text(inputs: list[ov.Node], framing: Framing, encoder: Callabl
     if not framing.takes_pairs:
         return [encoder(Strings(*op.string_tensor_unpack(inputs[0]).outputs()))]
     if framing.pair_template:
-        begins, ends, data = pair_parts(framing.pair_template, *inputs)
+        begins, ends, data = _pair_parts(framing.pair_template, *inputs)
         count = len(framing.pair_template)
         return [encoder(Strings(_every(begins, 0, count), _every(ends, count - 1, count), data))]
-    begins, ends, ids = encoder(pair_parts(["{query}", "{document}"], *inputs))
+    begins, ends, ids = encoder(_pair_parts(["{query}", "{document}"], *inputs))
     return [Rows(_every(begins, side, 2), _every(ends, side, 2), ids) for side in (0, 1)]
 
 
@@ -93,8 +93,7 @@ def save_models(tokenizer: ov.Model, detokenizer: ov.Model, folder: Path, vocabu
     facts = {"openvino_tokenizers_version": openvino_tokenizers.__version__, **vocabulary.role_ids}
     for name, model in (("tokenizer", tokenizer), ("detokenizer", detokenizer)):
         for key, value in facts.items():  # GenAI prefers these to what any other file says.
-            if value is not None:
-                model.set_rt_info(value, key)
+            model.set_rt_info(value, key)
         # OpenVINO's own names count all the nodes of the process, and the same input should give the same bytes.
         for number, node in enumerate(model.get_ordered_ops()):
             node.friendly_name = f"{node.get_type_name()}_{number}"
@@ -102,3 +101,26 @@ def save_models(tokenizer: ov.Model, detokenizer: ov.Model, folder: Path, vocabu
             if port.get_any_name().startswith("Parameter_"):
                 port.set_names({f"input_{number}"})
         ov.save_model(model, folder / f"openvino_{name}.xml", compress_to_fp16=False)
+
+
+def _pair_parts(parts: list[str], queries: ov.Node, documents: ov.Node) -> Strings:
+    """`parts` once for each row, with "{query}" and "{document}" filled in.
+
+    A lone query serves all documents. With no documents, which is how GenAI encodes single texts, a row is its query.
+    GenAI could add the second input itself, but its graph overruns a buffer on a long query with many short documents.
+    """
+    query_count, document_count = length(queries.output(0)), length(documents.output(0))
+    given = Strings(*op.string_tensor_unpack(op.concat([queries, documents], 0)).outputs())
+    table = joined(byte_strings(part.encode() for part in (*parts, "")), given)
+    nothing, first_query = integers(len(parts)), integers(len(parts) + 1)
+
+    row = op.unsqueeze(counting(op.maximum(query_count, document_count)), integers(1))
+    query = op.add(op.minimum(row, op.subtract(query_count, integers(1))), first_query)
+    document = op.add(op.minimum(row, op.subtract(document_count, integers(1))), op.add(first_query, query_count))
+    is_query, is_document = (np.array([[part == name for part in parts]]) for name in ("{query}", "{document}"))
+    paired = op.select(is_query, query, op.select(is_document, document, integers(np.arange(len(parts))[None])))
+    alone = op.select(np.arange(len(parts))[None] == 0, query, nothing)
+    chosen = op.reshape(op.select(op.equal(document_count, integers(0)), alone, paired), integers([-1]), False)
+
+    # Replacing nothing copies the parts, one after another.
+    return replaced(Strings(take(table.begins, chosen), take(table.ends, chosen), table.data), "(?!)", " ")

@@ -9,10 +9,9 @@ from jinja2 import nodes
 
 from gguf2ir.tokenizer.chat.conversations import CONVERSATIONS, TOOL_CALLS, Conversation, tool_conversations
 from gguf2ir.tokenizer.chat.engines import JINJA, GenAI, Jinja, RenderError
-from gguf2ir.tokenizer.chat.equivalents import helpers_for
-from gguf2ir.tokenizer.chat.expressions import ExpressionRewriter
+from gguf2ir.tokenizer.chat.expressions import ExpressionRewriter, helpers_for
 from gguf2ir.tokenizer.chat.printer import UnprintableError, print_template
-from gguf2ir.tokenizer.chat.sandbox import Request, Verdict
+from gguf2ir.tokenizer.chat.sandbox import Outcome, Request
 from gguf2ir.tokenizer.chat.scopes import ScopeRewriter
 
 _WITH_BOS = """\
@@ -30,26 +29,26 @@ and messages[1].tool_calls[0].function.arguments is mapping %}
 SOURCE{{ '' }}{% endif %}"""
 
 
-def prove(request: Request, empty_folder: Path) -> Verdict:
+def check_template(request: Request, empty_folder: Path) -> Outcome:
     try:
         reference = _Reference(request)
     except RenderError as error:
-        return Verdict(request.source, unusable=str(error))
+        return Outcome(request.source, unusable=str(error))
     if not JINJA.parse(request.source).find(nodes.Name):
-        return Verdict(request.source, unusable="it is fixed text")
+        return Outcome(request.source, unusable="it is fixed text")
     if request.form is not None:
-        return reference.judge(request.form, empty_folder)
+        return reference.compare(request.form, empty_folder)
     forms = _forms(request.source)
     if not reference.conversations:
         cause = reference.first_error or "the user's message does not appear"
-        return Verdict(reference.with_bos(next(forms)), unproved=textwrap.shorten(cause, 200))
+        return Outcome(reference.with_bos(next(forms)), unchecked=textwrap.shorten(cause, 200))
 
     best = None
     for form in map(reference.with_bos, forms):
-        verdict = reference.judge(form, empty_folder)
-        if verdict.failures.keys() == {TOOL_CALLS}:
-            verdict = min(verdict, reference.judge(_wrapped(form, _ANSWERING_PROBE), empty_folder), key=_faults)
-        best = min(best or verdict, verdict, key=_faults)
+        outcome = reference.compare(form, empty_folder)
+        if outcome.failures.keys() == {TOOL_CALLS}:
+            outcome = min(outcome, reference.compare(_wrapped(form, _ANSWERING_PROBE), empty_folder), key=_faults)
+        best = min(best or outcome, outcome, key=_faults)
         if not best.failures:
             break
     assert best is not None
@@ -62,21 +61,21 @@ def rewrite(source: str) -> tuple[str, bool]:
     ScopeRewriter(tree).visit(tree)
     expressions = ExpressionRewriter(tree)
     expressions.visit(tree)
-    return print_template([*helpers_for(tree.body), *tree.body]), expressions.filled_gap
+    return print_template([*helpers_for(tree.body), *tree.body]), expressions.minja_rejects
 
 
 def _forms(source: str) -> Iterator[str]:
     """The original is preferred, unless it would fail on a path that the conversations may not take."""
     try:
-        rewritten, filled_gap = rewrite(source)
+        rewritten, minja_rejects = rewrite(source)
     except (UnprintableError, RecursionError, ValueError):
         yield source
     else:
-        yield from (rewritten, source) if filled_gap else (source, rewritten)
+        yield from (rewritten, source) if minja_rejects else (source, rewritten)
 
 
-def _faults(verdict: Verdict) -> int:
-    return len(verdict.failures)
+def _faults(outcome: Outcome) -> int:
+    return len(outcome.failures)
 
 
 def _wrapped(source: str, wrapper: str) -> str:
@@ -99,7 +98,7 @@ class _Reference:
         writes_bos = self._has_bos and all(self._has_bos)
         return _wrapped(form, _WITH_BOS) if self._bos and not writes_bos else form
 
-    def judge(self, form: str, empty_folder: Path) -> Verdict:
+    def compare(self, form: str, empty_folder: Path) -> Outcome:
         """Both engines must render `form` rightly: transformers and servers read the same file."""
         count = len(self.conversations)
         failures: dict[str, str] = {}
@@ -107,13 +106,13 @@ class _Reference:
             engines: list[GenAI | Jinja] = [GenAI(form, self._request.tokens, empty_folder)]
             engines += [Jinja(form, self._request.tokens)] if form != self._request.source else []
         except RenderError as error:
-            return Verdict(form, count, {conversation.feature: str(error) for conversation in self.conversations})
+            return Outcome(form, count, {conversation.feature: str(error) for conversation in self.conversations})
         for conversation in self.conversations:
             for engine in engines:
                 # The clock may tick between two renderings of a template that shows the time.
                 if self._fault(engine, conversation) and (fault := self._fault(engine, conversation)):
                     failures.setdefault(conversation.feature, fault)
-        return Verdict(form, count, failures)
+        return Outcome(form, count, failures)
 
     def _fault(self, engine: GenAI | Jinja, conversation: Conversation) -> str | None:
         try:
