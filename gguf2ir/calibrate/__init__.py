@@ -7,8 +7,7 @@ from pathlib import Path
 from gguf2ir.calibrate import remote
 from gguf2ir.calibrate.dataset import read_dataset
 from gguf2ir.calibrate.imatrix import read_imatrix
-from gguf2ir.calibrate.importance import round_by_importance
-from gguf2ir.calibrate.pieces import Rounded
+from gguf2ir.calibrate.importance import Rounded, round_by_importance
 from gguf2ir.errors import OptionError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter

@@ -6,14 +6,40 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gguf2ir.calibrate.grid import fit_grid
-from gguf2ir.calibrate.pieces import Rounded, matrix_count, pieces
+from gguf2ir.calibrate.rounding import fit_grid
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
-from gguf2ir.weights import Job
+from gguf2ir.weights import Job, Matrix, Quantized
+
+Rounded = tuple[Job, int, Quantized]  # the rows of a job from some row on
+
+_PIECE_WEIGHTS = 1 << 24
 
 # With fewer tokens a matrix is rounded plainly. With more, this many of an even spread are mixed in.
 MIN_TOKENS = 32
+
+
+def sources(job: Job) -> tuple[Matrix, ...]:
+    """The tensor that gives the job its rows, or the two that take turns."""
+    return (job.matrix,) if job.second is None else (job.matrix, job.second)
+
+
+def matrix_count(job: Job) -> int:
+    """One, or how many experts or heads the job stacks."""
+    return job.shape[0] if len(job.shape) == 3 else 1
+
+
+def is_coarse(job: Job) -> bool:
+    """With 8 bits, the errors are no larger than those of llama.cpp's own arithmetic, and cannot be followed."""
+    return job.layout.bits < 8
+
+
+def pieces(job: Job, matrix: int) -> Iterator[tuple[int, int]]:
+    """The first row and the end of each piece of one matrix. Pairs of rows stay together: they may share a byte."""
+    height, columns = job.shape[-2:]
+    step = max(1, _PIECE_WEIGHTS // columns // 2) * 2
+    for start in range(0, height, step):
+        yield matrix * height + start, matrix * height + min(start + step, height)
 
 
 @dataclass(frozen=True)
@@ -25,7 +51,7 @@ class Importance:
 
 
 def trusted(mean_squares: np.ndarray, tokens: int) -> np.ndarray | None:
-    """The importance of each column, with a column that was quiet by chance still cared for. None if it is unknown."""
+    """The importance of each column, with a column that was small by chance still counted. None if it is unknown."""
     if tokens < MIN_TOKENS or not 0 < mean_squares.max() < np.inf:
         return None
     return mean_squares + mean_squares.mean() * np.float32(MIN_TOKENS / tokens)

@@ -1,7 +1,6 @@
-"""llama.cpp's graph for a window of tokens, kept so that it can be computed piecemeal. Runs in the child process.
+"""Run a whole text through llama.cpp's graph a stretch at a time, in the memory of one layer. In the child process.
 
-The evaluation callback lists the nodes. All windows have the same length, so they share them. Tensors are known by
-their addresses.
+All windows of the text have the same length, so they share the graph's nodes. Tensors are known by their addresses.
 """
 
 from collections.abc import Collection, Iterator
@@ -15,10 +14,13 @@ import numpy as np
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.ggml.abi import FLAG_INPUT, VIEW_OPS, name_of, op_name, owner_of, sources_of, tensor_at
 from gguf2ir.ggml.callback import NodeLister
-from gguf2ir.ggml.compute import ELEMENTS, NodeRunner, memory_of, open_runner
+from gguf2ir.ggml.compute import ELEMENTS, NodeRunner, ReplacedWeight, memory_of, open_runner
 from gguf2ir.llama.session import Session
 
 Checkpoint = dict[int, np.ndarray]  # the content of each tensor that is still needed
+
+# Activations with more columns, the inside of a large feed-forward block, are kept as bf16.
+_WIDE = 8192
 
 
 @dataclass
@@ -47,9 +49,9 @@ class Network:
             for source in sources_of(node):
                 self.readers.setdefault(owner_of(source), []).append(position)
 
-    def sites(self, weights: Collection[str]) -> list[SharedInput]:
+    def shared_inputs(self, weights: Collection[str]) -> list[SharedInput]:
         """Where these weights are first multiplied, in the order of computation."""
-        sites: dict[tuple[int, int | None, int], SharedInput] = {}
+        shared_inputs: dict[tuple[int, int | None, int], SharedInput] = {}
         unseen = set(weights)
         for position, node in enumerate(self.nodes):
             if op_name(node) not in ("MUL_MAT", "MUL_MAT_ID"):
@@ -62,11 +64,15 @@ class Network:
                 continue
             unseen.remove(name)
             key = (activations, choices, tensor_at(weight).ne[2])
-            site = sites.setdefault(key, SharedInput(position, *key))
-            site.weights.append(name)
-            if choices is None and site.matrices == 1 and (residual := self._residual(node, site.position)) is not None:
-                site.residuals[name] = residual
-        return list(sites.values())
+            shared = shared_inputs.setdefault(key, SharedInput(position, *key))
+            shared.weights.append(name)
+            if (
+                choices is None
+                and shared.matrices == 1
+                and (residual := self._residual(node, shared.position)) is not None
+            ):
+                shared.residuals[name] = residual
+        return list(shared_inputs.values())
 
     def _residual(self, node: int, known_before: int) -> int | None:
         """The earlier activations that are added to a product, looking past a bias or an adapter's share."""
@@ -104,3 +110,77 @@ def open_network(session: Session, windows: np.ndarray, embeddings: bool) -> Ite
             )
         with open_runner(len(nodes)) as runner:
             yield Network([node for node in nodes if op_name(node) not in VIEW_OPS], inputs, runner)
+
+
+class Stream:
+    """Every window on its way through the network. Of each, only the tensors that later nodes read are kept."""
+
+    def __init__(self, network: Network) -> None:
+        self.windows = range(len(network.inputs))
+        self._network = network
+        self._position = 0
+        self._checkpoints = [dict(inputs) for inputs in network.inputs]
+        self._replacements: dict[int, ReplacedWeight] = {}  # by the position of the node that reads it
+
+    def replace(self, weight: str) -> ReplacedWeight:
+        """What the products still ahead will read in the place of a weight. The caller fills it."""
+        nodes = self._network.nodes
+        reads = {
+            position: source
+            for position in range(self._position, len(nodes))
+            if (source := tensor_at(nodes[position]).src[0]) and name_of(source) == weight
+        }
+        replacement = ReplacedWeight(next(iter(reads.values())))
+        self._replacements |= dict.fromkeys(reads, replacement)
+        return replacement
+
+    def advance(self, shared: SharedInput) -> None:
+        """Compute everything before the first product of this input."""
+        network, stretch = self._network, range(self._position, shared.position)
+        nodes = network.nodes[stretch.start : stretch.stop]
+        written = {owner_of(node) for node in nodes}
+        touched = written | {owner_of(source) for node in nodes for source in sources_of(node)}
+        # Caches and recurrent states are leaves that nodes write to. Each window finds them empty.
+        caches = [t for t in touched if not tensor_at(t).op and network.first_write.get(t, -1) >= stretch.start]
+        needed = {tensor for tensor in touched if network.readers.get(tensor, [-1])[-1] >= stretch.stop}
+        replacements = {network.nodes[p]: self._replacements.pop(p) for p in stretch if p in self._replacements}
+        for checkpoint in self._checkpoints:
+            for cache in caches:
+                memory_of(cache).fill(0)
+            for tensor in touched & checkpoint.keys():
+                memory_of(tensor)[:] = _as_bytes(checkpoint[tensor] if tensor in needed else checkpoint.pop(tensor))
+            network.runner.compute(nodes, replacements)
+            checkpoint.update({tensor: _saved(tensor) for tensor in written & needed})
+        self._position = stretch.stop
+
+    def rows(self, shared: SharedInput, matrix: int, window: int) -> np.ndarray:
+        """[tokens, columns]: what one of this input's matrices multiplies in a window."""
+        activations = self._read(shared.activations, window)
+        if shared.choices is None:
+            heads = activations.shape[1] // shared.matrices
+            return _flat(activations[:, matrix * heads : (matrix + 1) * heads])
+        tokens, slots = np.nonzero(self._read(shared.choices, window)[0, 0] == matrix)
+        return _flat(activations[0, tokens, slots % activations.shape[2]])
+
+    def tokens(self, tensor: int, window: int) -> np.ndarray:
+        """[tokens, columns]: a tensor that has been computed and is still needed."""
+        return _flat(self._read(tensor, window))
+
+    def _read(self, tensor: int, window: int) -> np.ndarray:
+        owner, view = owner_of(tensor), tensor_at(tensor)
+        saved, offset = _as_bytes(self._checkpoints[window][owner]), view.data - tensor_at(owner).data
+        return np.ndarray(view.ne[::-1], ELEMENTS[view.type], saved.data, offset, view.nb[::-1])
+
+
+def _flat(values: np.ndarray) -> np.ndarray:
+    return values.reshape(-1, values.shape[-1]).astype(np.float32, copy=False)
+
+
+def _saved(tensor: int) -> np.ndarray:
+    if ELEMENTS.get(tensor_at(tensor).type) is np.float32 and tensor_at(tensor).ne[0] > _WIDE:
+        return ((memory_of(tensor).view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+    return memory_of(tensor).copy()
+
+
+def _as_bytes(saved: np.ndarray) -> np.ndarray:
+    return np.left_shift(saved, 16, dtype=np.uint32).view(np.uint8) if saved.dtype == np.uint16 else saved

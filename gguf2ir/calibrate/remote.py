@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gguf2ir.calibrate.dataset import Passage
-from gguf2ir.calibrate.importance import Importance
-from gguf2ir.calibrate.pieces import Rounded, is_coarse
+from gguf2ir.calibrate.importance import Importance, Rounded, is_coarse
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.source import open_gguf

@@ -143,7 +143,7 @@ def _constants(export: Export) -> dict[str, dict[str, str]]:
 
 
 def _places(entry: Mapping[str, Any], model: GgufModel) -> Iterator[tuple[str, np.ndarray]]:
-    from gguf2ir.weights.row_ranges import parse_rows
+    from gguf2ir.weights.plan import parse_rows
 
     *stack, height, columns = entry["shape"]
     origins = entry["made_of"]

@@ -1,14 +1,12 @@
 """Unpack GGUF tensors, requantize them as a profile says, and stream them into the IR."""
 
-from gguf2ir.weights.calibration import Calibration, Job
 from gguf2ir.weights.layout import Layout
 from gguf2ir.weights.lora import Adapter, merge_adapters, parse_adapter
-from gguf2ir.weights.matrix import Matrix, Role
 from gguf2ir.weights.plan import Plan, TensorPlan
-from gguf2ir.weights.profile import Profile, load_profile, profile_for_device, profile_names
+from gguf2ir.weights.profile import Profile, Role, load_profile, profile_for_device, profile_names
 from gguf2ir.weights.quantize import Quantized, quantize, reciprocal, storable
-from gguf2ir.weights.rows import Rows
-from gguf2ir.weights.store import WeightStore
+from gguf2ir.weights.rows import Matrix, Rows
+from gguf2ir.weights.store import Calibration, Job, WeightStore
 
 __all__ = [
     "Adapter",

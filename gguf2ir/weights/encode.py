@@ -6,8 +6,7 @@ import numpy as np
 
 from gguf2ir.weights.bits import HALF_MAX, HALF_MIN_NORMAL, from_half, pack_nibbles, to_half
 from gguf2ir.weights.blocks import BlockFormat
-from gguf2ir.weights.layout import Layout, Shift
-from gguf2ir.weights.policy import FLOAT_ELEMENTS, Choice, source_format
+from gguf2ir.weights.layout import FLOAT_ELEMENTS, Choice, Layout, Shift, source_format
 from gguf2ir.weights.quantize import Quantized, quantize
 from gguf2ir.weights.rows import Rows
 

@@ -1,9 +1,22 @@
-"""The forms in which a matrix can be stored in the IR."""
+"""The forms in which the IR stores a matrix, and the choice among them by profile, source type, shape and use."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
+
+from gguf2ir.source.header import TensorInfo
+from gguf2ir.weights.blocks import FORMATS, BlockFormat
+from gguf2ir.weights.profile import Profile, Role, Rule
+from gguf2ir.weights.rows import Rows
 
 ELEMENT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "i8": 8, "u8": 8, "i4": 4, "u4": 4, "f4e2m1": 4}
+
+FLOAT_ELEMENTS: dict[str | None, str] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
+# Smaller matrices stay in floating point: they weigh nothing, and are often gates, which rounding hurts most.
+MIN_ROWS, MIN_WEIGHTS = 32, 4096
+# The NPU pipeline unpacks 4-bit weights 64 at a time.
+NPU_INT4_RUN = 64
+_ONE_LAYOUT = "the GPU plugin takes one layout for all matrices of an expert"
 
 
 class Shift(StrEnum):
@@ -68,3 +81,100 @@ class Layout:
             words += [] if self.symmetric else [self.shift.value]
             words += [] if self.scale_element == "f16" else ["f32 scales"]
         return ", ".join(words)
+
+
+class Use(Enum):
+    """How the graph takes a matrix, which limits its layouts."""
+
+    product = auto()  # in a MatMul to whose result more can be added
+    table = auto()  # in a Gather, or in the head's MatMul, which the pipelines must find last
+    stack = auto()  # [E, out, in], in a MatMul that the plugins find by pattern
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    exact: bool  # the source's numbers are carried over, not rounded anew
+    fallback: str = ""  # why the layout is not the one that the rule asks for
+
+
+def choose(profile: Profile, rows: Rows, roles: Collection[Role], use: Use, leader: TensorInfo | None = None) -> Choice:
+    """With a `leader`, the matrix takes that tensor's rule, if the rule is for integers."""
+    if Role.router in roles or rows.height < MIN_ROWS or rows.count * rows.columns < MIN_WEIGHTS:
+        return Choice(Layout(FLOAT_ELEMENTS.get(rows.type_name, "f32")), exact=True)
+    rule = profile.rule_for(rows.info.name, rows.info.type_name, roles)
+    if leader is not None:
+        shared = profile.rule_for(leader.name, leader.type_name, roles)
+        if shared.format.startswith("int") and _form(shared) != _form(rule):
+            return _rounded(shared, rows, profile.device, use, _ONE_LAYOUT)
+    if rule.format == "exact":
+        return Choice(_exact_layout(rows, use), exact=True)
+    if rule.format in ("f32", "f16"):
+        return Choice(Layout(rule.format), rule.format == "f32" or rows.type_name == "F16")
+    return _rounded(rule, rows, profile.device, use)
+
+
+def _form(rule: Rule) -> tuple[str, int | None, bool]:
+    return rule.format, rule.group_size, rule.symmetric
+
+
+def _rounded(rule: Rule, rows: Rows, device: str, use: Use, reason: str = "") -> Choice:
+    layout, fallback = _integer_layout(rule, rows.columns, device, use)
+    if device == "NPU" and use is Use.stack and not suits_npu(layout, rows.columns, stacked=True):
+        return Choice(Layout("f16"), False, f"the NPU pipeline takes no stack as {layout.describe(rows.columns)}")
+    source = source_format(rows)
+    return Choice(layout, source is not None and _holds(layout, source), fallback or reason)
+
+
+def suits_npu(layout: Layout, columns: int, stacked: bool) -> bool:
+    """Whether the NPU pipeline can unpack the layout, as it does where the driver takes no compressed weights."""
+    if not layout.group:
+        return True
+    if layout.shift is Shift.zero_point or (layout.bits == 4 and layout.group % NPU_INT4_RUN):
+        return False
+    # It unpacks a stack of int4 only with one scale a row, and one of int8 only in groups.
+    return not stacked or (layout.group == columns) == (layout.bits == 4)
+
+
+def source_format(rows: Rows) -> BlockFormat | None:
+    """The block format whose codes are the matrix's values, if there is one."""
+    return FORMATS.get(rows.type_name) if rows.type_name else None
+
+
+def _exact_layout(rows: Rows, use: Use) -> Layout:
+    name, source = rows.type_name, source_format(rows)
+    if source is None:
+        if name == "F8_E4M3" or (name is None and not rows.from_f32):
+            return Layout("f16")
+        return Layout(FLOAT_ELEMENTS.get(name, "f32"))
+    if source.fp4 and use is Use.product:  # the CPU plugin expands this type in a Gather and in experts
+        return Layout("f4e2m1", source.group)
+    bits = 4 if source.low >= -8 and source.high <= 7 else 8
+    if not source.has_offsets:
+        return Layout(f"i{bits}", source.group)
+    if use is Use.product:
+        return Layout(f"i{bits}", source.group, Shift.offsets)
+    return Layout(f"u{bits}", source.group, Shift.float_zero_point)
+
+
+def _integer_layout(rule: Rule, columns: int, device: str, use: Use) -> tuple[Layout, str]:
+    bits = 4 if rule.format == "int4" else 8
+    run = 1 if bits == 8 else NPU_INT4_RUN if device == "NPU" else 2
+    wanted = group = rule.group_size or columns
+    while columns % group and group > max(run, 16):
+        group //= 2
+    fallback = "" if group == wanted else f"{wanted} does not divide rows of {columns}"
+    if device == "NPU" and use is Use.stack and bits == 4 and wanted != columns and columns % run == 0:
+        group, fallback = columns, "the NPU pipeline takes no stack of int4 in groups"
+    if columns % group or columns % run:
+        bits, group = 8, columns
+        fallback = fallback or f"int4 needs rows that are a multiple of {run}, not {columns}"
+    if rule.symmetric:
+        return Layout(f"i{bits}", group), fallback
+    return Layout(f"u{bits}", group, Shift.zero_point), fallback
+
+
+def _holds(layout: Layout, source: BlockFormat) -> bool:
+    low, high = layout.code_range
+    fits = low <= source.low and source.high <= high and source.group % layout.group == 0
+    return fits and layout.symmetric and not source.has_offsets

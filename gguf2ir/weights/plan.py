@@ -4,13 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import cast
 
 from gguf2ir.results import TensorRecord
 from gguf2ir.weights.blocks import FORMATS
-from gguf2ir.weights.policy import suits_npu
+from gguf2ir.weights.layout import suits_npu
 from gguf2ir.weights.profile import Profile
-from gguf2ir.weights.row_ranges import describe_rows
 from gguf2ir.weights.stored import Stored
 
 # Intel advises one scale a row on the NPU above 4 to 5 billion parameters.
@@ -110,3 +110,21 @@ def _fallback_notices(tensors: Sequence[TensorPlan]) -> list[str]:
         f"{first}{f' and {len(others)} more are' if others else ' is'} stored as {layout}: {reason}."
         for (layout, reason), (first, *others) in names.items()
     ]
+
+
+@lru_cache  # Most layers have the same order.
+def describe_rows(order: tuple[int, ...]) -> str:
+    """As text for the manifest: "0:63:2 1:64:2" is the even rows below 64, and then the odd ones."""
+    ranges, start = [], 0
+    while start < len(order):
+        end = start + 1
+        step = (order[end] - order[start] if end < len(order) else 1) or 1
+        while end < len(order) and order[end] - order[end - 1] == step:
+            end += 1
+        ranges.append(f"{order[start]}:{order[end - 1] + (1 if step > 0 else -1)}:{step}")
+        start = end
+    return " ".join(ranges)
+
+
+def parse_rows(text: str) -> list[range]:
+    return [range(*map(int, each.split(":", 2))) for each in text.split()]

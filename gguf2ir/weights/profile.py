@@ -5,13 +5,13 @@ import os
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NoReturn
 
 from gguf2ir.errors import OptionError, ProfileError
 from gguf2ir.weights.blocks import FORMATS
-from gguf2ir.weights.matrix import Role
 
 VERSION = 1
 DEVICES = ("CPU", "GPU", "NPU")
@@ -27,6 +27,18 @@ RUNTIME_OPTIONS: dict[str, tuple[str | int, ...] | None] = {
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the profiles inside the package, a checkout beside it.
 _BUILT_IN = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+class Role(StrEnum):
+    """What a matrix does in the model. Profiles select by it."""
+
+    embedding = "embedding"
+    head = "head"
+    attention = "attention"
+    feed_forward = "feed_forward"
+    expert = "expert"
+    router = "router"
+    other = "other"
 
 
 @dataclass(frozen=True)

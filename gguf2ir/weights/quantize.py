@@ -67,7 +67,7 @@ def _extremes(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _symmetric(groups: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     low, high = layout.code_range
     least, most = _extremes(groups)
-    # With so few codes as int4 has, the scale's sign gives the largest weight the code -8, which has no positive twin.
+    # With so few codes as int4 has, the scale's sign gives the largest weight the code -8, which has no opposite.
     scales = np.where(most > -least, most, least) / low if layout.bits == 4 else np.maximum(most, -least) / high
     scales = storable(scales, layout)
     codes = groups * reciprocal(scales)[:, None]

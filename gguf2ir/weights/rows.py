@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -11,9 +12,18 @@ from gguf2ir.ggml.types import type_traits
 from gguf2ir.source import GgufModel
 from gguf2ir.weights.bits import from_half
 from gguf2ir.weights.blocks import dequantizer
-from gguf2ir.weights.matrix import Matrix
+from gguf2ir.weights.profile import Role
 
 PLAIN_TYPES = {"F32": "<f4", "F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A GGUF tensor [out, in] or a stack [E, out, in]. `rows` picks and orders the rows of each matrix."""
+
+    tensor: str
+    role: Role
+    rows: tuple[int, ...] | None = None
 
 
 class Delta(Protocol):

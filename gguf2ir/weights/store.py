@@ -2,7 +2,8 @@
 
 import io
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,14 +14,35 @@ import openvino.opset13 as ops
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
 from gguf2ir.source.header import TensorInfo
-from gguf2ir.weights.calibration import Calibration, Job
-from gguf2ir.weights.matrix import Matrix, Role
+from gguf2ir.weights.layout import Layout, Use, choose
 from gguf2ir.weights.plan import Plan, make_plan
-from gguf2ir.weights.policy import Use, choose
-from gguf2ir.weights.profile import Profile
-from gguf2ir.weights.rows import PLAIN_TYPES, Delta, Rows, read_matrix
+from gguf2ir.weights.profile import Profile, Role
+from gguf2ir.weights.quantize import Quantized
+from gguf2ir.weights.rows import PLAIN_TYPES, Delta, Matrix, Rows, read_matrix
 from gguf2ir.weights.stored import Stored
 from gguf2ir.weights.writer import Writer
+
+
+@dataclass(frozen=True)
+class Job:
+    """A matrix that is to be rounded to an integer layout. It can be pickled."""
+
+    name: str  # unique among the jobs
+    matrix: Matrix
+    roles: frozenset[Role]  # both embedding and head where the two are tied
+    shape: tuple[int, ...]  # [out, in] or [E, out, in], after `matrix.rows` has picked
+    layout: Layout
+    second: Matrix | None = None  # a matrix with the same input, whose rows are the odd ones of `shape`
+    deltas: Mapping[str, Sequence[Delta]] = field(default_factory=dict, compare=False)
+
+    def read(self, model: GgufModel) -> Rows:
+        """The matrix's rows, in the order in which they are stored; a stack has `E * out` of them."""
+        matrices = [self.matrix] if self.second is None else [self.matrix, self.second]
+        return read_matrix(model, matrices, self.deltas, stacked=len(self.shape) == 3)
+
+
+# Yields a job, a first row and the result for the rows from there on, in any order. Rows left out are rounded plainly.
+Calibration = Callable[[Sequence[Job]], Iterable[tuple[Job, int, Quantized]]]
 
 
 class WeightStore:

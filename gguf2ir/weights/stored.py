@@ -6,10 +6,9 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from gguf2ir.weights.layout import Part, Shift
-from gguf2ir.weights.matrix import Matrix, Role
-from gguf2ir.weights.policy import Choice
-from gguf2ir.weights.rows import Rows
+from gguf2ir.weights.layout import Choice, Part, Shift
+from gguf2ir.weights.profile import Role
+from gguf2ir.weights.rows import Matrix, Rows
 
 # Ends the name of a Convert that the plugins are to keep out of constant folding.
 DECOMPRESS = "/decompress"

@@ -1,9 +1,12 @@
-"""Stream packed weights to their places in the .bin file, on all cores, a few megabytes at a time."""
+"""Write the IR: weights stream to their places in the .bin file on all cores, and the XML points at them."""
 
+import re
+import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -14,8 +17,7 @@ from gguf2ir.system.resources import usable_cores
 from gguf2ir.weights.bits import HALF_MIN_NORMAL
 from gguf2ir.weights.encode import BeyondHalfError, Encoded, encode, encode_quantized, step_rows
 from gguf2ir.weights.quantize import Quantized
-from gguf2ir.weights.serialize import serialize
-from gguf2ir.weights.stored import Stored
+from gguf2ir.weights.stored import DECOMPRESS, Stored
 
 _STAGE = "Writing the weights"
 # Each thread takes up to 20 MB, and this many outrun any disk.
@@ -23,6 +25,13 @@ _MOST_THREADS = 24
 _ALIGNMENT = 64
 # Below this, f16 has so few values that a group's codes no longer use their range.
 _FAINT_SCALE = 2.0**-20
+
+_CONSTANT_OFFSET = re.compile(rb' offset="(\d+)"(?= size=)')
+_PARAMETER = re.compile(
+    rb'type="Parameter"( version="opset1">\s*<data [^>]*?) />(.*?<port [^>]*?)( names="[^"]*")?( ?/?>)', re.S
+)
+_DECOMPRESS = re.compile(DECOMPRESS.encode() + rb'" type="Convert" version="opset1">\s*<data [^>]*>')
+_DECOMPRESSION_MARK = b'\n\t\t\t<rt_info><attribute name="decompression" version="0" /></rt_info>'
 
 
 def _keep_scratch_memory() -> None:
@@ -111,7 +120,7 @@ class Writer:
             for slot in self._slots.values()
             for placeholder, span in zip(slot.stored.placeholders, slot.spans, strict=True)
         }
-        xml, constants = serialize(model, spans, self._end)
+        xml, constants = _serialize(model, spans, self._end)
         self._file.seek(self._end)
         self._file.write(constants)
         return xml
@@ -172,3 +181,43 @@ class Writer:
             for part, (offset, _), data in zip(slot.parts, slot.spans, encoded.parts, strict=True):
                 self._file.seek(offset + part.size(start))
                 self._file.write(data.reshape(-1).view(np.uint8).data)
+
+
+def _serialize(model: ov.Model, spans: Mapping[str, tuple[int, int]], base: int) -> tuple[bytes, bytes]:
+    """The XML, and the graph's own small constants, which belong at offset `base` of the .bin file.
+
+    OpenVINO saves only constants that are in memory, so placeholders are saved as Parameters and rewritten as text.
+    `spans` gives the offset and size of each placeholder, by its unique `get_name()`.
+    """
+    _name_nodes(model)
+    with tempfile.TemporaryDirectory(prefix="gguf2ir-") as folder:
+        xml_path, bin_path = Path(folder, "graph.xml"), Path(folder, "graph.bin")
+        ov.serialize(model, xml_path, bin_path)
+        xml, constants = xml_path.read_bytes(), bin_path.read_bytes()
+    xml = _CONSTANT_OFFSET.sub(lambda match: b' offset="%d"' % (int(match[1]) + base), xml)
+    # The Parameters are the first layers, in the model's order.
+    pending = [spans.get(parameter.get_name()) for parameter in reversed(model.get_parameters())]
+
+    def as_constant(match: re.Match[bytes]) -> bytes:
+        span = pending.pop()
+        if span is None:
+            return match[0]
+        return b'type="Const"%s offset="%d" size="%d" />%s%s' % (match[1], *span, match[2], match[4])
+
+    xml = _PARAMETER.sub(as_constant, xml, count=len(pending))
+    assert not pending
+    return _DECOMPRESS.sub(lambda match: match[0] + _DECOMPRESSION_MARK, xml), constants
+
+
+def _name_nodes(model: ov.Model) -> None:
+    """Default names count all nodes that the process has made so far, and would differ from run to run."""
+    if model.get_friendly_name() == model.get_name():
+        model.set_friendly_name("model")
+    for index, node in enumerate(model.get_ordered_ops()):
+        default, kind = node.get_name(), node.get_type_name()
+        if node.get_friendly_name() == default:
+            node.set_friendly_name(f"{kind}.{index}")
+        if kind in ("Parameter", "Result") and default in (tensor := node.get_output_tensor(0)).get_names():
+            tensor.set_names({node.get_friendly_name()})
+        if kind == "Loop":
+            _name_nodes(ov.Model(node.get_function()))

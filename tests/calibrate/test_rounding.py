@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from gguf2ir.calibrate.feedback import Feedback
-from gguf2ir.calibrate.grid import fit_grid
 from gguf2ir.calibrate.importance import MIN_TOKENS, trusted
+from gguf2ir.calibrate.rounding import Feedback, fit_grid
 from gguf2ir.weights import Layout, quantize
 from gguf2ir.weights.layout import Shift
 

@@ -13,11 +13,11 @@ SEQUENCE_BYTES = 256 * 2 * 2 * 128 * 2  # cells, layers, keys and values, their 
 
 
 def write(session, cache_bytes):
-    from gguf2ir.calibrate import sampling
+    from gguf2ir.calibrate import text
 
     windows = np.zeros((8, 200), np.int32)
-    with mock.patch.object(sampling, "_CACHE_BYTES", cache_bytes):
-        return windows, list(sampling.sample(session, cycle([PROMPT]), windows))
+    with mock.patch.object(text, "_CACHE_BYTES", cache_bytes):
+        return windows, list(text.sample(session, cycle([PROMPT]), windows))
 
 
 def test_a_new_prompt_follows_each_end_and_the_cache_stays_within_its_bound(tiny_gguf):

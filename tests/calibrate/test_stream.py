@@ -13,18 +13,17 @@ WINDOWS = np.random.default_rng(0).integers(0, 256, (3, 24))
 
 
 def both_logits(session, path):
-    from gguf2ir.calibrate.network import open_network
-    from gguf2ir.calibrate.stream import Stream
+    from gguf2ir.calibrate.network import Stream, open_network
     from gguf2ir.reference import evaluation
 
     model = open_gguf(path)
     with open_network(session, WINDOWS, embeddings=False) as network:
         stream = Stream(network)
-        for site in network.sites(model.tensors):
-            stream.advance(site)
-        final = np.concatenate([stream.rows(site, 0, window) for window in stream.windows])
+        for shared in network.shared_inputs(model.tensors):
+            stream.advance(shared)
+        final = np.concatenate([stream.rows(shared, 0, window) for window in stream.windows])
     request = evaluation.Request("text-generation", None, WINDOWS, WINDOWS.shape[1], 256, roundings=None)
-    head = Rows(model, *site.weights)
+    head = Rows(model, *shared.weights)
     return final @ head.values(0, head.count).T, evaluation.evaluate(session, request).outputs
 
 

@@ -72,7 +72,7 @@ def test_a_matrix_engine_fuses_experts_whose_tensors_differ_in_type(tmp_path, mo
     assert on_gpu(gpu_runs.unsupported, path, True, matrix_engine=True) == []
 
     # That the fusion takes this form shows in its refusal of mixed layouts.
-    monkeypatch.setattr("gguf2ir.weights.policy._form", lambda rule: None)
+    monkeypatch.setattr("gguf2ir.weights.layout._form", lambda rule: None)
     ov.save_model(gguf2ir.convert(source, device="GPU"), path, compress_to_fp16=False)
     with pytest.raises(GpuError, match="MOECompressed"):
         on_gpu(gpu_runs.unsupported, path, True, matrix_engine=True)

@@ -13,7 +13,7 @@ from gguf2ir.verification.export import Export
 from gguf2ir.verification.oracle import Oracle
 from gguf2ir.verification.passages import Passage
 from gguf2ir.verification.setups import Setup
-from gguf2ir.weights.row_ranges import describe_rows, parse_rows
+from gguf2ir.weights.plan import describe_rows, parse_rows
 from tests.lower.harness import tokens
 from tests.support.tiny_models import write_tiny_model
 from tests.verify.faults import edit_model
