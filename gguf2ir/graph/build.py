@@ -15,6 +15,14 @@ def apply(op: ops.Op, *inputs: Node, shape: Shape | None = None, integer: bool =
     return Node(op, inputs, inputs[0].shape if shape is None else shape, per_token, integer)
 
 
+def named_input(name: str, shape: Shape = (), integer: bool = False) -> Node:
+    return Node(ops.Input(name), (), shape, per_token=True, integer=integer)
+
+
+def token_ids() -> Node:
+    return named_input("input_ids", integer=True)
+
+
 def constant(values: np.ndarray | float) -> Node:
     array = np.asarray(values)
     integer = array.dtype.kind in "iu"

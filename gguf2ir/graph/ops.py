@@ -19,8 +19,10 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Tokens(Op):
-    """The token's id."""
+class Input(Op):
+    """An input of the exported model. Positions, the attention mask and the beams' order are implied."""
+
+    name: str
 
 
 @dataclass(frozen=True)

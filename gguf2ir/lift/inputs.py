@@ -25,7 +25,7 @@ def holds(site: Site, expected: Callable[[Probe], object]) -> bool:
 @rule(Leaf.INPUT)
 def _input(site: Site) -> Node:
     if holds(site, lambda probe: probe.tokens):
-        return site.lifter.shared.setdefault(ops.Tokens, Node(ops.Tokens(), (), (), per_token=True, integer=True))
+        return site.lifter.shared.setdefault(build.token_ids, build.token_ids())
     if holds(site, lambda probe: probe.positions):
         positions = Node(ops.Positions(), (), (), per_token=True, integer=True)
         return positions if site.tensor.dtype.startswith("I") else build.apply(ops.Cast(), positions)

@@ -34,7 +34,7 @@ def _lift_traces(model: TracedModel, traces: list[Trace]) -> Graph:
     pooled = model.task != "text-generation" and result.geometry.token_axis is None
     if len(output.shape) != 1 or not (pooled or result.geometry.token_axis == 2):
         raise result.refusal("it is not one row for each token")
-    graph = Graph(output, model.task)
+    graph = Graph({"last_hidden_state" if model.task == "embedding" else "logits": output}, model.task)
     run_passes(graph)
     return graph
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.site import VIEW_OPS, Site
@@ -95,7 +96,7 @@ def _with_every_key_chosen(site: Site) -> ops.Mask:
 def _mask_of_all_blocks(site: Site) -> ops.Mask:
     """The blocks that a query may choose, and the cells that it keeps anyway, must be its whole past."""
     base, scores = site.source(0), site.source(2)
-    if base.op != "FILL" or base.floats[0] or scores.op != "LIGHTNING_INDEXER" or not site.has(4):
+    if base.op != "FILL" or base.params(params.Fill).value or scores.op != "LIGHTNING_INDEXER" or not site.has(4):
         raise site.refusal(_COMPUTED)
     inputs = (source.input_values() for source in (scores.source(3), site.source(3), site.source(4)))
     for trace, eligible, blocks, extra in zip(site.lifter.traces, *inputs, strict=True):

@@ -1,6 +1,5 @@
 """One traced tensor, as a lifting rule sees it, and the driver that finds and remembers its value."""
 
-import struct
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.ggml.params import Params, read
 from gguf2ir.graph import build
 from gguf2ir.graph.nodes import Node, Shape
 from gguf2ir.lift.geometry import Geometry, Strided, UntranslatableError, fit_geometry
@@ -81,20 +81,15 @@ class Site:
         return Strided(self.tensor.strides[::-1], self.tensor.offset)
 
     @property
-    def ints(self) -> tuple[int, ...]:
-        return struct.unpack("16i", self.tensor.params)
-
-    @property
-    def floats(self) -> tuple[float, ...]:
-        return struct.unpack("16f", self.tensor.params)
-
-    @property
     def root(self) -> "Site":
         """The tensor at the end of this chain of views."""
         site = self
         while site.op in VIEW_OPS:
             site = site.source(0)
         return site
+
+    def params(self, layout: type[Params]) -> Params:
+        return read(layout, self.tensor.params)
 
     def has(self, slot: int) -> bool:
         return slot < len(self.tensor.sources) and self.tensor.sources[slot] is not None
@@ -159,7 +154,7 @@ class Site:
         if self.op not in RULES:
             raise UntranslatableError("gguf2ir has no rule for this op yet")
         if self.op not in _PARAMS_MAY_VARY and len({version.params for version in self.versions}) > 1:
-            raise UntranslatableError("its settings change with the number of tokens")
+            raise UntranslatableError("its parameters change with the number of tokens")
         node = RULES[self.op](self)
         node = build.reshape(node, self.geometry.shape)
         node.name = node.name or self.tensor.name

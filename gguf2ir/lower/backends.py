@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gguf2ir.graph import ops
-from gguf2ir.graph.nodes import Graph, Node
+from gguf2ir.graph.nodes import Node
 
 Backend = Literal["sdpa", "pa", "npu"]
 _NO_ATTENTION = "the model has no attention layer"
@@ -26,14 +26,11 @@ class Support:
     properties: dict[str, str | int] = field(default_factory=dict)  # that the pipeline must be given
 
 
-def judge_backends(graph: Graph, device: str, paged_attention: bool = False) -> dict[Backend, Support]:
-    """For an export made for `device`. Only a model that generates text has backends.
+def judge_backends(nodes: list[Node], device: str, paged_attention: bool = False) -> dict[Backend, Support]:
+    """For a text-generation model that is exported for `device`.
 
     `paged_attention` keeps that backend even where it is wrong with GenAI's default settings.
     """
-    if graph.task != "text-generation":
-        return {}
-    nodes = graph.nodes()
     kinds = {type(node.op) for node in nodes}
     backends: dict[Backend, Support] = {"sdpa": Support(), "pa": Support(), "npu": Support()}
     if device == "CPU" and any(isinstance(node.op, ops.Experts) and fuses_only_on_cpu(node.op) for node in nodes):

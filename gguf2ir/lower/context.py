@@ -10,13 +10,13 @@ import openvino.opset13 as opset
 from openvino.op.util import Variable, VariableInfo
 
 from gguf2ir.graph import ops
-from gguf2ir.graph.nodes import Graph, Node, Shape
+from gguf2ir.graph.nodes import Graph, Node, Shape, count_readers
 from gguf2ir.lower.backends import judge_backends
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.masks import build_mask
 from gguf2ir.lower.names import Names
 from gguf2ir.lower.npu import masks as npu_masks
-from gguf2ir.lower.npu.parts import attention_for_chunks, is_shallow
+from gguf2ir.lower.npu.parts import Layers
 from gguf2ir.lower.tensors import Value, floats, ints, output_of, repeat_to, reshape, size_along
 from gguf2ir.weights import WeightStore
 
@@ -28,15 +28,14 @@ class Context:
 
     def __init__(self, graph: Graph, store: WeightStore, paged_attention: bool) -> None:
         self.store = store
-        self.names = Names(graph, store.model)
-        self.readers = graph.count_readers()
-        self.attention = [node.op for node in graph.nodes() if isinstance(node.op, ops.Attention)]
-        self.attention_for_chunks = attention_for_chunks(graph)
-        self.inputs = Inputs(stateful=graph.task == "text-generation")
-        self.backends = judge_backends(graph, store.profile.device, paged_attention)
-        self.for_npu_pipeline = self.inputs.stateful and store.profile.device == "NPU"
-        self.is_shallow = is_shallow(graph)
-        self.query_scales = _scales_for_rope(graph, self.readers) if self.for_npu_pipeline else {}
+        self.nodes = graph.nodes()
+        self.readers = count_readers(self.nodes)
+        self.names = Names(graph, self.nodes, store.model)
+        stateful = graph.task == "text-generation"
+        self.inputs = Inputs(self.nodes, stateful)
+        self.backends = judge_backends(self.nodes, store.profile.device, paged_attention) if stateful else {}
+        self.for_npu_pipeline = stateful and store.profile.device == "NPU"
+        self.npu_layers = Layers(self.nodes, self.readers)
         self.notices: list[str] = []
         self.values: dict[Node, Value] = {}
         self.sinks: list[ov.Node] = []
@@ -106,17 +105,6 @@ class Context:
         assign = opset.assign(past, variable)  # It can be made only from a node, and a Loop has several outputs.
         self.sinks.append(assign)
         return past, lambda present: assign.input(0).replace_source_output(output_of(present))
-
-
-def _scales_for_rope(graph: Graph, readers: Counter[Node]) -> dict[Node, float]:
-    """The rotations whose tables can take attention's scale, which saves the NPU an op in each layer."""
-    scales = {}
-    for node in graph.nodes():
-        match node.op, node.inputs:
-            case ops.Attention(softcap=None, scale=scale), (Node(op=ops.Rope() as rope) as queries, *_):
-                if readers[queries] == 1 and 2 * len(rope.frequencies) == queries.shape[-1]:
-                    scales[queries] = scale
-    return scales
 
 
 def leading(node: Node, size: int) -> tuple[int, ...]:

@@ -5,26 +5,33 @@ from functools import cached_property
 import openvino as ov
 import openvino.opset13 as opset
 
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.tensors import Value, cut, floats, ints, repeat_to, reshape, size_along, unsqueeze
 
 
 class Inputs:
     """B is the batch, T the new tokens, and N the slots of past and new tokens, some of which may be padding."""
 
-    def __init__(self, stateful: bool) -> None:
+    def __init__(self, nodes: list[Node], stateful: bool) -> None:
         self.stateful = stateful
         self.parameters: list[ov.op.Parameter] = []
-        self.input_ids = self._add("input_ids", ov.Type.i64, rank=2)
-        self.attention_mask = self._add("attention_mask", ov.Type.i64, rank=2)
+        self.named = {
+            node.op.name: self._add(node.op.name, ov.Type.i64 if node.integer else ov.Type.f32, -1, -1, *node.shape)
+            for node in nodes
+            if isinstance(node.op, ops.Input)
+        }
+        self.new_tokens = self.parameters[0]  # [B, T, ...]: their ids or embeddings
+        self.attention_mask = self._add("attention_mask", ov.Type.i64, -1, -1)
         if stateful:
-            self.positions = self._add("position_ids", ov.Type.i64, rank=2)
-            self.beam_idx = self._add("beam_idx", ov.Type.i32, rank=1)
+            self.positions = self._add("position_ids", ov.Type.i64, -1, -1)
+            self.beam_idx = self._add("beam_idx", ov.Type.i32, -1)
         else:
             self.positions = opset.maximum(opset.subtract(self.tokens_so_far, ints([[1]])), ints([[0]]))
 
     @cached_property
     def batch_size(self) -> Value:
-        return size_along(self.input_ids, 0)
+        return size_along(self.new_tokens, 0)
 
     @cached_property
     def slots(self) -> Value:
@@ -49,9 +56,9 @@ class Inputs:
 
     def make_positions_optional(self, past_keys: Value) -> None:
         """Count on from the cache's length if `position_ids` is empty, as Optimum leaves it for hybrid models."""
-        readers, shape = self.positions.output(0).get_target_inputs(), opset.shape_of(self.input_ids)
+        readers, shape = self.positions.output(0).get_target_inputs(), opset.shape_of(self.new_tokens)
         past, new = (
-            opset.gather(opset.shape_of(x), ints(axis), ints(0)) for x, axis in ((past_keys, 2), (self.input_ids, 1))
+            opset.gather(opset.shape_of(x), ints(axis), ints(0)) for x, axis in ((past_keys, 2), (self.new_tokens, 1))
         )
         counted = repeat_to(opset.add(opset.range(ints(0), new, ints(1), "i64"), past), shape)
         both = opset.concat([reshape(self.positions, (-1,)), reshape(counted, (-1,))], 0)
@@ -62,10 +69,10 @@ class Inputs:
 
     @cached_property
     def _first_new_slot(self) -> Value:
-        return opset.subtract(size_along(self.attention_mask, 1), size_along(self.input_ids, 1))
+        return opset.subtract(size_along(self.attention_mask, 1), size_along(self.new_tokens, 1))
 
-    def _add(self, name: str, element: ov.Type, rank: int) -> Value:
-        parameter = ov.op.Parameter(element, ov.PartialShape([-1] * rank))
+    def _add(self, name: str, element: ov.Type, *sizes: int) -> Value:
+        parameter = ov.op.Parameter(element, ov.PartialShape(list(sizes)))
         parameter.set_friendly_name(name)
         parameter.output(0).set_names({name})
         self.parameters.append(parameter)

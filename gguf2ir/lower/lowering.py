@@ -11,8 +11,10 @@ from gguf2ir.graph.nodes import Graph
 from gguf2ir.lower import rules  # noqa: F401  (registers them)
 from gguf2ir.lower.backends import Backend, Support
 from gguf2ir.lower.context import Context, lower_op
-from gguf2ir.lower.rules.indexing import pooled
+from gguf2ir.lower.inputs import Inputs
+from gguf2ir.lower.rules.matrices import pooled
 from gguf2ir.lower.tensors import Value, folded, ints, reshape, unsqueeze
+from gguf2ir.results import Task
 from gguf2ir.weights import WeightStore
 
 
@@ -27,7 +29,7 @@ class Lowered:
 
 def lower(graph: Graph, store: WeightStore, paged_attention: bool = False) -> Lowered:
     context = Context(graph, store, paged_attention)
-    for node in graph.nodes():
+    for node in context.nodes:
         try:
             value = lower_op(node.op, node, context)
         except RuntimeError as error:  # OpenVINO checks each op as it is made, and gives the reason last.
@@ -40,18 +42,20 @@ def lower(graph: Graph, store: WeightStore, paged_attention: bool = False) -> Lo
 
     if context.states["key"] and context.states["conv"]:
         context.inputs.make_positions_optional(context.first_states["key"])
-    result = opset.result(_output(graph, context))
-    result.output(0).set_names({"last_hidden_state" if graph.task == "embedding" else "logits"})
-    model = ov.Model([result], context.sinks, [*context.inputs.parameters, *store.placeholders])
+    results = [
+        opset.result(_for_task(context.values[node], graph.task, context.inputs)) for node in graph.outputs.values()
+    ]
+    for result, name in zip(results, graph.outputs, strict=True):
+        result.output(0).set_names({name})
+    model = ov.Model(results, context.sinks, [*context.inputs.parameters, *store.placeholders])
     store.finish(model)
     return Lowered(model, context.backends, list(dict.fromkeys(context.notices)))
 
 
-def _output(graph: Graph, context: Context) -> Value:
-    output, inputs = context.values[graph.output], context.inputs
-    if graph.task == "rerank":
+def _for_task(output: Value, task: Task, inputs: Inputs) -> Value:
+    if task == "rerank":
         return reshape(output, (0, 1))
-    if graph.task == "embedding":  # The pipeline takes slot 0 for the first token, even if it pads on the left.
+    if task == "embedding":  # The pipeline takes slot 0 for the first token, even if it pads on the left.
         is_padding = unsqueeze(opset.equal(inputs.attention_mask, ints([[0]])), 2)
         return opset.select(is_padding, pooled(output, "CLS", inputs), output)
     return output

@@ -1,10 +1,14 @@
 """What each weight matrix does, and the Hugging Face name under which LoRA adapters look for its MatMul."""
 
 import re
+import tomllib
+from functools import cache
+from pathlib import Path
+
+import numpy as np
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Node
-from gguf2ir.lower.row_order import matrices_as_in_checkpoint
 from gguf2ir.source import GgufModel
 from gguf2ir.weights import Matrix, Role
 
@@ -31,12 +35,14 @@ _ROLES = {
     "shortconv": Role.attention,
 }
 _LAYER_TENSOR = re.compile(r"blk\.(\d+)\.(.+?)(\.weight)?")
+_QUERIES_AND_KEYS = (".attn_q.weight", ".attn_k.weight", ".attn_qkv.weight")
+_ROTATED_BASIS = "prism.hadamard.version"
 
 
 class Names:
-    def __init__(self, graph: Graph, model: GgufModel) -> None:
+    def __init__(self, graph: Graph, nodes: list[Node], model: GgufModel) -> None:
         self._tensors = model.tensors
-        self._adaptable = matrices_as_in_checkpoint(graph, model)
+        self._adaptable = _matrices_as_in_checkpoint(nodes, model)
         self.head = _head(graph.output) if graph.task == "text-generation" else None
 
     def matrix(self, rows: ops.Rows, role: Role | None = None) -> Matrix:
@@ -69,3 +75,37 @@ def _head(node: Node) -> Node | None:
             return None
         node = node.inputs[0]
     return node
+
+
+def _matrices_as_in_checkpoint(nodes: list[Node], model: GgufModel) -> set[str]:
+    """Those known to equal, row for row, the matrices of the checkpoint that a PEFT adapter fits.
+
+    The converter may have moved or scaled rows, as `converters.toml` tells, and `deinterleave_rope` may move them too.
+    """
+    treatment = _treatments().get(model.architecture)
+    if treatment is None or _ROTATED_BASIS in model.metadata:
+        return set()
+    head_sizes = {node.inputs[0].shape[-1] for node in nodes if isinstance(node.op, ops.KeyValues)}
+
+    def fits(matrix: ops.Rows) -> bool:
+        if treatment == "copied" or not matrix.tensor.endswith(_QUERIES_AND_KEYS):
+            return matrix.order is None
+        height = model.tensors[matrix.tensor].shape[0]
+        return treatment == "interleaved" and any(matrix.order == _halves_apart(height, size) for size in head_sizes)
+
+    matrices = [node.op.matrix for node in nodes if isinstance(node.op, ops.Linear)]
+    return {matrix.tensor for matrix in matrices} - {matrix.tensor for matrix in matrices if not fits(matrix)}
+
+
+@cache
+def _treatments() -> dict[str, str]:
+    table = tomllib.loads(Path(__file__).with_name("converters.toml").read_text("utf-8"))
+    return {architecture: treatment for treatment, architectures in table.items() for architecture in architectures}
+
+
+@cache
+def _halves_apart(height: int, head_size: int) -> tuple[int, ...]:
+    """The order of rows that undoes the converter's interleaving; none if they are not whole heads."""
+    if height % head_size or head_size % 2:
+        return ()
+    return tuple(np.arange(height).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel().tolist())

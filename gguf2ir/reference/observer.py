@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gguf2ir.ggml import params
 from gguf2ir.ggml.abi import VIEW_OPS, name_of, op_name, owner_of, tensor_at
 from gguf2ir.ggml.callback import EvalCallback
 from gguf2ir.ggml.compute import values_of
@@ -77,7 +78,8 @@ def _compute_gelu(node: int) -> None:
     if second:
         factor = values_of(second)
     elif op.startswith("GEGLU"):  # Both operands are halves of the first.
-        x, factor = np.split(x, 2, -1)[:: -1 if tensor_at(node).op_params[1] else 1]
+        swapped = params.read(params.Glu, bytes(tensor_at(node).op_params)).swapped
+        x, factor = np.split(x, 2, -1)[:: -1 if swapped else 1]
     with np.errstate(all="ignore"):
         inner = 1.702 / 2 * x if op.endswith("QUICK") else (2 / np.pi) ** 0.5 * x * (1 + 0.044715 * x * x)
         values_of(node)[...] = 0.5 * x * (1 + np.tanh(inner)) * factor

@@ -101,7 +101,7 @@ def test_weighted_norms_and_small_products(tmp_path):
     joined = build.concat([build.reshape(node, (node.size,)) for node in cases.values()], 0)
     with open_gguf(write_tiny_model(tmp_path / "model.gguf")) as source:
         store = WeightStore(source, replace(load_profile("cpu"), device="GPU"))
-        model = store.materialize(lower(Graph(joined, "text-generation"), store).model)
+        model = store.materialize(lower(Graph({"logits": joined}, "text-generation"), store).model)
     ov.save_model(model, tmp_path / "model.xml", compress_to_fp16=False)
     rows = random.integers(0, 3, (2, 12))
     expected = run(ov.Core().compile_model(model, "CPU", EXACT), rows)

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from gguf2ir.graph import build, ops
-from gguf2ir.graph.nodes import Graph, Node
-from gguf2ir.graph.strides import Window, find_window
+from gguf2ir.graph.nodes import Graph
+from gguf2ir.lower.rules.movement import Window, find_window
 
 
 def embedded(*shape):
-    return build.apply(ops.Lookup(ops.Rows("embedding")), Node(ops.Tokens(), (), (), True, True), shape=shape)
+    return build.apply(ops.Lookup(ops.Rows("embedding")), build.token_ids(), shape=shape)
 
 
 def test_a_chain_of_views_is_one_node():
@@ -55,9 +55,10 @@ def test_other_tables_are_no_window(index):
 def test_the_text_form_has_a_line_for_each_node_and_no_control_characters():
     logits = build.apply(ops.Linear(ops.Rows("head\x1b[2J")), build.affine(embedded(8), 0.5), shape=(100,))
     logits.name = "result"
-    assert str(Graph(logits, "text-generation")).splitlines()[1:] == [
-        "%0: int[*] = Tokens()",
+    assert str(Graph({"logits": logits}, "text-generation")).splitlines()[1:] == [
+        "%0: int[*] = Input(name=input_ids)",
         "%1: f32[*, 8] = Lookup(%0, matrix=embedding)",
         "%2: f32[*, 8] = Affine(%1, scale=0.5)",
         r"%3: f32[*, 100] = Linear(%2, matrix='head\x1b[2J')  # result",
+        "logits = %3",
     ]

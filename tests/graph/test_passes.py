@@ -9,7 +9,7 @@ from tests.graph.test_build import embedded
 
 
 def after_passes(output):
-    graph = Graph(output, "text-generation")
+    graph = Graph({"logits": output}, "text-generation")
     run_passes(graph)
     return graph
 

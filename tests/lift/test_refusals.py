@@ -101,7 +101,7 @@ def test_a_rotation_wider_than_its_head(tmp_path):
         settings={"rope.dimension_count": 66},
         tensors=dict.fromkeys(("rope_factors_long.weight", "rope_factors_short.weight")),
     )
-    assert "turn 66 features of a head that has 64" in refuse("export", source, tmp_path / "out")
+    assert "rotate 66 dimensions of a head that has 64" in refuse("export", source, tmp_path / "out")
 
 
 def test_a_model_that_is_not_causal(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gguf2ir.graph import ops
+from gguf2ir.graph import build, ops
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.npu.masks import build_mask
 from tests.lower.harness import EXACT, assert_agrees, make_pair, tokens
@@ -56,7 +56,7 @@ def test_only_an_export_for_the_npu_lists_it(pair):
 
 
 def mask_of(mask, slopes, real, new, precision):
-    inputs = Inputs(stateful=True)
+    inputs = Inputs([build.token_ids()], stateful=True)
     model = ov.Model([build_mask(mask, slopes, inputs).output(0)], inputs.parameters)
     compiled = ov.Core().compile_model(model, "CPU", EXACT | {"INFERENCE_PRECISION_HINT": precision})
     ids = np.zeros((1, new), np.int64)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gguf2ir.graph import build, ops
-from gguf2ir.graph.nodes import Graph, Node
+from gguf2ir.graph.nodes import Graph
 from gguf2ir.lower.context import lower_op
 from gguf2ir.lower.lowering import lower
 from gguf2ir.source import open_gguf
@@ -19,6 +19,7 @@ from tests.lower.harness import EXACT, layer_types
 from tests.support.tiny_architectures import EXPERTS, WIDTH
 from tests.support.tiny_models import write_tiny_model
 
+TOKENS = build.token_ids()
 IDS = np.array([[1, 0, 2], [2, 2, 1]])
 
 
@@ -61,7 +62,7 @@ def weights(tmp_path_factory):
 
 def by_token(table):
     """A node whose value for token i is `table[i]`."""
-    ids = build.reshape(Node(ops.Tokens(), (), (), per_token=True, integer=True), (1,))
+    ids = build.reshape(TOKENS, (1,))
     rows = build.constant(table.reshape(len(table), -1))
     return build.reshape(
         build.apply(ops.Take(), rows, ids, shape=(1, rows.shape[1]), integer=rows.integer), table.shape[1:]
@@ -70,7 +71,7 @@ def by_token(table):
 
 def compile_node(weights, node, profile="cpu", static=False):
     store = WeightStore(weights, load_profile(profile))
-    lowered = lower(Graph(build.reshape(node, (node.size,)), "text-generation"), store)
+    lowered = lower(Graph({"logits": build.reshape(node, (node.size,))}, "text-generation"), store)
     model = store.materialize(lowered.model)
     if static:
         model.reshape({"input_ids": [1, 1], "attention_mask": [1, 1], "position_ids": [1, 1]})
@@ -88,6 +89,17 @@ def value_of(weights, node):
 def test_every_op_has_a_lowering():
     missing = lower_op.dispatch(ops.Op)
     assert [op for op in ops.Op.__subclasses__() if lower_op.dispatch(op) is missing] == []
+
+
+def test_several_inputs_and_outputs_keep_their_names(weights):
+    states, looked_up = build.named_input("hidden_states", (2,)), by_token(np.arange(6.0).reshape(3, 2))
+    outputs = {"logits": build.binary("add", looked_up, states), "last_hidden_state": build.unary("neg", states)}
+    model = lower(Graph(outputs, "text-generation"), WeightStore(weights, load_profile("cpu"))).model
+    given = np.random.default_rng(0).normal(size=(*IDS.shape, 2)).astype(np.float32)
+    usual = {"input_ids": IDS, "attention_mask": np.ones_like(IDS), "position_ids": IDS, "beam_idx": np.arange(2)}
+    results = ov.Core().compile_model(model, "CPU", EXACT)(usual | {"hidden_states": given})
+    np.testing.assert_allclose(results["logits"], given + np.arange(6).reshape(3, 2)[IDS], rtol=1e-6)
+    np.testing.assert_array_equal(results["last_hidden_state"], -given)
 
 
 @pytest.mark.parametrize("function", get_args(ops.UnaryFunction))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gguf2ir.graph import build, ops
-from gguf2ir.graph.nodes import Graph, Node
+from gguf2ir.graph.nodes import Graph, Node, count_readers
 
 _MULTIPLY, _ADD = ops.Binary("mul"), ops.Binary("add")
 _GATES_THAT_FUSE = ("silu", "gelu", "gelu_erf")
@@ -33,7 +33,7 @@ def fuse_experts(graph: Graph) -> None:
     if not any(isinstance(node.op, ops.ExpertLinear) for node in graph.nodes()):
         return
     for rewrite in (_cancel_overflow_guard, _gather_block, _absorb_following):
-        readers = graph.count_readers()
+        readers = count_readers(graph.nodes())
         for node in graph.nodes():
             if (replacement := rewrite(node, readers)) is not None:
                 node.become(replacement)

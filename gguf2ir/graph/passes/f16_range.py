@@ -80,7 +80,7 @@ def _find_regions(graph: Graph, large: Mapping[Node, float]) -> dict[Node, float
         pending, divisor = [seed], 2.0 ** math.ceil(math.log2(peak / _TARGET))
         while pending:
             node = pending.pop()
-            if node in divisors or node is graph.output or not _carriers(node):
+            if node in divisors or node in graph.outputs.values() or not _carriers(node):
                 continue
             divisors[node] = divisor
             sources = [node.inputs[slot] for slot in _carriers(node)]

@@ -7,11 +7,11 @@ from gguf2ir.graph.nodes import Graph, Node
 
 def finish_output(graph: Graph) -> None:
     if graph.task == "text-generation":
-        graph.output = _scale_before_head(graph.output)
+        graph.outputs["logits"] = _scale_before_head(graph.output)
     elif graph.task == "embedding":
-        graph.output = _without_pooling(graph, graph.output)
+        _remove_pooling(graph)
     else:
-        graph.output = _relevance_logit(graph.output)
+        graph.outputs["logits"] = _relevance_logit(graph.output)
 
 
 def _scale_before_head(logits: Node, scale: float = 1.0) -> Node:
@@ -32,16 +32,15 @@ def _scale_before_head(logits: Node, scale: float = 1.0) -> Node:
     return build.affine(logits, scale)
 
 
-def _without_pooling(graph: Graph, node: Node) -> Node:
+def _remove_pooling(graph: Graph) -> None:
     """The pipeline pools, so what llama.cpp does after pooling is done to every token before it."""
     pools = [pool for pool in graph.nodes() if isinstance(pool.op, ops.Pool)]
     for pool in pools:
-        if pool.op == ops.Pool("MEAN") and not _is_affine_in(node, pool):
+        if pool.op == ops.Pool("MEAN") and not _is_affine_in(graph.output, pool):
             raise UnsupportedModelError(
                 "This model applies a non-linear layer after mean pooling, which TextEmbeddingPipeline cannot do."
             )
         pool.become(pool.inputs[0])
-    return node
 
 
 def _is_affine_in(node: Node, source: Node) -> bool:

@@ -14,11 +14,11 @@ from itertools import pairwise
 import numpy as np
 
 from gguf2ir.graph import build, ops
-from gguf2ir.graph.nodes import Graph, Node
+from gguf2ir.graph.nodes import Graph, Node, count_readers
 
 
 def deinterleave_rope(graph: Graph) -> None:
-    readers = graph.count_readers()
+    readers = count_readers(graph.nodes())
     attentions: defaultdict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes():
         if isinstance(node.op, ops.Attention):

@@ -2,6 +2,7 @@
 
 import math
 
+from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import Strided, UntranslatableError, addresses
@@ -12,7 +13,7 @@ from gguf2ir.trace.traces import Leaf
 
 @rule("FLASH_ATTN_EXT")
 def _flash_attention(site: Site) -> Node:
-    scale, max_bias, softcap = site.floats[:3]
+    scale, max_bias, softcap = site.params(params.FlashAttention)
     mask, bias = explain_mask(site.source(3))
     sinks = site.operand(4) if site.has(4) else None
     key_values = _key_values(site.source(1), site.source(2), values_transposed=False)
@@ -26,12 +27,12 @@ def is_spelled_out_attention(product: Site) -> bool:
 def spelled_out_attention(product: Site) -> Node:
     """MUL_MAT(values, SOFT_MAX(scores, mask)), where the scores are MUL_MAT(keys, queries), scaled and capped."""
     softmax = product.source(1)
-    scale, max_bias = softmax.floats[:2]
+    scale, max_bias = softmax.params(params.Softmax)
     softcap = None
     scores = softmax.source(0)
     while scores.op != "MUL_MAT":
-        if scores.op == "SCALE" and not scores.floats[1]:
-            scale *= scores.floats[0]
+        if scores.op == "SCALE" and not scores.params(params.Scale).bias:
+            scale *= scores.params(params.Scale).scale
         elif scores.op == "TANH" and softcap is None:
             softcap = scale
         else:
@@ -91,7 +92,8 @@ def _before_padding(view: Site) -> Node:
     pad = view.root
     size, heads, cells, _ = pad.tensor.sizes
     by_head = view.tensor.sizes[:3] == (size, cells, heads) and view.tensor.strides[1:3] == (size * heads, size)
-    if not by_head or pad.source(0).geometry.token_axis != 1 or any(pad.ints[:5] + pad.ints[6:]):
+    at_end = params.Pad(((0, 0), (0, 0), (0, cells - pad.source(0).tensor.sizes[2]), (0, 0)), circular=False)
+    if not by_head or pad.source(0).geometry.token_axis != 1 or pad.params(params.Pad) != at_end:
         raise pad.refusal("it pads something other than the end of the tokens")
     return pad.operand(0, (heads, size))
 

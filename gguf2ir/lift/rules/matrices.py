@@ -1,7 +1,10 @@
-"""Matrix products. A weight matrix stays a reference to its tensor, so that it is never expanded."""
+"""Matrix products, and rows chosen by index. A weight matrix stays a reference to its tensor, and is not expanded."""
+
+import math
 
 import numpy as np
 
+from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import UntranslatableError
@@ -12,7 +15,7 @@ from gguf2ir.lift.site import Site, rule
 from gguf2ir.trace.traces import Leaf
 
 
-def weight_rows(site: Site) -> ops.Rows | None:
+def _weight_rows(site: Site) -> ops.Rows | None:
     """The site as a whole weight matrix or stack, or as whole rows of a matrix."""
     root = site.root
     if root.op != Leaf.WEIGHT or root.tensor.dtype.startswith("I3") or not is_contiguous(site):
@@ -33,7 +36,7 @@ def _product(site: Site) -> Node:
         return spelled_out_attention(site)
     if holds(right, lambda probe: np.full(len(probe.tokens), np.float32(1) / np.float32(len(probe.tokens)))):
         return build.apply(ops.Pool("MEAN"), site.operand(0, site.geometry.shape))
-    matrix = weight_rows(left)
+    matrix = _weight_rows(left)
     if matrix and site.row_operand(1).per_token:
         x = site.operand(1)
         heads, rows, width = left.geometry.sizes[1:]
@@ -62,8 +65,69 @@ def _product_within_token(site: Site) -> Node:
 
 @rule("MUL_MAT_ID")
 def _expert_product(site: Site) -> Node:
-    stack = weight_rows(site.source(0))
+    stack = _weight_rows(site.source(0))
     if stack is None or site.source(1).geometry.token_axis != 1:
         raise UntranslatableError("its experts are not one stack of weights, applied token by token")
     op = ops.ExpertLinear(stack, count=site.source(0).geometry.sizes[1])
     return build.apply(op, site.operand(1), site.operand(2), shape=site.geometry.shape)
+
+
+@rule("GET_ROWS")
+def _get_rows(site: Site) -> Node:
+    data, ids = site.source(0), site.source(1)
+    if data.geometry.token_axis == 2 and data.geometry.sizes[2] == 1:
+        return _choose_tokens(site)
+    matrix = _weight_rows(data)
+    if matrix and data.geometry.sizes[:2] == (1, 1) and site.operand(1).per_token:
+        count = site.operand(1).size
+        chosen = site.operand(1, () if count == 1 else (count,))
+        return build.apply(ops.Lookup(matrix), chosen, shape=(*chosen.shape, data.tensor.sizes[0]))
+    table, chosen = site.operand(0), site.operand(1)
+    if data.geometry.token_axis not in (None, 0, 1):
+        raise UntranslatableError("it picks among tokens")
+    *outer, rows, width = data.geometry.sizes
+    batch = (math.prod(outer),) if math.prod(outer) > 1 else ()
+    rest = (width,) if width > 1 else ()
+    chosen = build.reshape(chosen, (*batch, ids.geometry.sizes[3] if batch else chosen.size))
+    table = build.reshape(table, (*batch, rows, *rest))
+    return build.apply(ops.Take(), table, chosen, shape=(*chosen.shape, *rest), integer=table.integer)
+
+
+def _choose_tokens(site: Site) -> Node:
+    """llama.cpp drops the tokens that need no logits here; an embedding model pools."""
+    x, ids = site.operand(0), site.source(1)
+    if holds(ids, lambda probe: np.arange(len(probe.tokens))):
+        return x
+    if holds(ids, lambda probe: 0):
+        return build.apply(ops.Pool("CLS"), x)
+    if holds(ids, lambda probe: len(probe.tokens) - 1):
+        return build.apply(ops.Pool("LAST_TOKEN"), x)
+    raise UntranslatableError(f"it picks among tokens by {ids.describe()}")
+
+
+@rule("SET_ROWS")
+def _set_rows(site: Site) -> Node:
+    data = site.operand(2)
+    *outer, rows, width = site.geometry.sizes
+    if outer != [1, 1] or site.geometry.token_axis not in (0, 1):
+        raise UntranslatableError("it writes rows across tokens")
+    count = site.operand(1).size
+    updates = site.operand(0, (count, width))
+    return build.apply(ops.Put(), build.reshape(data, (rows, width)), site.operand(1, (count,)), updates)
+
+
+@rule("ADD_ID")
+def _add_expert_bias(site: Site) -> Node:
+    x, ids = site.operand(0), site.operand(2)
+    table = site.operand(1, site.source(1).geometry.sizes[2:])
+    bias = build.apply(ops.Take(), table, ids, shape=(ids.size, table.shape[1]))
+    return build.binary("add", x, build.reshape(bias, x.shape))
+
+
+@rule("ARGSORT", "TOP_K", "ARGMAX")
+def _rank(site: Site) -> Node:
+    scores = site.row_operand()
+    if site.op == "ARGSORT" and not site.params(params.Argsort).descending:
+        scores = build.unary("neg", scores)
+    count = 1 if site.op == "ARGMAX" else site.tensor.sizes[0]
+    return build.apply(ops.TopK(), scores, shape=(*scores.shape[:-1], count), integer=True)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import Strided, UntranslatableError, contiguous_strides, map_view
@@ -62,7 +63,7 @@ def _read(site: Site, views: tuple[Strided, ...], root: Site) -> Node:
 
 @rule("CONCAT")
 def _concat(site: Site) -> Node:
-    axis = 3 - site.ints[0]
+    axis = 3 - site.params(params.Concat).axis
     geometry = site.geometry
     if axis == geometry.token_axis:
         return delayed_input(site)
@@ -83,21 +84,22 @@ def _repeat(site: Site) -> Node:
 def _fill(site: Site) -> Node:
     if site.root.tensor.base is not None and site.source(0).root.op == Leaf.CACHE:
         raise UntranslatableError("it clears a cache")
-    return build.constant(np.full(site.geometry.shape, site.floats[0], np.float32))
+    return build.constant(np.full(site.geometry.shape, site.params(params.Fill).value, np.float32))
 
 
 @rule("ARANGE")
 def _arange(site: Site) -> Node:
-    start, _, step = site.floats[:3]
+    start, _, step = site.params(params.Arange)
     return build.constant(start + step * np.arange(site.tensor.sizes[0], dtype=np.float32))
 
 
 @rule("PAD")
 def _pad(site: Site) -> Node:
     source = site.source(0).geometry
-    margins = np.reshape(site.ints[:8], (4, 2))[::-1]
-    if site.ints[8] or (source.token_axis is not None and margins[source.token_axis].any()):
-        raise UntranslatableError("it pads in a circle or along the tokens")
+    pad = site.params(params.Pad)
+    margins = np.array(pad.margins)[::-1]
+    if pad.circular or (source.token_axis is not None and margins[source.token_axis].any()):
+        raise UntranslatableError("its padding is circular, or along the token axis")
     value = site.operand(0, site.geometry.squeeze(source.sizes))
     for axis, (before, after) in enumerate(margins.tolist()):
         if before or after:

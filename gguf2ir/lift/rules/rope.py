@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import UntranslatableError
@@ -17,36 +18,34 @@ SHORT_FACTORS = "rope_factors_short.weight"
 
 @rule("ROPE", "ROPE_BACK")
 def _rope(site: Site) -> Node:
-    x = site.operand(0, site.geometry.sizes[2:])
-    turned, mode = site.ints[1:3]
-    if mode not in (_INTERLEAVED, _HALVES, _SECTIONS, _ALTERNATING_SECTIONS) or site.geometry.token_axis != 1:
-        raise UntranslatableError(f"its mode {mode} is not one for text")
-    if turned % 2 or not 0 <= turned <= x.shape[-1] - site.ints[15]:
-        raise UntranslatableError(f"the metadata has it turn {turned} features of a head that has {x.shape[-1]}")
-    if not turned:
+    x, rope = site.operand(0, site.geometry.sizes[2:]), site.params(params.Rope)
+    if rope.mode not in (_INTERLEAVED, _HALVES, _SECTIONS, _ALTERNATING_SECTIONS) or site.geometry.token_axis != 1:
+        raise UntranslatableError(f"its mode {rope.mode} is not one for text")
+    if rope.dimensions % 2 or not 0 <= rope.dimensions <= x.shape[-1] - rope.offset:
+        raise UntranslatableError(
+            f"the metadata has it rotate {rope.dimensions} dimensions of a head that has {x.shape[-1]}"
+        )
+    if not rope.dimensions:
         return x
-    frequencies, magnitude = _scaled_frequencies(site)
-    frequencies *= _moves_with_position(site) * (-1 if site.op == "ROPE_BACK" else 1)
-    op = ops.Rope(tuple(frequencies.tolist()), magnitude, offset=site.ints[15], interleaved=mode == _INTERLEAVED)
-    return build.apply(op, x)
+    frequencies, magnitude = _scaled_frequencies(rope, _factors(site, rope.dimensions // 2))
+    frequencies *= _moves_with_position(rope, site.source(1)) * (-1 if site.op == "ROPE_BACK" else 1)
+    return build.apply(ops.Rope(tuple(frequencies.tolist()), magnitude, rope.offset, rope.mode == _INTERLEAVED), x)
 
 
-def _scaled_frequencies(site: Site) -> tuple[np.ndarray, float]:
-    turned, _, keeps_fractions, original_context = site.ints[1:5]
-    base, scale, extrapolation, magnitude, beta_fast, beta_slow = site.floats[5:11]
-    pairs = np.arange(turned // 2)
-    frequencies = base ** (-2.0 * pairs / turned) / _factors(site, len(pairs))
-    if not extrapolation:
-        return frequencies * scale, magnitude
+def _scaled_frequencies(rope: params.Rope, factors: np.ndarray) -> tuple[np.ndarray, float]:
+    pairs = np.arange(rope.dimensions // 2)
+    frequencies = rope.base ** (-2.0 * pairs / rope.dimensions) / factors
+    if not rope.extrapolation:
+        return frequencies * rope.scale, rope.magnitude
     low, high = (
-        turned * math.log(original_context / (turns * 2 * math.pi)) / (2 * math.log(base))
-        for turns in (beta_fast, beta_slow)
+        rope.dimensions * math.log(rope.original_context / (turns * 2 * math.pi)) / (2 * math.log(rope.base))
+        for turns in (rope.beta_fast, rope.beta_slow)
     )
-    if not keeps_fractions:
+    if not rope.keeps_fractions:
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(0, low), min(turned - 1, high)
-    unscaled_share = extrapolation * (1 - np.clip((pairs - low) / max(0.001, high - low), 0, 1))
-    return frequencies * (scale * (1 - unscaled_share) + unscaled_share), magnitude * (1 - 0.1 * math.log(scale))
+    low, high = max(0, low), min(rope.dimensions - 1, high)
+    unscaled = rope.extrapolation * (1 - np.clip((pairs - low) / max(0.001, high - low), 0, 1))
+    return frequencies * (rope.scale * (1 - unscaled) + unscaled), rope.magnitude * (1 - 0.1 * math.log(rope.scale))
 
 
 def _factors(site: Site, count: int) -> np.ndarray:
@@ -64,22 +63,21 @@ def _factors(site: Site, count: int) -> np.ndarray:
     return factors.values.ravel()[:count]
 
 
-def _moves_with_position(site: Site) -> np.ndarray:
+def _moves_with_position(rope: params.Rope, positions: Site) -> np.ndarray:
     """For each pair, 1 if its angle follows the position and 0 if it stays. M-RoPE has four rows of positions."""
-    turned, mode = site.ints[1:3]
-    positions = site.source(1)
-    if mode in (_INTERLEAVED, _HALVES):
+    if rope.mode in (_INTERLEAVED, _HALVES):
         if build.reshape(positions.value(), ()).op == ops.Positions():
-            return np.ones(turned // 2)
+            return np.ones(rope.dimensions // 2)
     else:
         for rows in ((1, 1, 1, 0), (1, 1, 1, 1)):
             if holds(positions, lambda probe, rows=rows: np.outer(rows, probe.positions)):  # type: ignore[misc]
-                return np.array(rows)[_position_rows(np.array(site.ints[11:15]), turned // 2, mode)]
-    raise UntranslatableError(f"it turns by {positions.describe()}, which is not the tokens' positions")
+                return np.array(rows)[_position_rows(rope)]
+    raise UntranslatableError(f"it rotates by {positions.describe()}, which is not the tokens' positions")
 
 
-def _position_rows(sections: np.ndarray, pairs: int, mode: int) -> np.ndarray:
-    sector = np.arange(pairs) % sections.sum()
-    if mode == _SECTIONS:
+def _position_rows(rope: params.Rope) -> np.ndarray:
+    sections = np.array(rope.sections)
+    sector = np.arange(rope.dimensions // 2) % sections.sum()
+    if rope.mode == _SECTIONS:
         return np.searchsorted(sections.cumsum(), sector, side="right")
     return np.where(sector < 3 * sections[sector % 3], sector % 3, 3)

@@ -86,7 +86,7 @@ def _labelled(added: Value, mask: ops.Mask, slopes: tuple[float, ...] | None, in
 
     Its condition is one constant truth, so the other backends remove it.
     """
-    size = unsqueeze(size_along(inputs.input_ids, 1), (0, 1, 2))
+    size = unsqueeze(size_along(inputs.new_tokens, 1), (0, 1, 2))
     always = opset.equal(size, size)
     if slopes is not None:
         return opset.select(always, added, alibi(slopes, size, size))

@@ -21,7 +21,7 @@ class Chunks:
     """The T new tokens as n chunks of C. A lone token is a chunk of one."""
 
     def __init__(self, inputs: Inputs, most: int, least: int = 1) -> None:
-        self._batch, self._tokens = inputs.batch_size, size_along(inputs.input_ids, 1)
+        self._batch, self._tokens = inputs.batch_size, size_along(inputs.new_tokens, 1)
         self.size = opset.maximum(opset.minimum(self._tokens, ints([most])), ints([least]))
         self.count = opset.divide(opset.add(self._tokens, ints([most - 1])), ints([most]))
 

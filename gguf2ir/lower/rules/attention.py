@@ -66,10 +66,10 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in extras]
     if op.softcap:
         return swap_heads_and_tokens(_capped_attention(op, queries, keys, values, mask, *sinks))
-    scale = floats(1 if node.inputs[0] in context.query_scales else op.scale)
+    scale = floats(1 if context.for_npu_pipeline and node.inputs[0] in context.npu_layers.query_scales else op.scale)
     operands = [output_of(value) for value in (queries, keys, values, mask, scale, *sinks)]
     attended = swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
-    if node in context.attention_for_chunks or not context.inputs.stateful:
+    if not context.inputs.stateful or node in context.npu_layers.chunked_attention:
         return attended
     # The NPU pipeline does not recognise an attention that ends in this product, which the other plugins remove.
     return opset.multiply(attended, floats(1, rank=4))

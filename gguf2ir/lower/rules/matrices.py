@@ -1,4 +1,4 @@
-"""Lookups and matrix products. The weight store supplies each matrix, compressed."""
+"""Matrix products, rows chosen by index, and pooling. The weight store supplies each matrix, compressed."""
 
 import math
 
@@ -7,10 +7,24 @@ import openvino.opset13 as opset
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
-from gguf2ir.lower.context import Context, lower_op
+from gguf2ir.lower.context import Context, axis_of, leading, lower_op
+from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.npu.masks import one_after
 from gguf2ir.lower.npu.parts import zeros_from_tiny_parts
-from gguf2ir.lower.tensors import Value, ints, output_of, rank_of, reshape, size_along, transpose
+from gguf2ir.lower.tensors import (
+    Value,
+    cut,
+    ints,
+    output_of,
+    pick,
+    rank_of,
+    repeat_to,
+    reshape,
+    size_along,
+    transpose,
+    unsqueeze,
+)
+from gguf2ir.results import Pooling
 from gguf2ir.weights import Role
 
 
@@ -18,10 +32,11 @@ from gguf2ir.weights import Role
 def _lookup(op: ops.Lookup, node: Node, context: Context) -> Value:
     [ids] = context.operands(node)
     rows = context.store.lookup(ids, context.names.matrix(op.matrix, Role.embedding))
-    if context.for_npu_pipeline and context.attention and context.once(_lookup, lambda: node) is node:
-        masks = {(each.mask, each.slopes): context.mask(each) for each in context.attention}
+    layers = context.npu_layers
+    if context.for_npu_pipeline and layers.attention and context.once(_lookup, lambda: node) is node:
+        masks = {(each.mask, each.slopes): context.mask(each) for each in layers.attention.values()}
         rows = opset.multiply(rows, one_after(list(masks.values()), context.inputs))
-        if context.is_shallow:
+        if layers.are_few:
             rows = opset.add(rows, zeros_from_tiny_parts(context.inputs.positions))
     if context.inputs.stateful and not context.suits_paged_attention:
         return _tied_to_mask(rows, context)
@@ -73,3 +88,43 @@ def _product(op: ops.MatMul, node: Node, context: Context) -> Value:
 def into_tokens(rows: Value, node: Node, like: Value) -> Value:
     """The node's value, from a tensor whose first axis joins the batch and token axes of `like`."""
     return opset.reshape(rows, opset.concat([size_along(like, 0, 1), ints(node.shape)], 0), special_zero=False)
+
+
+@lower_op.register
+def _top_k(op: ops.TopK, node: Node, context: Context) -> Value:
+    return opset.topk(*context.operands(node), ints(node.shape[-1]), axis_of(node, -1), "max", "value", "i32").output(1)
+
+
+@lower_op.register
+def _take(op: ops.Take, node: Node, context: Context) -> Value:
+    data, ids = node.inputs
+    if not data.per_token and len(ids.shape) == 1:
+        return opset.gather(*context.operands(node), ints(0))
+    axis = axis_of(node, len(ids.shape) - 1)
+    table, chosen = context.spread(node)
+    if node.shape == ids.shape:
+        return opset.gather_elements(table, chosen, axis)
+    return pick(table, unsqueeze(chosen, -1), axis)
+
+
+@lower_op.register
+def _put(op: ops.Put, node: Node, context: Context) -> Value:
+    data, ids, updates = context.spread(node)
+    places = repeat_to(unsqueeze(ids, -1), ints(leading(node, 1) + node.inputs[2].shape))
+    return opset.scatter_elements_update(data, places, updates, ints(axis_of(node, 0)))
+
+
+@lower_op.register
+def _pool(op: ops.Pool, node: Node, context: Context) -> Value:
+    return pooled(context.shaped(node.inputs[0], (node.size,)), op.kind, context.inputs)
+
+
+def pooled(x: Value, kind: Pooling, inputs: Inputs) -> Value:
+    """[B, T, n] -> [B, 1, n]: a weighted sum of the tokens, so that padding may lie on either side."""
+    chosen = inputs.attention_mask
+    if kind != "MEAN":
+        wanted = ints([[1]]) if kind == "CLS" else cut(inputs.tokens_so_far, 1, -1)
+        chosen = opset.select(opset.equal(inputs.tokens_so_far, wanted), chosen, ints([[0]]))
+    weights = opset.convert(unsqueeze(chosen, 1), ov.Type.f32)
+    weights = opset.divide(weights, opset.reduce_sum(weights, ints([2]), keep_dims=True))
+    return opset.matmul(weights, x, False, False)

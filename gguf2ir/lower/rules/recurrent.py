@@ -1,5 +1,8 @@
 """Convolutions and recurrences. All ignore padding, and those that PagedAttention runs are spelled as it expects."""
 
+from collections.abc import Callable, Sequence
+
+import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
 
@@ -7,13 +10,14 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.backends import has_many_decays
 from gguf2ir.lower.context import Context, lower_op
-from gguf2ir.lower.loops import scan
 from gguf2ir.lower.npu import scans
 from gguf2ir.lower.tensors import (
+    FLOAT_MAX,
     Value,
     cut,
     floats,
     ints,
+    output_of,
     pick,
     rank_of,
     reshape,
@@ -44,7 +48,7 @@ def _convolution(op: ops.CausalConv, node: Node, context: Context) -> Value:
 def _places_without_gap(width: int, context: Context) -> Value:
     """[B, width + T]: moves the state up to the first real token, as the NPU pads a prompt's last chunk on the left."""
     inputs = context.inputs
-    count = size_along(inputs.input_ids, 1)
+    count = size_along(inputs.new_tokens, 1)
     real = opset.reduce_sum(inputs.of_new_tokens(inputs.attention_mask), ints([1]), keep_dims=True)
     padding = opset.subtract(unsqueeze(count, 0), real)
     places = unsqueeze(opset.range(ints(0), opset.squeeze(opset.add(count, ints([width])), ints(0)), ints(1), "i64"), 0)
@@ -67,7 +71,7 @@ def _delta_net(op: ops.DeltaNet, node: Node, context: Context) -> Value:
     elif context.for_npu_pipeline:
         chunks = context.once((op, heads), lambda: scans.chunks_for_kernel(context.inputs, heads))
         sequences = [chunks.stacked(x) for x in (queries, keys, values, unsqueeze(decay, 3), unsqueeze(beta, 3))]
-        present, by_chunk = scan(_delta_chunk, past, sequences, axis=1)
+        present, by_chunk = _scan(_delta_chunk, past, sequences, axis=1)
         outputs = chunks.unstacked(by_chunk)
     else:
         present, outputs = _delta_scan(past, queries, keys, values, decay, beta)
@@ -91,7 +95,7 @@ def _delta_scan(
     head_size = opset.convert(opset.gather(opset.shape_of(queries), ints(3), ints(0)), ov.Type.f32)
     queries = opset.divide(queries, opset.power(head_size, floats(0.5)))
     sequences = (queries, keys, values, decay, transpose(beta, (0, 2, 1)))
-    state, outputs = scan(_delta_step, state, sequences, axis=2, buffer_like=values if one_decay_a_head else None)
+    state, outputs = _scan(_delta_step, state, sequences, axis=2, buffer_like=values if one_decay_a_head else None)
     return state, transpose(outputs, _HEADS_FIRST)
 
 
@@ -127,7 +131,7 @@ def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Valu
     else:
         decay = opset.exp(opset.multiply(reshape(rates, (1, 1, heads, -1)), unsqueeze(step, -1)))
         sequences = (unsqueeze(decay, -2), unsqueeze(read, -2), step, write, x)
-        present, outputs = scan(_state_space_step, past, sequences, axis=1)
+        present, outputs = _scan(_state_space_step, past, sequences, axis=1)
     store(present)
     return outputs
 
@@ -140,3 +144,59 @@ def _state_space_step(
     decay, update, read = (opset.squeeze(each, ints(1)) for each in (decay, update, read))
     state = opset.add(opset.multiply(state, decay), update)
     return state, unsqueeze(opset.reduce_sum(opset.multiply(state, read), ints(-1), keep_dims=False), 1)
+
+
+def _scan(
+    step: Callable[..., tuple[Value, Value]],
+    state: Value,
+    sequences: Sequence[Value],
+    axis: int,
+    buffer_like: Value | None = None,
+) -> tuple[Value, Value]:
+    """A recurrence as an OpenVINO Loop. Gives the last state and all outputs.
+
+    `step(state, *slices)` gives the next state and one token's output; slices and output keep `axis`, with size 1.
+    The plugins fuse only a loop that writes its outputs into a buffer, shaped as `buffer_like`, and that has this
+    order of inputs and results. Unfused, such a loop copies the whole buffer at each step.
+    """
+    if buffer_like is None:
+        state = _copied(state)
+    token = ov.op.Parameter(ov.Type.i32, ov.PartialShape([]))
+    slices = [_parameter(sequence, single_axis=axis) for sequence in sequences]
+    state_before = _parameter(state)
+    state_after, output = step(state_before, *slices)
+    carried = [(state_before, state, state_after)]
+    if buffer_like is not None:
+        buffer = _parameter(buffer_like)
+        output = opset.scatter_update(buffer, unsqueeze(token, 0), output, ints(axis))
+        carried.append((buffer, opset.broadcast(floats(0), opset.shape_of(buffer_like)), output))
+
+    count = opset.convert(opset.gather(opset.shape_of(sequences[-1]), ints(axis), ints(0)), ov.Type.i32)
+    loop = opset.loop(count, ov.op.Constant(np.array(True)))
+    results = [ov.op.Constant(np.array([True])), state_after, output]
+    loop.set_function(
+        ov.Model(list(map(output_of, results)), [token, *slices, *(parameter for parameter, _, _ in carried)], "step")
+    )
+    for parameter, sequence in zip(slices, sequences, strict=True):
+        loop.set_sliced_input(parameter, output_of(sequence), 0, 1, 1, -1, axis)
+    for parameter, first, following in carried:
+        loop.set_merged_input(parameter, output_of(first), output_of(following))
+    loop.set_special_body_ports([0, 0])
+    if buffer_like is None:
+        outputs = loop.get_concatenated_slices(output_of(output), 0, 1, 1, -1, axis)
+    else:
+        outputs = loop.get_iter_value(output_of(output), -1)
+    return loop.get_iter_value(output_of(state_after), -1), outputs
+
+
+def _copied(state: Value) -> Value:
+    """The same values in a buffer of their own, by an op that no plugin removes.
+
+    While shapes repeat, a Loop on the GPU keeps reading its first state from one address, and a reset moves a variable.
+    """
+    return opset.clamp(state, -FLOAT_MAX, FLOAT_MAX)
+
+
+def _parameter(value: Value, single_axis: int | None = None) -> ov.op.Parameter:
+    sizes = enumerate(output_of(value).get_partial_shape())
+    return ov.op.Parameter(ov.Type.f32, ov.PartialShape([ov.Dimension(1) if a == single_axis else d for a, d in sizes]))
