@@ -1,4 +1,4 @@
-"""`python -m benchmarks` prints the tables of docs/performance.md."""
+"""`python -m benchmarks` prints the figures for docs/performance.md."""
 
 import tempfile
 from pathlib import Path

@@ -12,7 +12,7 @@ from gguf2ir.npu.platforms import describe_platform
 from gguf2ir.system.resources import format_bytes
 
 
-@click.command("compile", short_help="Compile an export for the NPU, so that it loads at once.")
+@click.command("compile", short_help="Compile an export for the NPU ahead of time.")
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option(
     "--platform",
@@ -22,7 +22,10 @@ from gguf2ir.system.resources import format_bytes
 @options.max_prompt_option
 @options.json_option
 def compile_command(folder: Path, platform: str | None, max_prompt: int | None, as_json: bool) -> None:
-    """Compile the model in FOLDER for an NPU, and keep the result there. It takes minutes for each billion weights."""
+    """Compile the model in FOLDER for an NPU, and save the blob there, so that loading need not compile it.
+
+    This can take minutes for each billion weights. Except on Windows, the NPU and its driver must be present.
+    """
     with ProgressDisplay() as display:
         result = gguf2ir.compile(folder, platform=platform, max_prompt=max_prompt, progress=display)
     if as_json:
@@ -30,9 +33,9 @@ def compile_command(folder: Path, platform: str | None, max_prompt: int | None, 
         return
     echo(f"Compiled the model to {result.blob}")
     echo_row("Platform", describe_platform(result.platform))
-    echo_row("Prompts", f"up to {result.max_prompt:,} tokens, with the conversation so far")
+    echo_row("Prompts", f"up to {result.max_prompt:,} tokens, including the chat history")
     echo_row("Size", f"{format_bytes(result.blob.stat().st_size)}; the weights stay in the .bin file")
-    echo_row("Note", "Compile again after an upgrade of OpenVINO. `gguf2ir chat` finds the blob by itself.")
+    echo_row("Note", "Compile again after upgrading OpenVINO. `gguf2ir chat` uses the blob automatically.")
     if not str(result.blob).isascii():
         echo_row("Note", "On Windows, BLOB_PATH must be ASCII: run Python in that folder, and give the blob's name.")
     echo(

@@ -26,22 +26,37 @@ _NPU_EMBEDDING_TOKENS = 512
 @click.option(
     "--quality",
     metavar="fast|good|best",
-    help="How hard a lossy profile works to lose less. Default: fast, or good with --imatrix or --dataset.",
+    help="Calibration level: good and best take longer, and give a more accurate model of the same size. "
+    "Default: fast (no calibration), or good with --imatrix or --dataset.",
 )
-@click.option("--imatrix", metavar="FILE", help="An importance matrix from llama.cpp, to calibrate with.")
-@click.option("--dataset", metavar="FILE", help="Text or JSON Lines to calibrate on. Default: the model's own text.")
+@click.option("--imatrix", metavar="FILE", help="Calibrate with this importance matrix from llama-imatrix.")
+@click.option(
+    "--dataset",
+    metavar="FILE",
+    help="Calibrate on this text or JSON Lines file. Default: text that the model generates.",
+)
 @click.option("--lora", metavar="FILE[:SCALE]", multiple=True, help="Merge this GGUF LoRA adapter. Repeatable.")
 @click.option(
     "--paged-attention",
     is_flag=True,
-    help="Keep PagedAttention for a model with recurrent layers, to serve it. Prefix caching must then be off.",
+    help="Allow PagedAttention for a model with recurrent layers, for serving. Prefix caching must then be off.",
 )
-@click.option("--tokenizer", metavar="DIR|REPO", help="Take this Hugging Face tokenizer, not the file's.")
-@click.option("--chat-template", metavar="FILE", help="Take this Jinja chat template, not the file's.")
-@click.option("--tokenizer-only", is_flag=True, help="Write only the tokenizer files.")
+@click.option("--tokenizer", metavar="DIR|REPO", help="Use this Hugging Face tokenizer instead of the GGUF's.")
+@click.option(
+    "--chat-template",
+    metavar="FILE",
+    help="Use this chat template instead of the GGUF's: Jinja, or a .json file with a chat_template key.",
+)
+@click.option(
+    "--tokenizer-only", is_flag=True, help="Write only the tokenizer files. A vocabulary-only GGUF is enough."
+)
 @options.revision_option
-@click.option("--overwrite", is_flag=True, help="Replace an earlier export in OUTPUT; other files there stay.")
-@click.option("--verify/--no-verify", default=True, help="Compare the result with llama.cpp (the default).")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export in OUTPUT, and keep other files there.")
+@click.option(
+    "--verify/--no-verify",
+    default=True,
+    help="Compare the result with llama.cpp, and run an NPU export in the NPU pipeline. Default: on.",
+)
 @options.json_option
 def export_command(source: str, output: str, as_json: bool, **settings: Any) -> None:
     """Export SOURCE to the folder OUTPUT.
@@ -49,7 +64,7 @@ def export_command(source: str, output: str, as_json: bool, **settings: Any) -> 
     \b
     SOURCE is one of:
       model.gguf, or any part of a split model, or a folder that holds one model
-      org/repo/model.gguf, org/repo:Q4_K_M, org/repo, or a huggingface.co address
+      org/repo/model.gguf, org/repo:Q4_K_M, org/repo, or a huggingface.co URL
       ollama:llama3.2:1b
     """
     with ProgressDisplay() as display:
@@ -69,7 +84,7 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
         echo_row("Size", f"{format_bytes(result.size_bytes)}, {result.bits_per_weight:.2f} bits per weight")
         echo_row("Loss", result.verification["summary"] if result.verification else "not measured")
         if result.quality == "fast" and result.verification and is_worth_calibrating(result.verification):
-            echo_row("", "--quality good or best takes longer, and loses less at the same size")
+            echo_row("", "--quality good or best reduces the loss at the same size, but takes longer")
         echo_backends(result.backends)
         if _runs_on_npu(result):
             _echo_npu_advice()
@@ -84,10 +99,10 @@ def _runs_on_npu(result: ExportResult) -> bool:
 
 
 def _echo_npu_advice() -> None:
-    echo_row("Prompts", f"up to {DEFAULT_PROMPT:,} tokens on the NPU, with the conversation so far")
+    echo_row("Prompts", f"up to {DEFAULT_PROMPT:,} tokens on the NPU, including the chat history")
     echo_row("", "for more, give LLMPipeline MAX_PROMPT_LEN=4096, or give chat and compile --max-prompt 4096")
-    echo_row("Loading", "on the NPU it compiles first, which takes minutes for each billion weights")
-    echo_row("", 'to do that once, give LLMPipeline CACHE_DIR="cache", or the BLOB_PATH that `gguf2ir compile` makes')
+    echo_row("Loading", "the NPU compiles the model on loading, which can take minutes for each billion weights")
+    echo_row("", 'to compile only once, give LLMPipeline CACHE_DIR="cache", or run `gguf2ir compile`')
 
 
 def _usage(result: ExportResult, folder: Path) -> str:

@@ -17,23 +17,27 @@ _SIZE_PHRASES = {
     "num_hidden_layers": "{:,} layers",
     "hidden_size": "width {:,}",
     "num_experts": "{:,} experts",
-    "num_experts_per_tok": "{:,} of them in use",
+    "num_experts_per_tok": "{:,} active per token",
     "vocab_size": "vocabulary of {:,}",
 }
 
 
-@click.command("inspect", short_help="Say what a model is, and what exporting it would give.")
+@click.command("inspect", short_help="Describe a GGUF model, and show whether and how it will export.")
 @click.argument("source")
 @options.device_option
 @options.profile_option
 @options.context_length_option
 @options.revision_option
-@click.option("--graph", is_flag=True, help="Print the traced graph instead.")
+@click.option("--graph", is_flag=True, help="Print the graph traced from llama.cpp instead.")
 @options.json_option
 def inspect_command(source: str, graph: bool, as_json: bool, **settings: Any) -> None:
-    """Say what SOURCE is, and what exporting it would give. The exit status is 1 if it will not export.
+    """Describe SOURCE, and show the size, weight layouts and backends that its export would have.
 
-    SOURCE is as for `export`. Of a Hub file that is not in the cache, only the header is fetched.
+    The exit status is 1 if the model cannot be translated. The weights are not checked, so damaged weights or an f16
+    overflow can still stop the export.
+
+    SOURCE is as for `export`. For a Hugging Face file that is not cached, only the header is downloaded, to a
+    temporary folder. llama.cpp reads a local file once, so a large one takes as long as the disk needs.
     """
     if graph:
         from gguf2ir.pipeline.inspect import graph_text
@@ -78,7 +82,7 @@ def _echo_plan(inspection: Inspection) -> None:
         echo_row("Size", f"about {size}, {inspection.bits_per_weight:.2f} bits per weight")
         groups = defaultdict(list)
         for tensor in inspection.tensors:
-            remarks = ", exact" * tensor["exact"] + " (fall-back)" * bool(tensor["fallback"])
+            remarks = ", exact" * tensor["exact"] + " (fallback)" * bool(tensor["fallback"])
             groups[tensor["source_type"], tensor["layout"] + remarks].append(tensor["bytes"])
         for (source_type, layout), sizes in sorted(groups.items(), key=lambda group: -sum(group[1])):
             echo_row("", f"{len(sizes):5} {source_type:8} {format_bytes(sum(sizes)):>9}  as {layout}")

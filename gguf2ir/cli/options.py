@@ -3,19 +3,32 @@
 import click
 
 device_option = click.option(
-    "-d", "--device", metavar="DEVICE", help="CPU (the default), GPU, GPU.1 or NPU. It picks the profile."
+    "-d",
+    "--device",
+    metavar="DEVICE",
+    help="CPU (the default), GPU, GPU.1 or NPU. Selects the default profile. The device need not be present.",
 )
 profile_option = click.option(
     "-p",
     "--profile",
     metavar="NAME|FILE",
-    help="How to store the weights: cpu, cpu-fast, gpu, gpu-int8, npu, npu-cw, npu-fp16, or a TOML file.",
+    help="How to store the weights: cpu, cpu-fast, gpu, gpu-int8, npu, npu-cw, npu-fp16, or a TOML file. "
+    "Without --device, it also selects the device.",
 )
 context_length_option = click.option(
-    "--context-length", type=int, metavar="N", help="The context to build for, in tokens. Default: the model's own."
+    "--context-length",
+    type=int,
+    metavar="N",
+    help="The context length in tokens. It changes the graph only for LongRoPE and sparse attention. "
+    "Default: the model's own, or its original context with LongRoPE.",
 )
 max_prompt_option = click.option(
-    "--max-prompt", type=int, metavar="N", help="The longest prompt on the NPU, in tokens. Default: 1024."
+    "--max-prompt",
+    type=int,
+    metavar="N",
+    help="The maximum prompt length on the NPU, in tokens, including the chat history. Default: 1024.",
 )
-revision_option = click.option("--revision", metavar="REV", help="A branch, tag or commit of a Hub repository.")
+revision_option = click.option(
+    "--revision", metavar="REV", help="A branch, tag or commit of a Hugging Face repository."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

@@ -30,7 +30,7 @@ def describe_task(task: str, pooling: str | None, context_length: int | None) ->
 
 
 def echo_backends(backends: dict[str, BackendSupport]) -> None:
-    if not backends:  # They are LLMPipeline's, and say nothing of an embedder or a reranker.
+    if not backends:  # Embedding and reranking models have none.
         return
     names = {key: _BACKEND_NAMES.get(key, key) for key in backends}
     echo_row("Backends", ", ".join(names[key] for key in backends if backends[key]["supported"]) or "none")

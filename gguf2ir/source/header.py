@@ -17,7 +17,7 @@ MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
 
-# Each is several times what the largest published model needs. docs/troubleshooting.md lists them.
+# Each is several times what the largest published model needs.
 MAX_HEADER_BYTES = 256 * 2**20
 MAX_KEYS = 2**16
 MAX_KEY_BYTES = 2**16 - 1

@@ -23,7 +23,7 @@ def test_it_foretells_the_export(sample, exported):
 
 def test_the_text_tells_types_layouts_fall_backs_and_backends(sample):
     text = " ".join(succeed("inspect", sample("Q4_K_M"), "--device", "npu").stdout.split())
-    for part in ("135 million", "30 layers", "16 Q4_K", "will export for the NPU", "64 (fall-back)", "PagedAttention"):
+    for part in ("135 million", "30 layers", "16 Q4_K", "will export for the NPU", "64 (fallback)", "PagedAttention"):
         assert part in text
 
 
