@@ -10,8 +10,8 @@ from examples.sample_model import sample_gguf
 from gguf2ir.llama import vocabulary
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.reference import evaluation
+from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.runners import compiled, step
-from gguf2ir.verification.setups import Setup
 
 _WINDOW = 512
 
@@ -26,7 +26,7 @@ class Judge:
     def compare(self, folder: Path, source: str) -> tuple[float, float, float]:
         """The mean KL divergence from the source and from F16, and how often the likeliest token is F16's."""
         references = zip(self._references(source), self._references("F16"), strict=True)
-        request = compiled(ov.Core().read_model(folder / "openvino_model.xml"), Setup("sdpa")).create_infer_request()
+        request = compiled(ov.Core().read_model(folder / "openvino_model.xml"), Backend("sdpa")).create_infer_request()
         scores = []
         for window, files in zip(self._windows, references, strict=True):
             found = log_softmax(step(request, window, 0)[0][0], 1)

@@ -3,20 +3,17 @@
 python -m benchmarks.gpu_sweep RESULTS.jsonl [NAME ...]
 """
 
-import json
-import runpy
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import click
 
+from benchmarks.sweeps import Models, add_row, read_rows, sweep_command
 from gguf2ir.errors import Gguf2irError
 from tests.devices import gpu_runs
 from tests.devices.gpu_plugin import GpuError, on_gpu, why_unavailable
 from tests.devices.gpu_trial import Trial
-
-_ZOO = Path(__file__).parents[2] / "shared" / "conformance" / "zoo.py"
 
 
 def judge(source: Path) -> dict[str, Any]:
@@ -41,29 +38,21 @@ def judge(source: Path) -> dict[str, Any]:
     return {"gpu": verdict, "nmse": worst, "note": "; ".join(wrong + failures) or "; ".join(remarks)}
 
 
-@click.command()
-@click.argument("results", type=click.Path(dir_okay=False, path_type=Path))
-@click.argument("names", nargs=-1)
-@click.option("--zoo", "zoo_path", type=click.Path(exists=True, dir_okay=False), default=str(_ZOO))
-def main(results: Path, names: tuple[str, ...], zoo_path: str) -> None:
+def read_verdicts(results: Path) -> dict[str, str]:
+    return {row["model"]: row["gpu"] for row in read_rows(results)}
+
+
+@sweep_command
+def main(results: Path, names: tuple[str, ...], zoo: str) -> None:
     """Add a line to RESULTS for each named model, or for all, that it lacks. Fails if any is wrong."""
     if reason := why_unavailable():
         raise click.ClickException(reason)
-    zoo = runpy.run_path(zoo_path)
-    skeletons = zoo["load_skeletons"]()
-    if unknown := set(names) - set(skeletons):
-        raise click.UsageError(f"There is no model {min(unknown)}.")
-    lines = results.read_text(encoding="utf-8").splitlines() if results.exists() else []
-    verdicts = {row["model"]: row["gpu"] for row in map(json.loads, lines)}
-    for name in names or [name for name, skeleton in skeletons.items() if skeleton["group"] != "refuse"]:
-        if name not in verdicts:
+    models = Models(zoo, names)
+    for name in models.names:
+        if name not in read_verdicts(results):
             with tempfile.TemporaryDirectory() as scratch:
-                row = {"model": name} | judge(zoo["build"](skeletons[name], Path(scratch, "model.gguf")))
-            verdicts[name] = row["gpu"]
-            click.echo(json.dumps(row))
-            with results.open("a", encoding="utf-8") as file:
-                print(json.dumps(row), file=file)
-    if wrong := [name for name, verdict in verdicts.items() if verdict == "WRONG"]:
+                add_row(results, {"model": name} | judge(models.write(name, scratch)))
+    if wrong := [name for name, verdict in read_verdicts(results).items() if verdict == "WRONG"]:
         raise click.ClickException(f"Wrong on the GPU: {', '.join(wrong)}.")
 
 

@@ -3,8 +3,6 @@
 python -m benchmarks.npu_sweep RESULTS.jsonl [NAME ...]
 """
 
-import json
-import runpy
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +14,10 @@ from typing import Any
 import click
 
 import gguf2ir
+from benchmarks.sweeps import Models, add_row, read_rows, sweep_command
 from examples.sample_model import quantize
 from tests.devices.npu_compiler import compile_for_npu, why_absent
 
-_ZOO = Path(__file__).parents[2] / "shared" / "conformance" / "zoo.py"
 KINDS = {
     "dense": "llama-dense",
     "windowed": "gemma3-dense",
@@ -51,10 +49,10 @@ class Case:
     depth: int = 1
 
 
-def judge(zoo: dict[str, Any], skeletons: dict[str, Any], case: Case) -> dict[str, Any]:
+def judge(models: Models, case: Case) -> dict[str, Any]:
     """`npu` is "ok", "no" (exported, and says that it is not for the NPU), "refused" or "FAILS"."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        source = zoo["build"](zoo["deepen"](skeletons[case.model], case.depth), Path(scratch, "model.gguf"))
+        source = models.write(case.model, scratch, case.depth)
         if case.profile == "npu-fp16":  # It differs from `npu` only for Q6_K tensors.
             quantize(source, Path(scratch, "quantized.gguf"), "Q4_K_M")
             source = Path(scratch, "quantized.gguf")
@@ -76,31 +74,20 @@ def cases(names: list[str]) -> Iterator[Case]:
 
 
 def read_results(path: Path) -> dict[Case, dict[str, Any]]:
-    rows = map(json.loads, path.read_text(encoding="utf-8").splitlines() if path.exists() else [])
-    return {Case(**row["case"]): row for row in rows}
+    return {Case(**row["case"]): row for row in read_rows(path)}
 
 
-@click.command()
-@click.argument("results", type=click.Path(dir_okay=False, path_type=Path))
-@click.argument("names", nargs=-1)
+@sweep_command
 @click.option("--jobs", type=click.IntRange(1), default=1, help="Cases at a time.")
-@click.option("--zoo", "zoo_path", type=click.Path(exists=True, dir_okay=False), default=str(_ZOO))
-def main(results: Path, names: tuple[str, ...], jobs: int, zoo_path: str) -> None:
+def main(results: Path, names: tuple[str, ...], jobs: int, zoo: str) -> None:
     """Add a line to RESULTS for each case that it lacks. Fails if an export lists the NPU and does not compile."""
     if reason := why_absent():
         raise click.ClickException(reason)
-    zoo = runpy.run_path(zoo_path)
-    skeletons = zoo["load_skeletons"]()
-    if unknown := set(names) - set(skeletons):
-        raise click.UsageError(f"There is no model {min(unknown)}.")
-    chosen = list(names) or [name for name, skeleton in skeletons.items() if skeleton["group"] != "refuse"]
-    done = read_results(results)
-    missing = [case for case in cases(chosen) if case not in done]
+    models, done = Models(zoo, names), read_results(results)
+    missing = [case for case in cases(models.names) if case not in done]
     with ThreadPoolExecutor(jobs) as pool:
-        for case, verdict in zip(missing, pool.map(partial(judge, zoo, skeletons), missing), strict=True):
-            click.echo(line := json.dumps({"case": asdict(case)} | verdict))
-            with results.open("a", encoding="utf-8") as file:
-                print(line, file=file)
+        for case, verdict in zip(missing, pool.map(partial(judge, models), missing), strict=True):
+            add_row(results, {"case": asdict(case)} | verdict)
     if failed := [case.model for case, row in read_results(results).items() if row["npu"] == "FAILS"]:
         raise click.ClickException(f"These list the NPU and do not compile: {', '.join(failed)}.")
 

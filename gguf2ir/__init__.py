@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from gguf2ir.pipeline.export import convert, export
     from gguf2ir.pipeline.inspect import inspect
     from gguf2ir.pipeline.verify import verify
-    from gguf2ir.results import Compilation, ExportResult, Inspection
-    from gguf2ir.verification.result import Verification
+    from gguf2ir.results import Compilation, ExportResult, Inspection, Verification
 
 __all__ = [
     "Compilation",
@@ -56,7 +55,7 @@ _MODULES = {
     "ExportResult": "results",
     "Inspection": "results",
     "verify": "pipeline.verify",
-    "Verification": "verification.result",
+    "Verification": "results",
 }
 
 

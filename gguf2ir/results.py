@@ -1,4 +1,4 @@
-"""What `export`, `inspect` and `compile` return. Later releases may add fields, and keep these."""
+"""What `export`, `inspect`, `verify` and `compile` return. Later releases may add fields, and keep these."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -33,6 +33,24 @@ class TensorRecord(TypedDict):
     fallback: str  # why the layout is not the profile's first choice; empty if it is
 
 
+class Figures(TypedDict, total=False):
+    """How far outputs lie from llama.cpp's. Which keys there are depends on the task."""
+
+    tokens: int
+    texts: int
+    kl_divergence: float
+    top1_agreement: float
+    perplexity: float
+    source_perplexity: float
+    mean_cosine: float
+    least_cosine: float
+    largest_score_difference: float
+
+
+class MeasuredLoss(Figures):
+    summary: str  # in plain words
+
+
 class ExportFacts(TypedDict):
     """What the manifest, `ExportResult` and `Inspection` all say, under the same names."""
 
@@ -62,7 +80,7 @@ class ExportResult:
     quality: str | None = None
     bits_per_weight: float | None = None
     backends: dict[str, BackendSupport] = field(default_factory=dict)
-    verification: dict[str, Any] | None = None  # None where the check did not run
+    verification: MeasuredLoss | None = None  # None where the check did not run
     notices: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
@@ -110,3 +128,73 @@ class Compilation:
     def to_dict(self) -> dict[str, Any]:
         """As `gguf2ir compile --json` prints it."""
         return asdict(self) | {"blob": str(self.blob)}
+
+
+class ErrorAndLimit(TypedDict):
+    error: float | None  # relative; None where no outputs could be compared
+    limit: float | None  # the tolerance
+
+
+class Continuation(TypedDict):
+    prompt: str
+    text: str
+    tokens: int
+    same_tokens: int  # that are llama.cpp's first choice
+
+
+class RunRecord(ErrorAndLimit, Figures):
+    label: str
+    backend: str
+    device: str
+    precision: str
+    passed: bool
+    same_weights: ErrorAndLimit | None  # against llama.cpp with the export's weights
+    against_cpu: Figures | None
+    continuation: Continuation | None
+
+
+class TokenizerCounts(TypedDict):
+    texts: int
+    differences: int
+    rare_differences: int
+    conversations: int
+    chat_differences: dict[str, str]
+
+
+class BrokenRule(TypedDict):
+    """Something that the device needs of an IR, and that this one lacks."""
+
+    rule: str
+    message: str
+    is_fatal: bool  # If not, the model may only be slow, or the rule is unconfirmed.
+
+
+class LayerError(TypedDict):
+    node: str  # the first of the MatMuls that read these activations
+    tensor: str  # its weight in the GGUF
+    error: float | None  # relative; None if the export's values are not finite
+    limit: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    passed: bool  # there are no problems
+    source: str
+    output: Path
+    name: str
+    task: str
+    profile: str
+    device: str
+    summary: str  # the loss, in plain words
+    problems: list[str]
+    notices: list[str]
+    runs: list[RunRecord]  # one for each backend, device and precision; the first is the CPU in f32
+    llama_cpp: Figures  # of llama.cpp as its users run it
+    tokenizer: TokenizerCounts
+    rules: list[BrokenRule]
+    layers: list[LayerError]  # empty unless asked for
+    first_divergence: str | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `gguf2ir verify --json` prints it."""
+        return asdict(self) | {"output": str(self.output)}

@@ -63,7 +63,7 @@ def chat_command(
         first = [*opening, {"role": "user", "content": _valid(prompt or "")}]
         limits = plan_loading(folder, manifest, first, max_prompt, max_new_tokens, given, partial(echo, err=True))
         given = limits.properties
-    conversation = _Conversation(_load_pipeline(folder, device, given), opening, max_new_tokens, limits)
+    conversation = _Conversation(_load_pipeline(folder, device, given, limits), opening, max_new_tokens, limits)
     if prompt is not None:
         conversation.answer(prompt)
         return
@@ -173,7 +173,7 @@ def _choose_device(manifest: Manifest, device: str | None, properties: dict[str,
     return wanted
 
 
-def _load_pipeline(folder: Path, device: str, properties: dict[str, Any]) -> Any:
+def _load_pipeline(folder: Path, device: str, properties: dict[str, Any], limits: "Loading | None") -> Any:
     import openvino_genai as genai
 
     try:
@@ -183,7 +183,7 @@ def _load_pipeline(folder: Path, device: str, properties: dict[str, Any]) -> Any
                 stack.enter_context(chdir(Path(blob).parent))
                 properties = properties | {"BLOB_PATH": Path(blob).name}
             display(Progress(f"Loading {Path(blob).name}" if blob else f"Compiling the model for the {device}"))
-            return genai.LLMPipeline(folder, device, **properties)
+            return genai.LLMPipeline(folder, *([limits.tokenizer] if limits else []), device, **properties)
     except RuntimeError as error:
         raise OutputError(f"OpenVINO cannot load {folder} on the {device}: {_last_line(error)}.") from error
 

@@ -8,7 +8,7 @@ import gguf2ir
 from gguf2ir.cli import options
 from gguf2ir.cli.summary import pipeline_call
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
-from gguf2ir.npu.platforms import describe_platform
+from gguf2ir.npu.properties import describe_platform
 from gguf2ir.system.resources import format_bytes
 
 

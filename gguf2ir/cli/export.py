@@ -12,7 +12,7 @@ from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
 from gguf2ir.npu.properties import DEFAULT_PROMPT, needed_by
 from gguf2ir.results import ExportResult
 from gguf2ir.system.resources import format_bytes
-from gguf2ir.verification.wording import is_worth_calibrating
+from gguf2ir.verification.report import is_worth_calibrating
 
 _NPU_EMBEDDING_TOKENS = 512
 

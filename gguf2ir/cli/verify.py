@@ -8,8 +8,8 @@ import gguf2ir
 from gguf2ir.cli import options
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
 from gguf2ir.errors import VerificationError
-from gguf2ir.verification import tables
-from gguf2ir.verification.result import Verification
+from gguf2ir.results import Verification
+from gguf2ir.verification import report
 
 
 @click.command("verify", short_help="Compare an exported folder with llama.cpp on its source.")
@@ -37,10 +37,10 @@ def verify_command(source: str, folder: str, as_json: bool, **settings: Any) -> 
 
 def _echo_result(result: Verification, folder: str, with_layers: bool) -> None:
     if with_layers and result.layers:
-        _echo_table(tables.layers(result))
-    _echo_table(tables.runs(result))
+        _echo_table(report.layer_table(result))
+    _echo_table(report.run_table(result))
     echo(f"{folder} {'passed' if result.passed else 'FAILED'}, with the profile {result.profile}")
-    for label, text in tables.findings(result):
+    for label, text in report.findings(result):
         echo_row(label, text)
     for problem in result.problems:
         echo_row("Problem", problem)

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from gguf2ir.errors import OutputError
-from gguf2ir.results import BackendSupport, Pooling, Task, TensorRecord
+from gguf2ir.results import BackendSupport, MeasuredLoss, Pooling, Task, TensorRecord
 
 if TYPE_CHECKING:
     from gguf2ir.source import GgufModel
@@ -59,7 +59,7 @@ class Manifest(TypedDict, total=False):
     bits_per_weight: float
     backends: dict[str, BackendSupport]
     quality: str
-    verification: dict[str, Any] | None
+    verification: MeasuredLoss | None
     exact: bool
     adapters: list[AdapterRecord]
     tokenizer: TokenizerRecord

@@ -1,21 +1,56 @@
-"""`compile`: run the NPU's compiler ahead of the first load."""
+"""`compile`: run the NPU's compiler ahead of the first load, and record what each blob was compiled from and for.
 
+A blob holds no weights, only their places in the .bin file, so with any other model it would be silently wrong.
+"""
+
+import hashlib
 import io
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from gguf2ir.errors import InstallationError, OptionError, OutputError
 from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, read_manifest, write_json
 from gguf2ir.folder.staging import staging_for
-from gguf2ir.npu import blobs
-from gguf2ir.npu.platforms import describe_platform, parse_platform, present_platform
-from gguf2ir.npu.properties import DEFAULT_PROMPT, Properties, checked_limit, for_absent_npu, needed_by, pipeline
+from gguf2ir.npu import properties as npu
+from gguf2ir.npu.properties import Properties, describe_platform
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import Compilation
 from gguf2ir.system import worker
 from gguf2ir.system.arguments import PathLike
+
+_KEY = "compiled"
+
+
+@dataclass(frozen=True)
+class Blob:
+    platform: str
+    max_prompt: int
+    openvino: str  # the build, as OpenVINO imports only its own blobs
+    model_digest: str
+    digest: str
+
+    @property
+    def name(self) -> str:
+        return f"npu-{self.platform}-{self.max_prompt}.blob"
+
+    def properties(self, folder: Path) -> Properties:
+        """For `LLMPipeline`."""
+        return {"BLOB_PATH": (folder / self.name).as_posix(), "WEIGHTS_PATH": _weights(folder).as_posix()}
+
+    def objection(self, folder: Path, platform: str | None, openvino: str, model_digest: str) -> str | None:
+        """Why it must not be loaded here."""
+        if self.platform != platform:
+            return f"it is for platform {describe_platform(self.platform)}"
+        if self.openvino != openvino:
+            return f"it was compiled with OpenVINO {self.openvino}"
+        if self.model_digest != model_digest:
+            return "the model has changed since it was compiled"
+        if not (folder / self.name).is_file() or _digest_of(folder / self.name) != self.digest:
+            return "it is missing or damaged"
+        return None
 
 
 def compile(
@@ -32,13 +67,13 @@ def compile(
     import openvino as ov
 
     path, start = Path(folder).expanduser(), time.monotonic()
-    wanted = None if platform is None else parse_platform(str(platform))
+    wanted = None if platform is None else npu.parse_platform(str(platform))
     limit = _checked_limit(path, read_manifest(path), max_prompt)
     target, choices = _compiler_for(wanted)
     # The lock keeps an export from replacing the model meanwhile.
     with staging_for(path, overwrite=True) as staging:
         manifest, unfinished = read_manifest(path), staging.scratch / "model.blob"
-        properties = pipeline(limit) | choices | needed_by(manifest["backends"])
+        properties = npu.pipeline(limit) | choices | npu.needed_by(manifest["backends"])
         stage = f"Compiling for platform {describe_platform(target)}"
         try:
             with worker.started(_write_blob, path / MODEL_NAME, properties, unfinished) as finish:
@@ -46,9 +81,9 @@ def compile(
                 finish(meanwhile=lambda: Reporter(progress).progress(stage))
         except worker.RunError as error:
             raise OutputError(f"The NPU's compiler cannot compile {path}: {error}.") from error
-        blob = blobs.Blob(target, limit, ov.get_version(), blobs.model_digest(path), blobs.digest_of(unfinished))
+        blob = Blob(target, limit, ov.get_version(), model_digest(path), _digest_of(unfinished))
         staging.require_names([blob.name])
-        write_json(staging.scratch / MANIFEST_NAME, blobs.with_blob(manifest, blob))
+        write_json(staging.scratch / MANIFEST_NAME, _with_blob(manifest, blob))
         # The manifest goes first: a blob that it does not list would outlive its model.
         (staging.scratch / MANIFEST_NAME).replace(path / MANIFEST_NAME)
         unfinished.replace(path / blob.name)
@@ -71,14 +106,14 @@ def has_own_compiler() -> bool:
 def _checked_limit(folder: Path, manifest: Mapping[str, Any], max_prompt: int | None) -> int:
     if manifest.get("task") != "text-generation":
         raise OutputError(f"{folder} holds no model that generates text, and only those are compiled ahead.")
-    if not (npu := manifest["backends"]["npu"])["supported"]:
-        raise OutputError(f"The model in {folder} does not run on the NPU: {npu['note']}.")
-    return DEFAULT_PROMPT if max_prompt is None else checked_limit(max_prompt, manifest["context_length"])
+    if not (backend := manifest["backends"]["npu"])["supported"]:
+        raise OutputError(f"The model in {folder} does not run on the NPU: {backend['note']}.")
+    return npu.DEFAULT_PROMPT if max_prompt is None else npu.checked_limit(max_prompt, manifest["context_length"])
 
 
 def _compiler_for(wanted: str | None) -> tuple[str, Properties]:
     """The platform, and the properties that choose a compiler for it."""
-    present, has_own = present_platform(), has_own_compiler()
+    present, has_own = npu.present_platform(), has_own_compiler()
     if present and wanted in (None, present):
         return present, {"NPU_COMPILER_TYPE": "PLUGIN" if has_own else "DRIVER"}
     if not has_own:
@@ -89,7 +124,7 @@ def _compiler_for(wanted: str | None) -> tuple[str, Properties]:
         )
     if wanted is None:
         raise OptionError("OpenVINO finds no NPU; install its driver, or name the NPU to compile for with --platform.")
-    return wanted, for_absent_npu(wanted)
+    return wanted, npu.for_absent_npu(wanted)
 
 
 def _write_blob(model_path: Path, properties: Properties, blob_path: Path) -> None:
@@ -99,3 +134,29 @@ def _write_blob(model_path: Path, properties: Properties, blob_path: Path) -> No
     core, blob = ov.Core(), io.BytesIO()
     core.compile_model(core.read_model(model_path), "NPU", properties).export_model(blob)
     blob_path.write_bytes(blob.getbuffer())
+
+
+def listed_blobs(manifest: Mapping[str, Any]) -> list[Blob]:
+    try:
+        return [Blob(*(entry[field.name] for field in fields(Blob))) for entry in manifest.get(_KEY, [])]
+    except (KeyError, TypeError) as error:
+        raise OutputError(f"{MANIFEST_NAME} is damaged under {_KEY!r}; remove that key, and compile again.") from error
+
+
+def _with_blob(manifest: Mapping[str, Any], blob: Blob) -> dict[str, Any]:
+    """It joins the export's own files, so an export that replaces the model removes it."""
+    blobs = [other for other in listed_blobs(manifest) if other.name != blob.name] + [blob]
+    return {**manifest, "files": sorted({*manifest["files"], blob.name}), _KEY: list(map(asdict, blobs))}
+
+
+def model_digest(folder: Path) -> str:
+    return hashlib.sha256((_digest_of(folder / MODEL_NAME) + _digest_of(_weights(folder))).encode()).hexdigest()
+
+
+def _digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _weights(folder: Path) -> Path:
+    return (folder / MODEL_NAME).with_suffix(".bin")

@@ -178,14 +178,13 @@ class _Export:
 
     def _verify(self, manifest: Manifest) -> None:
         """Adds the measured loss to the manifest, and the properties that the NPU pipeline turns out to need."""
-        from gguf2ir.verification.export import Export
-        from gguf2ir.verification.npu import working_properties
-        from gguf2ir.verification.quick import quick_check
+        from gguf2ir.verification.exported import ExportedModel
+        from gguf2ir.verification.quick import npu_check, quick_check
 
-        export = Export.described_by(manifest, self.staging.folder)
+        export = ExportedModel.described_by(manifest, self.staging.folder)
         manifest["verification"] = quick_check(self.model, self.llama, export, self.reporter)
         if (npu := manifest["backends"].get("npu")) and npu["supported"]:
-            npu["properties"] = working_properties(export, npu["properties"], self.reporter)
+            npu["properties"] = npu_check(export, self.reporter)
 
     def _finish(self, manifest: Manifest) -> ExportResult:
         model, folder, notices = self.model, self.staging.folder, self.reporter.notices

@@ -1,4 +1,4 @@
-"""`verify`: check the arguments, load the source, and have the folder examined."""
+"""`verify`: check the arguments, load the source, and run the checks."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,11 +10,12 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.loading import load_source
 from gguf2ir.pipeline.settings import parse_adapters
 from gguf2ir.progress import Progress, Reporter
+from gguf2ir.results import Verification
 from gguf2ir.source import GgufModel
 from gguf2ir.system.arguments import PathLike, existing_file, parse_device
-from gguf2ir.verification.export import Export
+from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.passages import read_text
-from gguf2ir.verification.result import Verification
+from gguf2ir.verification.report import write_report
 
 if TYPE_CHECKING:
     from gguf2ir.weights import Adapter
@@ -50,16 +51,16 @@ def verify(
     manifest = read_manifest(folder)
     export, reporter = _described_export(manifest, folder), Reporter(progress)
     with load_source(source, reporter, revision=revision) as (model, llama):
-        from gguf2ir.verification.examination import Examination
+        from gguf2ir.verification.full import FullCheck
 
         _require_same_model(model, llama, manifest, reporter)
         _apply_adapters(model, llama, adapters, manifest, reporter)
-        examination = Examination(model, llama, export, device or export.device, content, tokens, reporter)
-        result = examination.result(manifest["tokenizer"], with_layers=layers or report_path is not None)
+        check = FullCheck(model, llama, export, content, tokens, reporter)
+        result = check.result(
+            device or export.device, manifest["tokenizer"], with_layers=layers or report_path is not None
+        )
     if report_path:
-        from gguf2ir.verification.report import write_report
-
-        write_report(report_path, result, examination.points())
+        write_report(report_path, result, check.points())
     return result
 
 
@@ -72,11 +73,11 @@ def _report_path(name: PathLike) -> Path:
     return path
 
 
-def _described_export(manifest: Manifest, folder: Path) -> Export:
+def _described_export(manifest: Manifest, folder: Path) -> ExportedModel:
     if not manifest.get("task"):
         raise OutputError(f"{folder} holds only a tokenizer, which was checked when it was written; export the model.")
     try:
-        export = Export.described_by(manifest, folder)
+        export = ExportedModel.described_by(manifest, folder)
     except (LookupError, TypeError, ValueError, AttributeError):
         export = None
     if export is None or not manifest.keys() >= {"source", "adapters", "tokenizer"}:

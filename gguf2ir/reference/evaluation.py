@@ -1,6 +1,7 @@
 """What llama.cpp makes of some tokens. These functions run in the child, through `LlamaProcess.call`."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from gguf2ir.ggml.types import F32
 from gguf2ir.reference.rounding import EXACT, Arithmetic, Rounding, Substitute
+from gguf2ir.system.resources import usable_cores
 
 if TYPE_CHECKING:
     from gguf2ir.llama.session import Context, Session
@@ -18,7 +20,7 @@ _TOKENS_AT_A_TIME = 256
 
 @dataclass(frozen=True)
 class Request:
-    """With `roundings`, even none, the `arithmetic` holds. Without, llama.cpp runs as it does for its users."""
+    """If `roundings` is None, llama.cpp runs as it does for its users. Otherwise it computes as `arithmetic` says."""
 
     task: str
     pooling: str | None
@@ -40,17 +42,18 @@ class Evaluation:
 
 def evaluate(session: "Session", request: Request) -> Evaluation:
     import llama_cpp as ll
+    from threadpoolctl import threadpool_limits
 
-    from gguf2ir.reference.observer import Observer
-    from gguf2ir.reference.products import open_products
+    from gguf2ir.reference.observer import Observer, Products
 
     settings = _settings(request)
     if request.roundings is None:
         with session.context(**settings) as context:
             return Evaluation(_outputs(session, context, request), {}, {})
     settings |= {"type_k": F32, "type_v": F32, "flash_attn_type": ll.LLAMA_FLASH_ATTN_TYPE_DISABLED}
-    with open_products(request.roundings, request.substitutes, request.arithmetic) as products:
-        observer = Observer(products, request.watched, request.arithmetic)
+    # Unpacking takes as long as multiplying, so each thread does both, and BLAS starts none of its own.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(usable_cores()) as pool:
+        observer = Observer(Products(request.roundings, request.substitutes, request.arithmetic, pool), request.watched)
         # One thread, as idle ones would spin while others do the products.
         with session.context(observer, threads=1, **settings) as context:
             return Evaluation(_outputs(session, context, request, observer), observer.inputs, observer.peaks)

@@ -1,4 +1,4 @@
-"""Where in the network the export and llama.cpp part: the input of each matrix, on both sides."""
+"""Finds the layer where the export and llama.cpp diverge, from the input of each matrix on both sides."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,29 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 
+from gguf2ir.results import LayerError
 from gguf2ir.system import worker
 from gguf2ir.verification import runners
-from gguf2ir.verification.export import Export
-from gguf2ir.verification.limits import allowed_error, typical_error
-from gguf2ir.verification.measures import relative_errors
-from gguf2ir.verification.oracle import Inputs, Oracle
+from gguf2ir.verification.backends import Backend
+from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.verification.metrics import mean_error, relative_errors
 from gguf2ir.verification.passages import Passage
-from gguf2ir.verification.setups import Setup
+from gguf2ir.verification.reference import Inputs, Reference
 
 _WATCHED_TOKENS = 32
 _HEAD = "lm_head"
-
-
-@dataclass(frozen=True)
-class Site:
-    node: str  # the first of the MatMuls that read these activations
-    tensor: str  # its weight in the GGUF
-    error: float | None  # relative; None if the export's values are not finite
-    limit: float
-
-    @property
-    def agrees(self) -> bool:
-        return self.error is not None and self.error <= self.limit
 
 
 @dataclass(frozen=True)
@@ -39,50 +27,57 @@ class _Tap:
     use: int  # Some models pass through a layer several times.
 
 
-def compare_layers(oracle: Oracle, passage: Passage) -> list[Site]:
+def compare_layers(reference: Reference, passage: Passage) -> list[LayerError]:
     """In the order of computation. Outputs are not compared, as the export may have reordered a matrix's rows."""
     passage = Passage(passage.rows[-1:], passage.scored)
-    with worker.started(_tapped_inputs, oracle.export, passage) as tapped:
-        expected = oracle.inputs(passage, _WATCHED_TOKENS)
+    with worker.started(_tapped_inputs, reference.export, passage) as tapped:
+        expected = reference.inputs(passage, _WATCHED_TOKENS)
         found = tapped()
-    views = [list(_sites(found, *expected, oracle))]
-    if all(site.error is not None for site in views[0]) and (twin := oracle.twin):
-        views.append(list(_sites(found, *twin.inputs(passage, _WATCHED_TOKENS), twin)))
-    return min(views, key=lambda sites: [site.agrees for site in sites])  # the one that differs first
+    views = [list(_errors(found, *expected, reference))]
+    if all(layer["error"] is not None for layer in views[0]) and (same := reference.same_weights):
+        views.append(list(_errors(found, *same.inputs(passage, _WATCHED_TOKENS), same)))
+    return min(views, key=lambda layers: list(map(_agrees, layers)))  # the one that differs first
 
 
-def _sites(found: Mapping[_Tap, np.ndarray], truth: Inputs, control: Inputs, oracle: Oracle) -> Iterator[Site]:
+def first_divergence(layers: Sequence[LayerError], output_agrees: bool) -> str | None:
+    """A small fault in one layer may stand out there, and yet be lost in the error at the output."""
+    for number, layer in enumerate(layers):
+        if not _agrees(layer):
+            agreed = f"they still agree at the input of {layers[number - 1]['node']}" if number else "it is the first"
+            return f"The two diverge before {layer['node']}; {agreed}."
+    if output_agrees or not layers:
+        return None
+    return f"The two diverge after the input of {layers[-1]['node']}, the last that can be compared."
+
+
+def _agrees(layer: LayerError) -> bool:
+    return layer["error"] is not None and layer["error"] <= layer["limit"]
+
+
+def _errors(
+    found: Mapping[_Tap, np.ndarray], exact: Inputs, rounded: Inputs, reference: Reference
+) -> Iterator[LayerError]:
+    export = reference.export
     for tap, ours in found.items():
-        if tap.use >= len(truth.get(tap.tensor, ())) or (right := truth[tap.tensor][tap.use]).shape != ours.shape:
+        if tap.use >= len(exact.get(tap.tensor, ())) or (right := exact[tap.tensor][tap.use]).shape != ours.shape:
             continue  # Such as a layer after pooling, which the export applies to each token before it.
         with np.errstate(all="ignore"):
             # The export applies a scale of the logits before the head, and may have scaled others to fit f16.
-            is_scaled = tap.node == _HEAD or oracle.export.activation_divisors
+            is_scaled = tap.node == _HEAD or export.activation_divisors
             scale = np.vdot(right, ours) / np.vdot(ours, ours) if is_scaled else 1
             errors = relative_errors(right, scale * ours)
-        error = typical_error(errors, oracle.has_experts) ** 0.5 if np.isfinite(errors).all() else None
-        limit = allowed_error(relative_errors(right, control[tap.tensor][tap.use]), oracle) ** 0.5
-        yield Site(tap.node, tap.tensor, error, limit)
+        error = mean_error(errors, export.has_experts) ** 0.5 if np.isfinite(errors).all() else None
+        limit = reference.tolerance_from(relative_errors(right, rounded[tap.tensor][tap.use])) ** 0.5
+        yield LayerError(node=tap.node, tensor=tap.tensor, error=error, limit=limit)
 
 
-def first_divergence(sites: Sequence[Site], output_agrees: bool) -> str | None:
-    """A small fault in one layer may stand out there, and yet be lost in the error at the output."""
-    for number, site in enumerate(sites):
-        if not site.agrees:
-            agreed = f"they still agree at the input of {sites[number - 1].node}" if number else "it is the first"
-            return f"The two part before {site.node}; {agreed}."
-    if output_agrees or not sites:
-        return None
-    return f"The two part after the input of {sites[-1].node}, the last that can be compared."
-
-
-def _tapped_inputs(export: Export, passage: Passage) -> dict[_Tap, np.ndarray]:
+def _tapped_inputs(export: ExportedModel, passage: Passage) -> dict[_Tap, np.ndarray]:
     """This runs in the worker."""
     model = ov.Core().read_model(export.model_path)
     taps = _taps(model)
     ports = [model.add_outputs(source)[0] for source in taps]
     places = [next(n for n, result in enumerate(model.results) if result.output(0) == port) for port in ports]
-    request = runners.compiled(model, Setup.plain(export)).create_infer_request()
+    request = runners.compiled(model, Backend.plain(export)).create_infer_request()
     [tokens], start = passage.rows, 0
     for end in reversed(range(len(tokens), 0, -runners.TOKENS_AT_A_TIME if export.generates else -len(tokens))):
         results, start = runners.step(request, tokens[start:end], start), end

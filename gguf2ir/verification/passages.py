@@ -1,4 +1,4 @@
-"""The tokens on which an export is tried."""
+"""The inputs on which an export and llama.cpp are compared."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gguf2ir.errors import OptionError, OutputError, VerificationError
-from gguf2ir.verification.export import Export
+from gguf2ir.verification.exported import ExportedModel
 
 SINGLE_STEPS = 2  # how many of a passage's last tokens are fed one at a time
 _SAMPLE = Path(__file__).with_name("sample.txt")
@@ -50,10 +50,10 @@ def read_text(path: Path | None, tokens: int) -> str:
     return text
 
 
-class Passages:
-    """Cuts a text up with the folder's own tokenizer, which frames each piece as the task needs."""
+class PassageBuilder:
+    """Cuts a text into passages with the folder's own tokenizer, which adds the special tokens of the task."""
 
-    def __init__(self, export: Export, text: str, vocabulary_size: int) -> None:
+    def __init__(self, export: ExportedModel, text: str, vocabulary_size: int) -> None:
         import openvino_genai
 
         self._export, self._text, self._vocabulary_size = export, text, vocabulary_size
@@ -86,7 +86,7 @@ class Passages:
     def paragraphs(self) -> list[str]:
         return [paragraph for paragraph in self._text.split("\n\n") if paragraph]
 
-    def spell(self, rows: Iterable[np.ndarray]) -> list[str]:
+    def decode(self, rows: Iterable[np.ndarray]) -> list[str]:
         return [self._tokenizer.decode(row.tolist(), skip_special_tokens=False) for row in rows]
 
     def _of_length(self, text: str, length: int, scored: int) -> Passage:

@@ -1,25 +1,29 @@
-"""The short check at the end of every export."""
+"""The short checks that end an export: against llama.cpp, and for the NPU, in its pipeline against the plain IR."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import cast
 
 import numpy as np
+import openvino as ov
 import psutil
 
-from gguf2ir.calibrate.peaks import scaled_peaks
-from gguf2ir.errors import VerificationError
+from gguf2ir.errors import UnsupportedModelError, VerificationError
 from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.npu.properties import COMPRESSED_WEIGHTS, ON_THE_CPU, Properties, pipeline
 from gguf2ir.progress import Reporter
+from gguf2ir.results import MeasuredLoss
 from gguf2ir.source import GgufModel
 from gguf2ir.system import worker
 from gguf2ir.system.resources import format_bytes
-from gguf2ir.verification import rules, runners, wording
-from gguf2ir.verification.export import Export
-from gguf2ir.verification.limits import LEAST_LIMIT, error_of_steps, judge, typical_error
-from gguf2ir.verification.measures import Comparison, figures
-from gguf2ir.verification.oracle import Oracle
-from gguf2ir.verification.passages import Passage, Passages, read_text
-from gguf2ir.verification.setups import Setup
+from gguf2ir.verification import report, runners
+from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
+from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.verification.metrics import Comparison, compare, counted_errors, figures, mean_error, step_error
+from gguf2ir.verification.passages import Passage, PassageBuilder, read_text
+from gguf2ir.verification.reference import LEAST_TOLERANCE, Reference
 
 _LENGTH, _PASSAGES = 64, 4
 _SPARE_BYTES = 2**29
@@ -27,11 +31,24 @@ _SPARE_BYTES = 2**29
 _USUAL_ERRORS = {4: 0.2, 8: 0.003}
 _LATER = "run `gguf2ir verify` with more memory free"
 
+_NPU_PROMPT, _NPU_STEPS = 41, 3
+_NPU_TOLERANCE = 1e-3  # squared; the pipeline's f16 cache and the f16 values between its parts cause about 1e-6
+# A long prompt is read in chunks by a graph of its own. Each prefill also tries one way of passing weights.
+_PREFILLS: tuple[Properties, ...] = (
+    {"NPUW_LLM_PREFILL_CHUNK_SIZE": 32, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} | COMPRESSED_WEIGHTS,
+    {},
+)
+_PLAIN_ATTENTION: Properties = {"NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
+# From the least cost to the most: the last compiles the whole model as one part.
+_WORKAROUNDS: tuple[Properties, ...] = ({}, _PLAIN_ATTENTION, _PLAIN_ATTENTION | {"NPUW_ONLINE_PIPELINE": "NONE"})
 
-def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter: Reporter) -> dict[str, Any] | None:
-    """The measured loss, or None if memory is short. A mismatch raises `VerificationError`."""
-    oracle = Oracle(model, llama, export)
-    needed = export.weight_bytes + oracle.cache_bytes + _SPARE_BYTES
+
+def quick_check(
+    model: GgufModel, llama: LlamaProcess, export: ExportedModel, reporter: Reporter
+) -> MeasuredLoss | None:
+    """None if memory is short. A mismatch raises `VerificationError`."""
+    reference = Reference(model, llama, export)
+    needed = export.weight_bytes + reference.cache_bytes + _SPARE_BYTES
     if needed > (free := psutil.virtual_memory().available):
         reporter.notice(
             f"The export was not checked, which takes {format_bytes(needed)} of memory, "
@@ -39,65 +56,56 @@ def quick_check(model: GgufModel, llama: LlamaProcess, export: Export, reporter:
         )
         return None
     reporter.progress("Comparing with llama.cpp")
+    if mismatched := reference.mismatched_tensors():
+        raise _failure(report.describe_tensors(mismatched))
+    builder = PassageBuilder(export, read_text(None, 0), llama.facts.vocabulary_size)
+    passages, outputs = builder.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES], dict[Passage, np.ndarray]()
+    bits = min((rounding.bits for rounding in export.roundings.values()), default=32)
     try:
-        comparisons = _measure(oracle)
+        loss = figures(export.task, _check(passages, reference, outputs, _USUAL_ERRORS.get(bits, LEAST_TOLERANCE)))
+        if reference.same_weights:
+            _check(passages, reference.same_weights, outputs, LEAST_TOLERANCE)
+        elif export.roundings:
+            reporter.notice(report.NO_SAME_WEIGHTS)
     except MemoryError:
         reporter.notice(f"The export was not checked, as memory ran out; {_LATER}.")
         return None
     except worker.RunError as error:
-        raise _failure(wording.cannot_run(error)) from error
-    if oracle.lacks_twin:
-        reporter.notice(wording.NO_TWIN)
-    loss = figures(export.task, comparisons)
-    if wording.is_ruined(loss):
-        reporter.notice(wording.RUINED)
-    for overflow in rules.overflows(scaled_peaks(oracle.peaks, export.activation_divisors), export.device):
-        reporter.notice(overflow.message)
+        raise _failure(report.cannot_run(error)) from error
+    if report.is_ruined(loss):
+        reporter.notice(report.RUINED)
+    reporter.notice(*(overflow["message"] for overflow in reference.overflows(export.device)))
     # Rounded, so that the manifest does not depend on the order of additions.
-    return {"summary": wording.describe_loss(loss)} | {name: round(value, 4) for name, value in loss.items()}
+    rounded = {name: round(value, 4) for name, value in cast(Mapping[str, float], loss).items()}
+    return cast(MeasuredLoss, {"summary": report.describe_loss(loss), **rounded})
 
 
-def _measure(oracle: Oracle) -> list[Comparison]:
-    """Does no more than the verdict needs: for most exports, one passage and no control."""
-    export = oracle.export
-    if strange := oracle.strange_tensors():
-        raise _failure(wording.describe_strange(strange))
-    passages = Passages(export, read_text(None, 0), oracle.vocabulary_size)
-    candidates = passages.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES]
-    outputs: dict[Passage, np.ndarray] = {}
-    bits = min((rounding.bits for rounding in export.roundings.values()), default=32)
-    with_source = _agreement(candidates, oracle, outputs, _USUAL_ERRORS.get(bits, LEAST_LIMIT))
-    if oracle.twin:
-        _agreement(candidates, oracle.twin, outputs, LEAST_LIMIT)
-    return with_source
-
-
-def _agreement(
-    passages: Sequence[Passage], oracle: Oracle, outputs: dict[Passage, np.ndarray], usual_error: float
+def _check(
+    passages: Sequence[Passage], reference: Reference, outputs: dict[Passage, np.ndarray], usual_error: float
 ) -> list[Comparison]:
-    comparisons = _compare(passages[:1], oracle, outputs)
+    """Does no more than the verdict needs: for most exports, one passage and no control run."""
+    export, comparisons = reference.export, _compare(passages[:1], reference, outputs)
     errors = comparisons[0].errors
-    error = typical_error(errors, oracle.has_experts)
-    if max(error, oracle.export.generates * error_of_steps(errors)) <= usual_error:
+    if max(mean_error(errors, export.has_experts), export.generates * step_error(errors)) <= usual_error:
         return comparisons
-    verdict = judge(comparisons, oracle)
-    if verdict.excess > 1 and (oracle.has_experts or verdict.is_of_steps):  # One passage may be unlucky.
-        comparisons += _compare(passages[1:], oracle, outputs)
-    if (verdict := judge(comparisons, oracle)).excess > 1:
-        raise _failure(wording.describe_mismatch(verdict, with_same_weights=oracle.is_twin))
+    verdict = reference.judge(comparisons)
+    if verdict.problem and (export.has_experts or verdict.is_of_steps):  # One passage may be unlucky.
+        comparisons += _compare(passages[1:], reference, outputs)
+    if problem := reference.judge(comparisons).problem:
+        raise _failure(problem)
     return comparisons
 
 
-def _compare(passages: Sequence[Passage], oracle: Oracle, outputs: dict[Passage, np.ndarray]) -> list[Comparison]:
-    """`outputs` keeps the export's, so that it runs once on a passage, however many oracles judge it."""
+def _compare(passages: Sequence[Passage], reference: Reference, outputs: dict[Passage, np.ndarray]) -> list[Comparison]:
+    """`outputs` keeps the export's, so that it runs once on a passage for both references."""
     if new := [passage for passage in passages if passage not in outputs]:
-        with worker.started(runners.outputs, oracle.export, Setup.plain(oracle.export), new) as found:
+        with worker.started(runners.outputs, reference.export, Backend.plain(reference.export), new) as found:
             for passage in new:  # while the worker compiles
-                oracle.truth(passage)
+                reference.expected(passage)
             outputs.update(zip(new, found(), strict=True))
-    comparisons = [oracle.compare(passage, outputs[passage]) for passage in passages]
+    comparisons = [reference.compare(passage, outputs[passage]) for passage in passages]
     if not all(comparison.is_finite for comparison in comparisons):
-        raise _failure(wording.NOT_FINITE)
+        raise _failure(report.NOT_FINITE)
     return comparisons
 
 
@@ -106,3 +114,56 @@ def _failure(cause: str) -> VerificationError:
         f"The export was not kept, as {cause}; to look into it, export with --no-verify "
         "and run `gguf2ir verify --layers`."
     )
+
+
+def npu_check(export: ExportedModel, reporter: Reporter) -> Properties:
+    """The properties with which the NPU pipeline, run on the CPU, gives the plain IR's logits. Raises if none do.
+
+    The pipeline rewrites the graph and cuts it into parts, by rules that only a run can foresee.
+    """
+    # The pipeline copies the weights, and on the CPU it expands one matrix at a time.
+    memory = 2 * export.weight_bytes + 6 * max(math.prod(each["shape"]) for each in export.tensors) + _SPARE_BYTES
+    if not HAS_NPU_PLUGIN:
+        reporter.notice("The export was not tried in the NPU pipeline, which OpenVINO lacks on this system.")
+        return export.npu_properties
+    try:
+        if memory > psutil.virtual_memory().available:
+            raise MemoryError
+        reporter.progress("Trying the NPU pipeline")
+        return _first_workaround(export)
+    except MemoryError:
+        reporter.notice(f"The export was not tried in the NPU pipeline, which takes {format_bytes(memory)} of memory.")
+        return export.npu_properties
+
+
+def _first_workaround(export: ExportedModel) -> Properties:
+    tokens = np.random.default_rng(0).integers(0, 256, _NPU_PROMPT + _NPU_STEPS)
+    expected, faults = None, []
+    for workaround in _WORKAROUNDS:
+        needed = export.npu_properties | workaround
+        settings = [pipeline(_LENGTH, _LENGTH) | ON_THE_CPU | each | needed for each in _PREFILLS]
+        try:
+            if expected is None:
+                [expected] = worker.run(_last_logits, export.model_path, tokens, "CPU", [Backend("sdpa").properties])
+            found = worker.run(_last_logits, export.model_path, tokens, "NPU", settings)
+        except worker.RunError as failure:
+            faults.append(f"cannot run it ({failure})")
+            continue
+        errors = [np.nan_to_num(compare(export.task, Passage((tokens,)), expected, x).errors, nan=1) for x in found]
+        if (error := max(counted_errors(each, export.has_experts).max() for each in errors)) <= _NPU_TOLERANCE:
+            return needed
+        faults.append(f"changes its logits by {math.sqrt(error):.0%}")
+    raise UnsupportedModelError(
+        f"This model cannot be exported for the NPU, as OpenVINO's NPU pipeline {faults[0]}; "
+        "export it with --device GPU or --device CPU."
+    )
+
+
+def _last_logits(model_path: Path, tokens: np.ndarray, device: str, settings: list[Properties]) -> list[np.ndarray]:
+    """After the prompt and after each further token, once for each setting. This runs in the worker."""
+    core, results, spans = ov.Core(), [], list(pairwise([0, *range(_NPU_PROMPT, len(tokens) + 1)]))
+    for properties in settings:
+        request = core.compile_model(core.read_model(model_path), device, properties).create_infer_request()
+        results.append(np.array([runners.step(request, tokens[a:b], a)[0][0, -1] for a, b in spans]))
+        del request
+    return results

@@ -2,36 +2,26 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
-import numpy as np
 import openvino as ov
 
-from gguf2ir.verification.export import Export
+from gguf2ir.graph.passes.f16_range import F16_MAX
+from gguf2ir.results import BrokenRule
+from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.runners import has_recurrent_state
 
-_F16_MAX = float(np.finfo(np.float16).max)
 _INTEGER_CODES = ("i4", "u4", "i8", "u8")
 _STATE_ID = re.compile(
     r"past_key_values\.(\d+\.(?:key|value))present\.\1|cache_params\.past\.(\w+\.\d+)cache_params\.present\.\2"
 )
 _ELEMENTWISE = ("Add", "Subtract", "Multiply", "Divide")
 _HEAD_ENDINGS = ((), ("Add",), ("Transpose",), ("Multiply", "Tanh", "Divide"))  # from the logits back to the MatMul
+_NOT_FOR_NPU = "GenAI cannot run this model on the NPU; use the CPU or GPU."
 _PREFIX_CACHE = (
     "With prefix caching, which LLMPipeline turns on, this model may answer a repeated prompt wrongly; "
     "a new export without --paged-attention does not."
 )
-
-
-@dataclass(frozen=True)
-class BrokenRule:
-    rule: str
-    message: str
-    is_fatal: bool  # if not, the model may only be slow, or the rule is unconfirmed
-
-    def as_warning(self) -> Self:
-        return replace(self, is_fatal=False)
 
 
 @dataclass(frozen=True)
@@ -128,13 +118,7 @@ _ALL = ("CPU", "GPU", "NPU")
 # name, devices, whether it is fatal, what breaks it, and the message
 _RULES: tuple[tuple[str, tuple[str, ...], bool, Callable[[ov.Model], list[str]], str], ...] = (
     ("ports", _ALL, True, _unknown_ports, "GenAI does not know the input or output {}"),
-    (
-        "state shapes",
-        _ALL,
-        True,
-        _unshaped_states,
-        "GenAI cannot tell the kind of the state {}, without an initializer",
-    ),
+    ("state shapes", _ALL, True, _unshaped_states, "GenAI needs an initializer, which the state {} lacks"),
     ("head", _ALL, False, _hidden_head, "The logits come from a {}, so GenAI computes them for the whole prompt"),
     ("state names", ("NPU",), True, _odd_state_names, "The NPU pipeline does not know the state {}"),
     ("layouts", ("NPU",), True, _short_groups, "The NPU needs 4-bit groups of a multiple of 64, unlike those of {}"),
@@ -146,7 +130,7 @@ _RULES: tuple[tuple[str, tuple[str, ...], bool, Callable[[ov.Model], list[str]],
 )
 
 
-def check_model(export: Export, device: str) -> list[BrokenRule]:
+def check_model(export: ExportedModel, device: str) -> list[BrokenRule]:
     """This runs in the worker."""
     model, kind = ov.Core().read_model(export.model_path), device.partition(".")[0]
     advice = "" if export.device.startswith(kind) else f"; export with --device {kind}"
@@ -154,22 +138,23 @@ def check_model(export: Export, device: str) -> list[BrokenRule]:
     for name, devices, is_fatal, find, message in _RULES:
         if kind in devices and (culprits := find(model)):
             others = f" and {len(culprits) - 1} more" * (len(culprits) > 1)
-            broken.append(BrokenRule(name, f"{message.format(culprits[0] + others, device=kind)}{advice}.", is_fatal))
+            cause = message.format(culprits[0] + others, device=kind)
+            broken.append(BrokenRule(rule=name, message=f"{cause}{advice}.", is_fatal=is_fatal))
     if kind == "NPU" and (export.task == "rerank" or (export.generates and "npu" not in export.backends)):
-        broken.append(BrokenRule("backend", "GenAI cannot run this model on the NPU; use the CPU or GPU.", True))
+        broken.append(BrokenRule(rule="backend", message=_NOT_FOR_NPU, is_fatal=True))
     if kind != "NPU" and "pa" in export.backends and has_recurrent_state(model):
-        broken.append(BrokenRule("prefix cache", _PREFIX_CACHE, False))
+        broken.append(BrokenRule(rule="prefix cache", message=_PREFIX_CACHE, is_fatal=False))
     return broken
 
 
 def overflows(peaks: Mapping[str, float], device: str) -> list[BrokenRule]:
     """GPUs and NPUs compute in f16. Other text may give larger activations, hence the warning at half its range."""
     place = max(peaks, key=peaks.__getitem__, default=None)
-    if device == "CPU" or place is None or peaks[place] < _F16_MAX / 2:
+    if device == "CPU" or place is None or peaks[place] < F16_MAX / 2:
         return []
-    is_beyond = peaks[place] > _F16_MAX
+    is_beyond = peaks[place] > F16_MAX
     message = (
         f"Activations reach {peaks[place]:,.0f} in {place}, {'beyond' if is_beyond else 'near'} the range of f16, "
         f"in which the {device} computes. If its answers are garbled, use the CPU."
     )
-    return [BrokenRule("f16 range", message, is_beyond)]
+    return [BrokenRule(rule="f16 range", message=message, is_fatal=is_beyond)]

@@ -42,6 +42,6 @@ def test_a_graph_that_is_right_but_for_the_npu_pipeline_is_refused(tmp_path, mon
 
 def test_it_is_left_out_with_a_notice_if_memory_is_short(tiny_gguf, tmp_path, monkeypatch):
     little = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=2**20))
-    monkeypatch.setattr("gguf2ir.verification.npu.psutil", little)
+    monkeypatch.setattr("gguf2ir.verification.quick.psutil", little)
     notices = gguf2ir.export(tiny_gguf, tmp_path, device="NPU").notices
     assert any("not tried in the NPU pipeline" in notice for notice in notices)

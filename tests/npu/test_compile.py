@@ -6,7 +6,7 @@ import pytest
 import gguf2ir
 from gguf2ir.folder.manifest import list_files, read_manifest
 from gguf2ir.npu import compiling
-from gguf2ir.npu.platforms import parse_platform
+from gguf2ir.npu.properties import parse_platform
 from tests.support.command import refuse, succeed
 
 

@@ -10,9 +10,8 @@ from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.reference.evaluation import Request, evaluate
 from gguf2ir.reference.rounding import F16_BITS, Arithmetic, Rounding, shorten
-from gguf2ir.verification.arithmetic import arithmetic_of
-from gguf2ir.verification.export import Export
-from gguf2ir.verification.setups import Setup
+from gguf2ir.verification.backends import Backend, arithmetic_of
+from gguf2ir.verification.exported import ExportedModel
 from tests.lower.harness import errors, make_pair, tokens
 from tests.support import tiny_architectures as tiny
 
@@ -71,7 +70,9 @@ def test_a_gpu_rounds_inputs_by_its_kind(tiny_export, monkeypatch, capabilities,
     properties = {"INFERENCE_PRECISION_HINT": ov.Type.f16, "OPTIMIZATION_CAPABILITIES": capabilities}
     core = SimpleNamespace(read_model=ov.Core().read_model, get_property=lambda device, name: properties[name])
     monkeypatch.setattr(ov, "Core", lambda: core)
-    found = arithmetic_of(Export.described_by(read_manifest(tiny_export), tiny_export), Setup("sdpa", "GPU", False))
+    found = arithmetic_of(
+        ExportedModel.described_by(read_manifest(tiny_export), tiny_export), Backend("sdpa", "GPU", False)
+    )
     assert (found.float_bits, found.inputs, found.least_tokens) == (10, Rounding(8, group), least_tokens)
     assert found.cache.bits == 11  # as the profile says
     assert "blk.0.attn_q.weight" in found.integer_weights

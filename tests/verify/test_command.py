@@ -36,7 +36,7 @@ def test_a_mismatch_exits_with_1_after_the_whole_result(tiny_export, tmp_path):
     other = write_tiny_model(tmp_path / "other.gguf", seed=1)
     result = CliRunner().invoke(main, ["verify", str(other), str(tiny_export), "--tokens=64", "--layers"])
     assert result.exit_code == 1
-    assert all(part in result.stdout for part in ("FAILED", "exported from another file, tiny.gguf", "The two part"))
+    assert all(part in result.stdout for part in ("FAILED", "exported from another file, tiny.gguf", "The two diverge"))
     assert result.stderr.splitlines()[-1].startswith("Error: The export fails")
 
 
@@ -67,7 +67,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tiny_gguf, tiny_export, 
     assert not page.attributes & {"src", "href"}
     assert page.tags.count("svg") == 2
     assert page.tags.count("circle") == len(result.layers) + result.runs[0]["tokens"]
-    assert [site["tensor"] for site in result.layers][-2:] == ["blk.1.ffn_down.weight", "output.weight"]
+    assert [layer["tensor"] for layer in result.layers][-2:] == ["blk.1.ffn_down.weight", "output.weight"]
 
 
 def test_text_as_notepad_saves_it(tmp_path):

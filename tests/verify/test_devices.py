@@ -7,17 +7,17 @@ import openvino.opset13 as opset
 import pytest
 
 import gguf2ir
-from gguf2ir.folder.manifest import read_manifest
-from gguf2ir.verification import rules, runners
-from gguf2ir.verification.export import Export
-from gguf2ir.verification.setups import Setup
+from gguf2ir.folder.manifest import MANIFEST_NAME, read_manifest, write_json
+from gguf2ir.verification import backends, rules
+from gguf2ir.verification.backends import Backend
+from gguf2ir.verification.exported import ExportedModel
 from tests.support.tiny_models import write_tiny_model
 from tests.verify.faults import edit_model
 
 
 def broken(folder, device):
-    export = Export.described_by(read_manifest(folder), folder)
-    return {(each.rule, each.is_fatal) for each in rules.check_model(export, device)}
+    export = ExportedModel.described_by(read_manifest(folder), folder)
+    return {(each["rule"], each["is_fatal"]) for each in rules.check_model(export, device)}
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def test_an_edited_graph(mixture, tmp_path, change, device, rule):
 
 @pytest.mark.parametrize(("peak", "expected"), [(30_000, []), (40_000, [False]), (70_000, [True])])
 def test_the_range_of_f16(peak, expected):
-    assert [each.is_fatal for each in rules.overflows({"l_out-3": peak, "l_out-2": 1}, "NPU")] == expected
+    assert [each["is_fatal"] for each in rules.overflows({"l_out-3": peak, "l_out-2": 1}, "NPU")] == expected
     assert rules.overflows({"l_out-3": peak}, "CPU") == []
 
 
@@ -97,11 +97,27 @@ def test_a_broken_rule_fails_unless_the_device_itself_runs_the_model_rightly(mix
     assert problem.endswith("export with --device GPU.")
 
     # The CPU plays the GPU.
-    monkeypatch.setattr(runners, "available_devices", lambda: ["CPU", "GPU.0", "GPU.7"])
-    monkeypatch.setattr(Setup, "plugin", "CPU")
+    monkeypatch.setattr(backends, "available_devices", lambda: ["CPU", "GPU.0", "GPU.7"])
+    monkeypatch.setattr(Backend, "plugin", "CPU")
     result = verify()
     assert result.passed
     assert problem in result.notices
     stateful, paged = (run for run in result.runs if run["device"] == "GPU.7")
     assert stateful["against_cpu"]["kl_divergence"] < 0.01
     assert paged["continuation"]["same_tokens"] > 12
+
+
+@pytest.mark.usefixtures("in_process")
+def test_verify_gives_the_npu_pipeline_the_properties_that_the_export_needs(tiny_gguf, tmp_path, monkeypatch):
+    """With attention that does not repeat left for the pipeline to recognise, chunks go wrong without the hint."""
+    monkeypatch.setattr("gguf2ir.lower.npu.parts._REPEATS", 1)
+    folder = gguf2ir.export(tiny_gguf, tmp_path, device="NPU", verify=False).output
+    manifest = read_manifest(folder)
+
+    def passes(**properties):
+        manifest["backends"]["npu"]["properties"] = {"NPUW_LLM_PREFILL_CHUNK_SIZE": 16, **properties}
+        write_json(folder / MANIFEST_NAME, manifest)
+        return gguf2ir.verify(tiny_gguf, folder, device="NPU.7", tokens=160).runs[-1]["passed"]
+
+    assert passes(NPUW_LLM_PREFILL_ATTENTION_HINT="STATIC")
+    assert not passes()

@@ -1,4 +1,4 @@
-"""`verify` on exports with planted faults, and on their right twins."""
+"""`verify` on exports with planted faults, and on the same ones without."""
 
 import re
 import shutil
@@ -8,7 +8,7 @@ import openvino.opset13 as opset
 import pytest
 
 import gguf2ir
-from gguf2ir.verification import pipelines, runners
+from gguf2ir.verification import runners
 from tests.support.gguf_bytes import contents, edited
 from tests.support.tiny_encoders import EMBEDDERS, RERANKERS, write_tiny_encoder
 from tests.support.tiny_models import write_tiny_model
@@ -40,7 +40,7 @@ def test_a_wrong_rotation_is_traced_to_its_layer(tmp_path, monkeypatch, profile)
     result = verified(write_tiny_model(tmp_path / "tiny.gguf", "qwen3", "Q8_0"), profile, layers=True)
     # int4 costs this model more than the fault does.
     assert ("with the same weights" in result.problems[0]) == (profile == "npu")
-    assert result.first_divergence.startswith("The two part before model.layers.1.self_attn.o_proj")
+    assert result.first_divergence.startswith("The two diverge before model.layers.1.self_attn.o_proj")
 
 
 @pytest.mark.parametrize(("window", "profile"), [(300, "cpu"), (8, "npu")])
@@ -90,7 +90,7 @@ def test_another_models_weights(tiny_gguf, tmp_path):
 
 
 def test_a_pipeline_that_writes_other_tokens(tiny_gguf, tiny_export, monkeypatch):
-    monkeypatch.setattr(pipelines, "continuation", lambda export, setup, prompt, count: prompt[:count])
+    monkeypatch.setattr(runners, "continuation", lambda export, backend, prompt, count: prompt[:count])
     assert "which llama.cpp would not" in gguf2ir.verify(tiny_gguf, tiny_export, tokens=64).problems[0]
 
 

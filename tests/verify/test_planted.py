@@ -64,8 +64,8 @@ def test_a_fault_that_shows_only_at_the_devices_own_precision(tiny_gguf, tiny_ex
     """It is as large as a wrongly fused norm made that of Mamba 2 on the GPU."""
     outputs = runners.outputs
 
-    def faulty(export, setup, passages):
-        return [logits * (1 if setup.is_precise else 1.16) for logits in outputs(export, setup, passages)]
+    def faulty(export, backend, passages):
+        return [logits * (1 if backend.is_f32 else 1.16) for logits in outputs(export, backend, passages)]
 
     monkeypatch.setattr(runners, "outputs", faulty)
     assert [run["passed"] for run in gguf2ir.verify(tiny_gguf, tiny_export, tokens=128).runs] == [True, True, False]
@@ -79,7 +79,7 @@ def test_a_state_that_is_not_reset_although_the_first_passage_may_speak_for_all(
         return step(request, tokens, past)
 
     monkeypatch.setattr(runners, "step", stale_step)
-    with pytest.raises(gguf2ir.VerificationError, match=r"off llama\.cpp's"):
+    with pytest.raises(gguf2ir.VerificationError, match="above the tolerance"):
         exported(write_tiny_model(tmp_path / "tiny.gguf", "minimax-01"), "cpu", verify=True)
 
 

@@ -9,7 +9,7 @@ import pytest
 import gguf2ir
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.system import worker
-from gguf2ir.verification import wording
+from gguf2ir.verification import report
 from tests.graph.test_f16_range import LARGE_HIDDEN_LAYER
 from tests.support.command import refuse, succeed
 from tests.support.tiny_architectures import WIDTH
@@ -40,7 +40,7 @@ def test_the_loss_is_printed_and_recorded(tiny_gguf, tiny_export, tmp_path):
 def test_a_fault_fails_the_export(tmp_path, monkeypatch, kind, file_type, profile, fault):
     source = write_tiny_model(tmp_path / "tiny.gguf", kind, file_type)
     faults.plant(monkeypatch, fault)
-    assert "off llama.cpp's, where rounding explains" in refuse("export", source, tmp_path / "out", "-p", profile)
+    assert "above the tolerance of" in refuse("export", source, tmp_path / "out", "-p", profile)
     assert list(tmp_path.iterdir()) == [source]
 
 
@@ -61,8 +61,8 @@ def test_a_profile_that_ruins_the_model_says_so(tmp_path):
     source = write_tiny_model(tmp_path / "tiny.gguf", tensors={"output.weight": head})
     result = gguf2ir.export(source, tmp_path / "out", profile="npu-cw")
     assert result.verification["summary"].startswith("ruinous")
-    assert wording.RUINED in result.notices
-    assert gguf2ir.verify(source, tmp_path / "out", device="CPU", tokens=64).problems == [wording.RUINED]
+    assert report.RUINED in result.notices
+    assert gguf2ir.verify(source, tmp_path / "out", device="CPU", tokens=64).problems == [report.RUINED]
 
 
 def test_activations_beyond_f16_are_told_for_a_gpu_unless_they_are_scaled(tmp_path, monkeypatch):
@@ -70,7 +70,8 @@ def test_activations_beyond_f16_are_told_for_a_gpu_unless_they_are_scaled(tmp_pa
     scaled = gguf2ir.export(source, tmp_path / "scaled", device="GPU")
     assert not any("range of f16" in x for x in scaled.notices)
     assert all(
-        site["error"] <= site["limit"] for site in gguf2ir.verify(source, scaled.output, tokens=32, layers=True).layers
+        layer["error"] <= layer["limit"]
+        for layer in gguf2ir.verify(source, scaled.output, tokens=32, layers=True).layers
     )
     monkeypatch.setattr("gguf2ir.calibrate.peaks.fit_activations", lambda *arguments: {})
     assert any("beyond the range of f16" in x for x in gguf2ir.export(source, tmp_path / "gpu", device="GPU").notices)

@@ -8,11 +8,11 @@ import gguf2ir
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.source import open_gguf
-from gguf2ir.verification import runners, stored, wording
-from gguf2ir.verification.export import Export
-from gguf2ir.verification.oracle import Oracle
+from gguf2ir.verification import exported, report, runners
+from gguf2ir.verification.backends import Backend
+from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.passages import Passage
-from gguf2ir.verification.setups import Setup
+from gguf2ir.verification.reference import Reference
 from gguf2ir.weights.plan import describe_rows, parse_rows
 from tests.lower.harness import tokens
 from tests.support.tiny_models import write_tiny_model
@@ -36,17 +36,17 @@ def test_half_split_rows_are_two_ranges():
 @pytest.mark.parametrize(
     ("kind", "profile"), [("llama", None), ("phi3", "npu"), ("gpt-oss", "gpu"), ("deepseek2", "npu-fp16")]
 )
-def test_the_twin_has_the_exports_logits(tmp_path, kind, profile):
+def test_llama_cpp_with_the_same_weights_has_the_exports_logits(tmp_path, kind, profile):
     source, own_profile = write_tiny_model(tmp_path / "tiny.gguf", kind, "Q4_K_M"), tmp_path / "own.toml"
     own_profile.write_text(ZERO_POINT_A_ROW)
     folder = gguf2ir.export(source, tmp_path / "out", profile=profile or own_profile, verify=False).output
-    export = Export.described_by(read_manifest(folder), folder)
+    export = ExportedModel.described_by(read_manifest(folder), folder)
     passage = Passage((tokens(16),), 16)
-    [logits] = runners.outputs(export, Setup.plain(export), [passage])
+    [logits] = runners.outputs(export, Backend.plain(export), [passage])
     with open_gguf(source) as model, LlamaProcess(model.paths) as llama:
-        oracle = Oracle(model, llama, export)
-        assert oracle.compare(passage, logits).errors.min() > 1e-3
-        assert oracle.twin.compare(passage, logits).errors.max() < 1e-5
+        reference = Reference(model, llama, export)
+        assert reference.compare(passage, logits).errors.min() > 1e-3
+        assert reference.same_weights.compare(passage, logits).errors.max() < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -55,10 +55,10 @@ def test_the_twin_has_the_exports_logits(tmp_path, kind, profile):
 def test_exact_layouts_read_back_as_the_sources_rows(tmp_path, monkeypatch, kind, file_type):
     source = write_tiny_model(tmp_path / "tiny.gguf", kind, file_type)
     folder = gguf2ir.export(source, tmp_path / "out", verify=False).output
-    monkeypatch.setattr(stored, "_TIMES_THE_ROUNDING", 0)
-    monkeypatch.setattr(stored, "_SHARE_OF_SIZE", 1e-5)
+    monkeypatch.setattr(exported, "_TIMES_THE_ROUNDING", 0)
+    monkeypatch.setattr(exported, "_SHARE_OF_SIZE", 1e-5)
     with open_gguf(source) as model:
-        assert stored.strange_tensors(model, Export.described_by(read_manifest(folder), folder)) == []
+        assert exported.mismatched_tensors(model, ExportedModel.described_by(read_manifest(folder), folder)) == []
 
 
 def test_a_merged_adapter_is_not_applied_twice(tiny_gguf, tmp_path):
@@ -78,4 +78,4 @@ def test_a_reworked_model_is_compared_with_the_source_alone(tiny_gguf, tmp_path)
     edit_model(folder, forget_names)
     result = gguf2ir.verify(tiny_gguf, folder, device="CPU", tokens=64)
     assert result.passed
-    assert wording.NO_TWIN in result.notices
+    assert report.NO_SAME_WEIGHTS in result.notices

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from gguf2ir.errors import VerificationError
-from gguf2ir.verification.passages import Passage
+from gguf2ir.results import Figures
+from gguf2ir.verification.passages import SINGLE_STEPS, Passage
 
 FORBIDDEN = -1e4  # A logit below this stands for a token that the model may never write.
 
@@ -17,7 +17,7 @@ class Comparison:
     """Each array has an entry for each token, or for each text of a batch."""
 
     passage: Passage
-    errors: np.ndarray  # squared distance over squared size, which is what verdicts rest on; NaN if not finite
+    errors: np.ndarray  # the normalized squared error, which decides the verdict; NaN if not finite
     details: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
@@ -40,14 +40,12 @@ def compare(task: str, passage: Passage, expected: np.ndarray, found: np.ndarray
             return Comparison(passage, relative_errors(expected, found), {"cosine": np.minimum(cosines, 1)})
         if task == "rerank":  # A score near zero is no more exact than any other.
             gaps = np.abs(found - expected)[:, 0]
-            details = {"score_difference": gaps, "same_top": np.array([expected.argmax() == found.argmax()])}
+            details = {"score_gap": gaps, "same_top": np.array([expected.argmax() == found.argmax()])}
             return Comparison(passage, gaps**2 / (1 + np.mean(expected**2)), details)
         following = [*passage.rows[0][1:], None][-len(found) :]
         errors, divergences, same_top, *surprises = np.array(list(map(_next_token, expected, found, following))).T
-        details = {"kl": divergences, "same_top": same_top}
-        return Comparison(
-            passage, errors, details | {"surprise": surprises[0][:-1], "surprise_found": surprises[1][:-1]}
-        )
+        details = {"surprise": surprises[0][:-1], "surprise_found": surprises[1][:-1]}
+        return Comparison(passage, errors, details | {"kl": divergences, "same_top": same_top})
 
 
 def relative_errors(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
@@ -72,29 +70,40 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum())
 
 
-def figures(task: str, comparisons: Sequence[Comparison]) -> dict[str, Any]:
-    """The numbers that users know, over all these passages. They must be finite."""
+def counted_errors(errors: np.ndarray, has_experts: bool) -> np.ndarray:
+    """A near tie between two experts may fall either way, so with experts the worst quarter does not count."""
+    return np.sort(errors)[: len(errors) - has_experts * (len(errors) // 4)]
+
+
+def mean_error(errors: np.ndarray, has_experts: bool) -> float:
+    return float(counted_errors(errors, has_experts).mean())
+
+
+def step_error(errors: np.ndarray) -> float:
+    """Of the last tokens, which are fed one by one as in generation. The mean over all would hide a fault there."""
+    return float(errors[-SINGLE_STEPS:].min())
+
+
+def figures(task: str, comparisons: Sequence[Comparison]) -> Figures:
+    """Over all these passages, whose outputs must be finite."""
 
     def joined(name: str) -> np.ndarray:
         return np.concatenate([comparison.details[name] for comparison in comparisons])
 
     count = sum(len(comparison.errors) for comparison in comparisons)
     if task == "embedding":
-        return {
-            "texts": count,
-            "mean_cosine": joined("cosine").mean().item(),
-            "least_cosine": joined("cosine").min().item(),
-        }
-    agreement = {"top1_agreement": joined("same_top").mean().item()}
+        cosines = joined("cosine")
+        return Figures(texts=count, mean_cosine=cosines.mean().item(), least_cosine=cosines.min().item())
+    agreement = joined("same_top").mean().item()
     if task == "rerank":
-        return {"texts": count, "largest_score_difference": joined("score_difference").max().item()} | agreement
-    return {
-        "tokens": count,
-        "kl_divergence": joined("kl").mean().item(),
-        **agreement,
-        "perplexity": _perplexity(joined("surprise_found")),
-        "source_perplexity": _perplexity(joined("surprise")),
-    }
+        return Figures(texts=count, largest_score_difference=joined("score_gap").max().item(), top1_agreement=agreement)
+    return Figures(
+        tokens=count,
+        kl_divergence=joined("kl").mean().item(),
+        top1_agreement=agreement,
+        perplexity=_perplexity(joined("surprise_found")),
+        source_perplexity=_perplexity(joined("surprise")),
+    )
 
 
 def _perplexity(surprises: np.ndarray) -> float:

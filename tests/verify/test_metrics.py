@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gguf2ir.verification.limits import judge
-from gguf2ir.verification.measures import Comparison, compare, figures
+from gguf2ir.verification.metrics import Comparison, compare, figures
 from gguf2ir.verification.passages import Passage
+from gguf2ir.verification.reference import Reference
 
 TASK = "text-generation"
 PASSAGE = Passage((np.array([0, 1]),), scored=2)
@@ -45,9 +45,10 @@ def test_a_forbidden_token_must_be_forbidden_on_both_sides():
         (True, [[0] * 10 + [1, 1]] * 2, False),  # Only the single steps are wrong, but always.
     ],
 )
-def test_only_a_tie_between_experts_is_forgiven(has_experts, passages, passes):
-    control = Comparison(PASSAGE, np.full(12, 1e-4))
-    export = SimpleNamespace(task=TASK, generates=True)
-    oracle = SimpleNamespace(export=export, has_experts=has_experts, control=lambda _: control)
+def test_only_a_tie_between_experts_is_forgiven(has_experts, passages, passes, monkeypatch):
+    model = SimpleNamespace(architecture="llama", metadata={}, tensors={}, integer=lambda key: None)
+    export = SimpleNamespace(task=TASK, generates=True, has_experts=has_experts, context_length=64, roundings={})
+    monkeypatch.setattr("gguf2ir.verification.reference.model_sizes", lambda model: {})
+    monkeypatch.setattr(Reference, "_control", lambda self, passage: np.full(12, 1e-4))
     comparisons = [Comparison(PASSAGE, np.array(errors, float)) for errors in passages]
-    assert (judge(comparisons, oracle).excess <= 1) == passes
+    assert (Reference(model, None, export).judge(comparisons).problem is None) == passes

@@ -1,22 +1,27 @@
-"""The folder's matrices, read back as rows of the source's tensors: to compare, and for llama.cpp to run with.
+"""An exported folder, read back: what its manifest says, and its matrices as rows of the source's tensors.
 
 The llama.cpp process imports this module, so it does without OpenVINO.
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 from xml.etree import ElementTree
 
 import numpy as np
 
-from gguf2ir.reference.rounding import Rounding
-from gguf2ir.source import GgufModel
-from gguf2ir.verification.export import Export
+from gguf2ir.folder.manifest import MODEL_NAME, Manifest
+from gguf2ir.npu.properties import needed_by
+from gguf2ir.reference.rounding import F16_BITS, Rounding
+from gguf2ir.results import TensorRecord
+
+if TYPE_CHECKING:
+    from gguf2ir.source import GgufModel
 
 _DTYPES = {"f32": "<f4", "f16": "<f2", "i8": "i1", "u8": "u1"}
 _PAIRS = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1).astype(np.float32)
@@ -24,6 +29,65 @@ _NIBBLES = {"u4": _PAIRS, "i4": np.where(_PAIRS < 8, _PAIRS, _PAIRS - 16)}  # th
 _SAMPLED_ROWS = 16
 # Calibration moves weights further than the nearest code. Unrelated rows lie twice their squared size apart.
 _TIMES_THE_ROUNDING, _SHARE_OF_SIZE = 10, 0.5
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    folder: Path
+    task: str
+    pooling: str | None
+    context_length: int
+    device: str
+    profile: str
+    backends: tuple[str, ...]  # the supported ones
+    npu_properties: dict[str, Any]  # that the NPU pipeline must be given
+    tensors: list[TensorRecord]
+    layouts: dict[str, Rounding]  # by the source's tensor
+    roundings: dict[str, Rounding]  # the layouts that do not hold the source's values exactly
+    has_experts: bool
+    has_adapters: bool
+    activation_divisors: dict[str, float]  # by place, where the graph is scaled into the range of f16
+
+    @classmethod
+    def described_by(cls, manifest: Manifest, folder: Path) -> Self:
+        origins = [(origin["tensor"], each) for each in manifest["tensors"] for origin in each["made_of"]]
+        return cls(
+            folder,
+            manifest["task"],
+            manifest["pooling"],
+            int(manifest["context_length"]),
+            manifest["device"],
+            manifest["profile"],
+            tuple(name for name, backend in manifest["backends"].items() if backend["supported"]),
+            needed_by(manifest["backends"]),
+            manifest["tensors"],
+            {tensor: _rounding(each["layout"]) for tensor, each in origins},
+            {tensor: _rounding(each["layout"]) for tensor, each in origins if not each["exact"]},
+            any("expert" in each["roles"] for each in manifest["tensors"]),
+            bool(manifest["adapters"]),
+            {place: float(divisor) for place, divisor in dict(manifest.get("activation_divisors", {})).items()},
+        )
+
+    @property
+    def generates(self) -> bool:
+        return self.task == "text-generation"
+
+    @property
+    def model_path(self) -> Path:
+        return self.folder / MODEL_NAME
+
+    @property
+    def weights_path(self) -> Path:
+        return self.model_path.with_suffix(".bin")
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights_path.stat().st_size
+
+
+def _rounding(layout: str) -> Rounding:
+    bits, group = re.match(r"[iu](\d+)", layout), re.search(r"groups of (\d+)", layout)
+    return Rounding(int(bits[1]) if bits else F16_BITS, int(group[1]) if group else 0)
 
 
 @dataclass(frozen=True)
@@ -90,8 +154,8 @@ class StoredTensor:
             piece.overwrite(self._file, np.arange(first, first + len(rows)), rows)
 
 
-def stored_tensors(model: GgufModel, export: Export) -> dict[str, StoredTensor] | None:
-    """None if they cannot stand in for the model's: the IR was reworked, or it has a row twice, rounded in two ways."""
+def stored_tensors(model: "GgufModel", export: ExportedModel) -> dict[str, StoredTensor] | None:
+    """The rounded ones. None if the IR was edited, or if it holds one row twice, rounded in two ways."""
     constants = _constants(export)
     pieces, uses = defaultdict(list), defaultdict(list)
     try:
@@ -104,23 +168,23 @@ def stored_tensors(model: GgufModel, export: Export) -> dict[str, StoredTensor] 
             return None
     except (LookupError, ValueError):
         return None
-    return {tensor: StoredTensor(export.model_path.with_suffix(".bin"), each) for tensor, each in pieces.items()}
+    return {tensor: StoredTensor(export.weights_path, each) for tensor, each in pieces.items()}
 
 
-def strange_tensors(model: GgufModel, export: Export) -> list[str]:
-    """Those with a row that is not the source's, rounded. Some rows are tried, and one from each matrix of a stack."""
+def mismatched_tensors(model: "GgufModel", export: ExportedModel) -> list[str]:
+    """Those with a row that rounding the source does not explain. A sample is read, with a row of every expert."""
     constants, layouts = _constants(export), export.layouts
-    file, strange = np.asarray(np.memmap(export.model_path.with_suffix(".bin"), np.uint8, "r")), []
+    file, mismatched = np.asarray(np.memmap(export.weights_path, np.uint8, "r")), []
     for entry in export.tensors:
-        with suppress(LookupError, ValueError):  # The IR was reworked, or the source is another model.
+        with suppress(LookupError, ValueError):  # The IR was edited, or the source is another model.
             for tensor, places in _places(entry, model):
                 piece = _Piece(places, entry["shape"][-2], *_parts(entry, constants))
-                if _is_strange(piece, file, model, tensor, layouts[tensor]):
-                    strange.append(tensor)
-    return list(dict.fromkeys(strange))
+                if _is_mismatched(piece, file, model, tensor, layouts[tensor]):
+                    mismatched.append(tensor)
+    return list(dict.fromkeys(mismatched))
 
 
-def _is_strange(piece: _Piece, file: np.ndarray, model: GgufModel, tensor: str, layout: Rounding) -> bool:
+def _is_mismatched(piece: _Piece, file: np.ndarray, model: "GgufModel", tensor: str, layout: Rounding) -> bool:
     from gguf2ir.weights.rows import Rows
 
     held, matrices = np.flatnonzero(piece.places >= 0), Rows(model, tensor).count // len(piece.places)
@@ -134,7 +198,7 @@ def _is_strange(piece: _Piece, file: np.ndarray, model: GgufModel, tensor: str, 
     return bool((lost > _TIMES_THE_ROUNDING * explained + _SHARE_OF_SIZE * np.maximum(sizes, sizes.mean())).any())
 
 
-def _constants(export: Export) -> dict[str, dict[str, str]]:
+def _constants(export: ExportedModel) -> dict[str, dict[str, str]]:
     return {
         layer.get("name", ""): data.attrib
         for layer in ElementTree.parse(export.model_path).iterfind("layers/layer[@type='Const']")
@@ -142,7 +206,7 @@ def _constants(export: Export) -> dict[str, dict[str, str]]:
     }
 
 
-def _places(entry: Mapping[str, Any], model: GgufModel) -> Iterator[tuple[str, np.ndarray]]:
+def _places(entry: TensorRecord, model: "GgufModel") -> Iterator[tuple[str, np.ndarray]]:
     from gguf2ir.weights.plan import parse_rows
 
     *stack, height, columns = entry["shape"]
@@ -156,7 +220,7 @@ def _places(entry: Mapping[str, Any], model: GgufModel) -> Iterator[tuple[str, n
 
 
 def _parts(
-    entry: Mapping[str, Any], constants: Mapping[str, Mapping[str, str]]
+    entry: TensorRecord, constants: Mapping[str, Mapping[str, str]]
 ) -> tuple[_Constant, _Constant | None, _Constant | None, _Constant | None]:
     name, rows = entry["name"], entry["shape"][:-1]
     scales, shifts = (
