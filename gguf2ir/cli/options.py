@@ -2,6 +2,16 @@
 
 import click
 
+from gguf2ir.errors import OptionError
+
+
+def _parse_property(text: str) -> tuple[str, str | int]:
+    key, separator, value = text.partition("=")
+    if not key or not separator:
+        raise OptionError(f"--property {text} has no value; write KEY=VALUE.")
+    return key, int(value) if value.isdecimal() else value
+
+
 device_option = click.option(
     "-d",
     "--device",
@@ -27,6 +37,20 @@ max_prompt_option = click.option(
     type=int,
     metavar="N",
     help="The maximum prompt length on the NPU, in tokens, including the chat history. Default: 1024.",
+)
+running_device_option = click.option(
+    "-d",
+    "--device",
+    metavar="DEVICE",
+    help="CPU, GPU, GPU.1 or NPU. Default: the device that the model was exported for, or the CPU if that is absent.",
+)
+property_option = click.option(
+    "--property",
+    "properties",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=lambda context, option, texts: dict(map(_parse_property, texts)),
+    help="An OpenVINO property, such as CACHE_DIR=cache. Repeatable.",
 )
 revision_option = click.option(
     "--revision", metavar="REV", help="A branch, tag or commit of a Hugging Face repository."

@@ -12,15 +12,24 @@ from gguf2ir.results import Verification
 from gguf2ir.verification import report
 
 
-@click.command("verify", short_help="Compare an exported folder with llama.cpp on its source.")
+@click.command("verify", short_help="Compare an export with llama.cpp running the source GGUF.")
 @click.argument("source")
 @click.argument("folder")
-@click.option("-d", "--device", metavar="DEVICE", help="CPU, GPU, GPU.1 or NPU. Default: the one it was exported for.")
+@click.option(
+    "-d",
+    "--device",
+    metavar="DEVICE",
+    help="The device to check the IR for, and to run on if it is present. Default: the one it was exported for.",
+)
 @click.option("--text", metavar="FILE", help="Compare on the start of this UTF-8 text. Default: a built-in one.")
 @click.option("--tokens", type=int, default=512, metavar="N", help="How many tokens of the text to use. Default: 512.")
 @click.option("--layers", is_flag=True, help="Compare each layer too, and name the first node where the two diverge.")
-@click.option("--report", metavar="FILE.html", help="Write a web page with plots by layer and by token.")
-@click.option("--lora", metavar="FILE[:SCALE]", multiple=True, help="Each adapter that the export has merged.")
+@click.option(
+    "--report", metavar="FILE.html", help="Write a self-contained HTML page with plots of error by layer and by token."
+)
+@click.option(
+    "--lora", metavar="FILE[:SCALE]", multiple=True, help="An adapter that was merged into the export. Repeatable."
+)
 @options.revision_option
 @options.json_option
 def verify_command(source: str, folder: str, as_json: bool, **settings: Any) -> None:

@@ -1,6 +1,9 @@
 """Cores and bytes."""
 
 import os
+import re
+import sys
+from pathlib import Path
 
 
 def usable_cores() -> int:
@@ -13,6 +16,19 @@ def physical_cores() -> int:
     import psutil
 
     return min(psutil.cpu_count(logical=False) or usable_cores(), usable_cores())
+
+
+def peak_memory() -> int:
+    """The most that this process has had resident, in bytes. The pages of mapped files count."""
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux":  # There, getrusage would count the parent's peak too.
+        return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def format_bytes(size: int) -> str:

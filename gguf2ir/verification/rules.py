@@ -1,4 +1,4 @@
-"""What each device is known to need of an IR, checked without running it. docs/verification.md gives the reasons."""
+"""What each device is known to need of an IR, from its plugin's source and documentation. No device is needed."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -118,12 +118,14 @@ _ALL = ("CPU", "GPU", "NPU")
 # name, devices, whether it is fatal, what breaks it, and the message
 _RULES: tuple[tuple[str, tuple[str, ...], bool, Callable[[ov.Model], list[str]], str], ...] = (
     ("ports", _ALL, True, _unknown_ports, "GenAI does not know the input or output {}"),
+    # By its shape, GenAI tells a KV cache from a recurrent state.
     ("state shapes", _ALL, True, _unshaped_states, "GenAI needs an initializer, which the state {} lacks"),
     ("head", _ALL, False, _hidden_head, "The logits come from a {}, so GenAI computes them for the whole prompt"),
     ("state names", ("NPU",), True, _odd_state_names, "The NPU pipeline does not know the state {}"),
     ("layouts", ("NPU",), True, _short_groups, "The NPU needs 4-bit groups of a multiple of 64, unlike those of {}"),
     ("layouts", ("NPU",), False, _grouped_int8, "The NPU is fastest with one scale a row for 8 bits, unlike {}"),
     ("layouts", ("GPU", "NPU"), False, _unusual_codes, "The {device} may expand the weight type of {}"),
+    # The GPU plugin fails on some f16 zero points, and the NPU has no pattern for them.
     ("zero points", ("GPU", "NPU"), True, _float_zero_points, "The {device} needs integer zero points, unlike {}"),
     ("zero points", ("NPU",), False, _asymmetric, "The NPU is fastest without zero points, which {} has"),
     ("operand ranks", ("GPU",), True, _mixed_ranks, "The GPU may miscompute operands of unequal rank, as in {}"),

@@ -1,9 +1,10 @@
+import re
 import shutil
 
 import pytest
 
 import gguf2ir
-from tests.support.command import refuse, succeed
+from tests.support.command import invoke, refuse, succeed
 
 BRIEFLY = ("--max-new-tokens", "4")
 
@@ -28,7 +29,13 @@ def test_a_missing_device_is_replaced_unless_it_was_asked_for(tiny_gguf, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [(["--prompt", " "], "prompt is empty"), (["--property", "KEY"], "write KEY=VALUE")]
+    ("options", "cause"),
+    [
+        (["--prompt", " "], "prompt is empty"),
+        (["--property", "KEY"], "write KEY=VALUE"),
+        (["--temperature", "-1"], "from 0 up"),
+        (["--temperature", "nan"], "from 0 up"),
+    ],
 )
 def test_a_bad_option(tiny_export, options, cause):
     assert cause in refuse("chat", tiny_export, *options)
@@ -40,3 +47,45 @@ def test_a_folder_that_cannot_chat(tiny_gguf, tiny_export, tmp_path):
     assert "only a tokenizer" in refuse("chat", tmp_path / "tokenizer")
     (shutil.copytree(tiny_export, tmp_path / "damaged") / "openvino_model.bin").write_bytes(b"cut")
     assert "cannot load" in refuse("chat", tmp_path / "damaged")
+
+
+@pytest.fixture(scope="module")
+def templated(tiny_gguf, tmp_path_factory):
+    """Its template has a switch for reasoning, and refuses the text "refuse" in a message of two lines."""
+    place = tmp_path_factory.mktemp("templated")
+    (place / "template.jinja").write_text(
+        "{% for m in messages %}{% if m.content == 'refuse' %}{{ raise_exception('First line.\\nSecond line.') }}"
+        "{% endif %}{{ m.role }}: {{ m.content }} {% endfor %}assistant:"
+        "{% if enable_thinking is defined and not enable_thinking %}0123456789{% endif %}",
+        encoding="ascii",
+    )
+    return gguf2ir.export(tiny_gguf, place / "out", chat_template=place / "template.jinja", verify=False).output
+
+
+def test_a_failure_is_told_in_full_and_fails_a_piped_conversation(templated):
+    result = invoke(("chat", templated, *BRIEFLY), typed="refuse\nHello\n")
+    assert "First line. Second line." in result.stderr
+    assert ".cpp" not in result.stderr
+    assert result.stdout.strip()
+    assert result.exit_code == 1
+
+
+def test_no_think_reaches_the_template_and_stats_count_the_tokens(templated, tiny_export):
+    def prompt_tokens(*options):
+        told = succeed("chat", templated, "--prompt", "Hello", "--stats", *BRIEFLY, *options).stderr
+        assert "changes nothing" not in told
+        return int(re.search(r"Prompt: (\d+) tokens\. .* Answer: 4 tokens at [\d.]+ tokens/s\. Peak memory", told)[1])
+
+    assert prompt_tokens("--no-think") == prompt_tokens() + 10
+    assert "--no-think changes nothing" in succeed("chat", tiny_export, "--no-think", typed="").stderr
+
+
+def test_a_seed_repeats_sampled_answers_and_commands_are_not_sent(tiny_export):
+    def answers(*options):
+        result = succeed("chat", tiny_export, "--max-new-tokens", "16", *options, typed="/help\n/quit\nHello\n")
+        assert result.stderr.count("/clear  Start a new") == 2
+        return result.stdout
+
+    first, again, other = (answers("--temperature", "2", "--seed", seed) for seed in "112")
+    greedy = succeed("chat", tiny_export, "--max-new-tokens", "16", "--prompt", "Hello").stdout
+    assert other != first == again != greedy == answers("--temperature", "0")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import gguf2ir
-from tests.support.command import refuse, succeed
+from tests.support.command import invoke, refuse, succeed
 from tests.support.tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.usefixtures("cpu_as_npu")
@@ -68,9 +68,10 @@ def test_a_long_prompt_sets_the_limit(folder):
 
 @pytest.mark.parametrize("limit", [("--max-prompt", "64"), ("--property", "MAX_PROMPT_LEN=64")])
 def test_a_conversation_outlives_a_turn_that_is_too_long(folder, limit):
-    result = succeed("chat", folder, *limit, "--max-new-tokens", "4", typed="long " * 50 + "\nHello\n")
-    assert result.stderr.count("was set up for 64") == result.stderr.count("/clear starts afresh") == 1
+    result = invoke(("chat", folder, *limit, "--max-new-tokens", "4"), typed="long " * 50 + "\nHello\n")
+    assert result.stderr.count("was set up for 64") == 1
     assert result.stdout.strip()
+    assert result.exit_code == 1
 
 
 def test_an_answer_that_fills_the_cache_is_said_to_be_cut_off(folder):

@@ -8,19 +8,19 @@ from gguf2ir.cli import main
 
 
 def succeed(*arguments, typed=None):
-    result = _invoke(arguments, typed)
+    result = invoke(arguments, typed)
     assert result.exit_code == 0, result.stderr
     return result
 
 
-def refuse(*arguments):
+def refuse(*arguments, typed=None):
     """The sentence that the command fails with."""
-    result = _invoke(arguments, None)
+    result = invoke(arguments, typed)
     assert result.exit_code == 1, result.output
     sentence = result.stderr.splitlines()[-1]
     assert sentence.startswith("Error: ")
     return sentence
 
 
-def _invoke(arguments, typed):
+def invoke(arguments, typed):
     return CliRunner().invoke(main, list(map(os.fspath, arguments)), input=typed, catch_exceptions=False)
