@@ -51,6 +51,17 @@ class MeasuredLoss(Figures):
     summary: str  # in plain words
 
 
+class ProjectorFacts(TypedDict):
+    source: str
+    type: str  # llama.cpp's name for it
+    model_type: str  # GenAI's
+    parameters: int
+    layers: int
+    patch_size: int
+    image_size: int | None  # the side of a tile; None if images may have any size
+    tokens: list[int]  # the fewest and the most, for an image or a tile
+
+
 class ExportFacts(TypedDict):
     """What the manifest, `ExportResult` and `Inspection` all say, under the same names."""
 

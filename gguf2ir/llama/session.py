@@ -27,8 +27,8 @@ class Session:
         self.kept: dict[str, Any] = {}
         self._adapters: list[tuple[Any, float]] = []
         self._errors: deque[str] = deque(maxlen=8)
-        self._log_callback = ll.llama_log_callback(self._log)
-        ll.llama_log_set(self._log_callback, ctypes.c_void_p(0))
+        self.log_callback = ll.llama_log_callback(self._log)
+        ll.llama_log_set(self.log_callback, ctypes.c_void_p(0))
         ll.llama_backend_init()
 
         params = ll.llama_model_default_params()
@@ -64,7 +64,7 @@ class Session:
         for name, value in settings.items():
             getattr(params, name)  # ctypes would take a misspelt name too.
             setattr(params, name, value)
-        self._errors.clear()
+        self.forget_errors()
         handle = ll.llama_init_from_model(self.model, params)
         if not handle:
             raise UnsupportedModelError(f"llama.cpp cannot run this model on its own: {self.first_error()}.")
@@ -88,6 +88,9 @@ class Session:
             context.decode(np.zeros((1, 2), np.int32))
             operands = {name_of(operand) for node in lister.nodes if (operand := tensor_at(node).src[0])}
         return {name.removesuffix(".lora_a") for name in operands if name.endswith(".lora_a")}
+
+    def forget_errors(self) -> None:
+        self._errors.clear()
 
     def first_error(self) -> str:
         """The first error that llama.cpp logged, which is the cause; those after it only pass it on."""
