@@ -65,6 +65,13 @@ class HyperConnectionPre(NamedTuple):
     gated: bool
 
 
+class Im2col(NamedTuple):
+    strides: tuple[int, int]  # across, then down
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    is_2d: bool
+
+
 class LeakyRelu(NamedTuple):
     slope: float
 
@@ -83,6 +90,13 @@ class Pool1d(NamedTuple):
     width: int
     stride: int
     padding: int
+
+
+class Pool2d(NamedTuple):
+    average: bool
+    window: tuple[int, int]  # across, then down
+    strides: tuple[int, int]
+    padding: tuple[int, int]
 
 
 class Rope(NamedTuple):
@@ -109,6 +123,10 @@ class Scale(NamedTuple):
 class Softmax(NamedTuple):
     scale: float
     max_bias: float
+
+
+class Upscale(NamedTuple):
+    mode: int  # with its flags
 
 
 class Xielu(NamedTuple):

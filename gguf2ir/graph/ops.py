@@ -283,3 +283,39 @@ class Pool(Op):
     """(x) -> one value for the whole sequence, which from here on is one token long."""
 
     kind: Pooling
+
+
+@dataclass(frozen=True)
+class PatchAttention(Op):
+    """(queries, keys, values [heads, size]) -> attention among an image's tokens, with the input `mask` added if any."""
+
+    scale: float
+    mask: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Regroup(Op):
+    """(x) -> the `picked` tokens, or else all, with as many consecutive ones joined as fill the node's shape."""
+
+    picked: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class AppendTokens(Op):
+    """(x) -> its tokens, and then one for each row of `values`."""
+
+    values: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class TokenConstants(Op):
+    """Row i of `values` for token i, where the number of tokens is fixed."""
+
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class ResizedTable(Op):
+    """A square grid of rows, stretched bilinearly over the image's patches. GenAI computes it; it has no lowering."""
+
+    tensor: str

@@ -29,17 +29,7 @@ class Lowered:
 
 def lower(graph: Graph, store: WeightStore, paged_attention: bool = False) -> Lowered:
     context = Context(graph, store, paged_attention)
-    for node in context.nodes:
-        try:
-            value = lower_op(node.op, node, context)
-        except RuntimeError as error:  # OpenVINO checks each op as it is made, and gives the reason last.
-            reason = str(error).strip().splitlines()[-1].rstrip(".")
-            raise UnsupportedModelError(
-                f"Cannot translate {type(node.op).__name__} {node.name!r}: {reason}."
-            ) from error
-        is_computed_constant = not node.per_token and not isinstance(node.op, ops.Constant)
-        context.values[node] = folded(value) if is_computed_constant else value
-
+    lower_nodes(context)
     if context.states["key"] and context.states["conv"]:
         context.inputs.make_positions_optional(context.first_states["key"])
     results = [
@@ -50,6 +40,19 @@ def lower(graph: Graph, store: WeightStore, paged_attention: bool = False) -> Lo
     model = ov.Model(results, context.sinks, [*context.inputs.parameters, *store.placeholders])
     store.finish(model)
     return Lowered(model, context.backends, list(dict.fromkeys(context.notices)))
+
+
+def lower_nodes(context: Context) -> None:
+    for node in context.nodes:
+        try:
+            value = lower_op(node.op, node, context)
+        except RuntimeError as error:  # OpenVINO checks each op as it is made, and gives the reason last.
+            reason = str(error).strip().splitlines()[-1].rstrip(".")
+            raise UnsupportedModelError(
+                f"Cannot translate {type(node.op).__name__} {node.name!r}: {reason}."
+            ) from error
+        is_computed_constant = not node.per_token and not isinstance(node.op, ops.Constant)
+        context.values[node] = folded(value) if is_computed_constant else value
 
 
 def _for_task(output: Value, task: Task, inputs: Inputs) -> Value:

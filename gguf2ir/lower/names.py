@@ -34,6 +34,7 @@ _ROLES = {
     "ssm_": Role.attention,
     "shortconv": Role.attention,
 }
+_ENCODER = ("v.", "mm.")
 _LAYER_TENSOR = re.compile(r"blk\.(\d+)\.(.+?)(\.weight)?")
 _QUERIES_AND_KEYS = (".attn_q.weight", ".attn_k.weight", ".attn_qkv.weight")
 _ROTATED_BASIS = "prism.hadamard.version"
@@ -46,7 +47,9 @@ class Names:
         self.head = _head(graph.output) if graph.task == "text-generation" else None
 
     def matrix(self, rows: ops.Rows, role: Role | None = None) -> Matrix:
-        if role is None:
+        if rows.tensor.startswith(_ENCODER):
+            role = Role.encoder
+        elif role is None:
             kind = match[2] if (match := _LAYER_TENSOR.fullmatch(rows.tensor)) else ""
             role = next((role for prefix, role in _ROLES.items() if kind.startswith(prefix)), Role.other)
         return Matrix(rows.tensor, role, rows.order)

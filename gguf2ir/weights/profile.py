@@ -39,11 +39,15 @@ class Role(StrEnum):
     expert = "expert"
     router = "router"
     other = "other"
+    encoder = "encoder"  # any matrix of the image encoder
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A format for the matrices that pass all three selectors. An empty selector passes everything."""
+    """A format for the matrices that pass all three selectors. An empty selector passes everything.
+
+    The image encoder is an exception: it bears rounding badly, so only a rule that names its role selects it.
+    """
 
     format: str = "exact"
     group_size: int | None = None  # None: one scale a row
@@ -55,7 +59,7 @@ class Rule:
     def selects(self, name: str, type_name: str, roles: Collection[Role]) -> bool:
         return (
             (not self.types or type_name in self.types)
-            and (not self.roles or any(role in self.roles for role in roles))
+            and (any(role in self.roles for role in roles) if self.roles else Role.encoder not in roles)
             and (not self.names or any(fnmatchcase(name, pattern) for pattern in self.names))
         )
 

@@ -113,6 +113,11 @@ class WeightStore:
     def plan(self) -> Plan:
         return make_plan(list(self._stored.values()), self.profile)
 
+    @staticmethod
+    def joint_plan(stores: Sequence["WeightStore"]) -> Plan:
+        """Of several files that have one profile."""
+        return make_plan([stored for store in stores for stored in store._stored.values()], stores[0].profile)
+
     def save(self, model: ov.Model, xml_path: Path, reporter: Reporter, calibration: Calibration | None = None) -> None:
         """Write the IR: `xml_path` and the .bin file beside it."""
         with xml_path.with_suffix(".bin").open("wb") as file:

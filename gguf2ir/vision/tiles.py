@@ -1,0 +1,50 @@
+"""Encoders for one size of image, which GenAI stretches, crops or cuts into tiles: Gemma 3, InternVL, LLaVA, SmolVLM."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from gguf2ir.graph.build import places
+from gguf2ir.graph.nodes import Graph
+from gguf2ir.lift.image import PATCHES
+from gguf2ir.lower.image import lower_encoder
+from gguf2ir.lower.tensors import cut, reshape, transpose
+from gguf2ir.trace.images import ImageProbe
+from gguf2ir.vision.adapter import EMBEDDINGS_FILE, Adapter, Infer, assemble, cut_patches, parameter
+from gguf2ir.vision.projector import Projector
+from gguf2ir.weights import WeightStore
+
+
+class TilesAdapter(Adapter):
+    def __init__(self, projector: Projector) -> None:
+        super().__init__(projector)
+        self.side = projector.setting("image_size")
+
+    def preprocessor_config(self) -> dict[str, Any]:
+        square = {"height": self.side, "width": self.side}
+        if self.model_type == "gemma3":
+            return super().preprocessor_config() | {"size": square}
+        return super().preprocessor_config() | {"size": {"shortest_edge": self.side}, "crop_size": square}
+
+    def traced_sizes(self) -> list[tuple[int, int]]:
+        return [(self.side, self.side)]
+
+    def probe(self, pixels: np.ndarray) -> ImageProbe:
+        normalized = self.normalized(pixels)
+        patches = cut_patches(places(normalized.shape), self.patch)
+        return ImageProbe(pixels, normalized, patches.reshape(len(patches), -1))
+
+    def build(self, graph: Graph, store_for: Callable[[str], WeightStore]) -> dict[str, ov.Model]:
+        store, patch, count = store_for(EMBEDDINGS_FILE), self.patch, self.side // self.patch
+        tiles = -1 if self.model_type == "internvl_chat" else 1
+        image = pixels = parameter("pixel_values", ov.Type.f32, tiles, 3, self.side, self.side)
+        if self.side % patch:
+            image = cut(cut(pixels, 2, 0, count * patch), 3, 0, count * patch)
+        patches = transpose(reshape(image, (0, 3, count, patch, count, patch)), (0, 2, 4, 1, 3, 5))
+        [embeddings] = lower_encoder(graph, store, {PATCHES: reshape(patches, (0, count**2, 3 * patch**2))})
+        return {EMBEDDINGS_FILE: assemble({"last_hidden_state": embeddings}, [pixels], store)}
+
+    def embed(self, pixels: np.ndarray, infer: Infer) -> np.ndarray:
+        return infer(EMBEDDINGS_FILE, {"pixel_values": self.normalized(pixels)[None]})[0][0]
