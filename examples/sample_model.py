@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,24 +22,28 @@ from filelock import FileLock
 from huggingface_hub import hf_hub_download
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Tensors = Iterable[tuple[str, np.ndarray]]
 
 
 def sample_gguf(file_type: str = "Q8_0") -> Path:
     """The sample in any of llama.cpp's file types (F16, Q8_0, Q4_K_M, …), made on first use."""
     file_type = file_type.upper()
     _file_type_number(file_type)
-    folder = Path(os.environ.get("GGUF2IR_SAMPLES") or Path.home() / ".cache" / "gguf2ir" / "samples")
-    path = folder / f"SmolLM2-135M-Instruct-{file_type}.gguf"
+    name = f"SmolLM2-135M-Instruct-{file_type}.gguf"
+    if file_type == "F16":
+        return kept(name, _convert_checkpoint)
+    return kept(name, lambda target: quantize(sample_gguf("F16"), target, file_type))
+
+
+def kept(name: str, write: Callable[[Path], None]) -> Path:
+    """The sample of this name. If it is not there, one process writes it while any others wait."""
+    path = Path(os.environ.get("GGUF2IR_SAMPLES") or Path.home() / ".cache" / "gguf2ir" / "samples") / name
     if path.exists():
         return path
-    folder.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            unfinished = path.with_suffix(".unfinished")
-            if file_type == "F16":
-                _convert_checkpoint(unfinished)
-            else:
-                quantize(sample_gguf("F16"), unfinished, file_type)
+            write(unfinished := path.with_suffix(".unfinished"))
             unfinished.replace(path)
     return path
 
@@ -63,17 +67,31 @@ def _file_type_number(file_type: str) -> int:
     return getattr(llama_cpp, name)
 
 
-def _download(name: str) -> bytes:
+def download(name: str, repository: str = REPOSITORY) -> bytes:
     # By name: where a mirror cannot list a repository, snapshot_download fails or returns only what was cached.
-    return Path(hf_hub_download(REPOSITORY, name)).read_bytes()
+    return Path(hf_hub_download(repository, name)).read_bytes()
 
 
-def _convert_checkpoint(target: Path) -> None:
-    config = json.loads(_download("config.json"))
+def read_checkpoint(repository: str = REPOSITORY) -> Iterator[tuple[str, np.ndarray]]:
+    for name, tensor in sorted(safetensors.deserialize(download("model.safetensors", repository))):
+        stored = np.frombuffer(tensor["data"], np.uint8)
+        yield name, gguf.dequantize(stored, gguf.GGMLQuantizationType[tensor["dtype"]]).reshape(tensor["shape"])
+
+
+def write_llama(
+    target: Path, name: str, config: dict[str, Any], tokenizer: dict[str, Any], template: str, tensors: Tensors
+) -> None:
+    """A model of the SmolLM2 family, from its files as transformers has them."""
     writer = gguf.GGUFWriter(target, "llama")
+    writer.add_name(name)
     _add_hyperparameters(writer, config)
-    _add_vocabulary(writer, config)
-    for name, values in _tensors(config):
+    _add_vocabulary(writer, config, tokenizer)
+    writer.add_chat_template(template)
+    finish(writer, _for_llama_cpp(tensors, config))
+
+
+def finish(writer: gguf.GGUFWriter, tensors: Tensors) -> None:
+    for name, values in tensors:
         writer.add_tensor(name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -81,8 +99,14 @@ def _convert_checkpoint(target: Path) -> None:
     writer.close()
 
 
+def _convert_checkpoint(target: Path) -> None:
+    config, tokenizer, settings = (
+        json.loads(download(f"{name}.json")) for name in ("config", "tokenizer", "tokenizer_config")
+    )
+    write_llama(target, "SmolLM2 135M Instruct", config, tokenizer, settings["chat_template"], read_checkpoint())
+
+
 def _add_hyperparameters(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_name("SmolLM2 135M Instruct")
     writer.add_license("apache-2.0")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     for key, setting in {
@@ -98,12 +122,11 @@ def _add_hyperparameters(writer: gguf.GGUFWriter, config: dict[str, Any]) -> Non
     writer.add_float32("llama.rope.freq_base", config["rope_theta"])
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    tokenizer = json.loads(_download("tokenizer.json"))
+def _add_vocabulary(writer: gguf.GGUFWriter, config: dict[str, Any], tokenizer: dict[str, Any]) -> None:
     by_id = {number: text for text, number in tokenizer["model"]["vocab"].items()}
-    types = [gguf.TokenType.NORMAL] * len(by_id)
-    for added in tokenizer["added_tokens"]:
-        types[added["id"]] = gguf.TokenType.CONTROL
+    added = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+    by_id |= added
+    types = [gguf.TokenType.CONTROL if number in added else gguf.TokenType.NORMAL for number in range(len(by_id))]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list([by_id[number] for number in range(len(by_id))])
@@ -115,17 +138,15 @@ def _add_vocabulary(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_pad_token_id(config["pad_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(json.loads(_download("tokenizer_config.json"))["chat_template"])
 
 
-def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+def _for_llama_cpp(tensors: Tensors, config: dict[str, Any]) -> Tensors:
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
     # transformers rotates row i of a head with row i + head_size / 2; llama.cpp wants each such pair adjacent.
     paired = np.arange(head_size).reshape(2, -1).T.ravel()
-    for name, tensor in sorted(safetensors.deserialize(_download("model.safetensors"))):
-        stored = np.frombuffer(tensor["data"], np.uint8)
-        values = gguf.dequantize(stored, gguf.GGMLQuantizationType[tensor["dtype"]]).reshape(tensor["shape"])
+    for name, stored in tensors:
+        values = stored
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = values.reshape(-1, head_size, values.shape[1])[:, paired].reshape(values.shape)
         yield f"{names[name.removesuffix('.weight')]}.weight", values.astype("f2" if values.ndim == 2 else "f4")
