@@ -23,7 +23,12 @@ _MOST_TOKENS = 48
 def fit_activations(graph: Graph, llama: LlamaProcess, pooling: str | None, device: str) -> dict[str, float]:
     """Scales the graph where it needs that, and returns the divisors by place. It reads every weight once."""
     peaks = llama.call(_measure, graph.task, pooling)
-    divisors = keep_within_f16(graph, _named(peaks))
+    divisors = keep_within_f16(graph, named_peaks(peaks))
+    require_within_f16(peaks, divisors, device)
+    return divisors
+
+
+def require_within_f16(peaks: Mapping[str, float], divisors: Mapping[str, float], device: str) -> None:
     remaining = scaled_peaks(peaks, divisors)
     place = max(remaining, key=remaining.__getitem__, default=None)
     if place is not None and remaining[place] > F16_MAX:
@@ -31,17 +36,16 @@ def fit_activations(graph: Graph, llama: LlamaProcess, pooling: str | None, devi
             f"Activations reach {peaks[place]:,.0f} in {place}, where they cannot be scaled into the range of f16, "
             f"in which the {device} computes; export with --device CPU."
         )
-    return divisors
 
 
 def scaled_peaks(peaks: Mapping[str, float], divisors: Mapping[str, float]) -> dict[str, float]:
     """The export's peaks, from llama.cpp's."""
     if not divisors:
         return dict(peaks)
-    return {place: peak / divisors.get(place, 1) for place, peak in _named(peaks).items()}
+    return {place: peak / divisors.get(place, 1) for place, peak in named_peaks(peaks).items()}
 
 
-def _named(peaks: Mapping[str, float]) -> dict[str, float]:
+def named_peaks(peaks: Mapping[str, float]) -> dict[str, float]:
     """ggml numbers the other sums anew in each graph. The products and named sums around speak for them."""
     return {place: peak for place, peak in peaks.items() if not place.startswith("node_")}
 

@@ -287,7 +287,7 @@ class Pool(Op):
 
 @dataclass(frozen=True)
 class PatchAttention(Op):
-    """(queries, keys, values [heads, size]) -> attention among an image's tokens, with the input `mask` added if any."""
+    """(queries, keys, values [heads, size]) -> attention among an image's tokens. `mask` names an input to add."""
 
     scale: float
     mask: str | None = None

@@ -19,13 +19,21 @@ class Mtmd:
     """`handle` is libmtmd's. It reads the whole file into memory, so close it soon."""
 
     def __init__(
-        self, session: Session, path: str | os.PathLike[str], callback: EvalCallback | None = None, *, threads: int = 0, flash_attention: bool = True
+        self,
+        session: Session,
+        path: str | os.PathLike[str],
+        callback: EvalCallback | None = None,
+        *,
+        threads: int = 0,
+        flash_attention: bool = True,
     ) -> None:
         self._session, self._callback, self._owned = session, callback, ExitStack()
         params = mtmd.mtmd_context_params_default()
         params.use_gpu = params.warmup = params.print_timings = False
         params.n_threads = threads or physical_cores()
-        params.flash_attn_type = ll.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash_attention else ll.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        params.flash_attn_type = (
+            ll.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash_attention else ll.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
         params.image_min_tokens, params.image_max_tokens = 1, 2**14  # so that it resizes no image of whole tokens
         if callback:
             params.cb_eval = callback.function

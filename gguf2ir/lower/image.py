@@ -15,12 +15,12 @@ from gguf2ir.weights import WeightStore
 _OPSET = NodeFactory("opset13")
 
 
-def lower_encoder(graph: Graph, store: WeightStore, inputs: Mapping[str, Value]) -> list[Value]:
-    """The outputs [B, T, ...], from a value for each `Input` [B, T, ...] and for each mask [B, 1, T, T]."""
+def lower_encoder(graph: Graph, store: WeightStore, inputs: Mapping[str, Value]) -> Value:
+    """The output [B, T, ...], from a value for each `Input` [B, T, ...] and for each mask [B, 1, T, T]."""
     context = Context(graph, store, paged_attention=False)
     context.inputs.named = dict(inputs)
     lower_nodes(context)
-    return [context.values[node] for node in graph.outputs.values()]
+    return context.values[graph.output]
 
 
 @lower_op.register

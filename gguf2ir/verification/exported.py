@@ -85,6 +85,24 @@ class ExportedModel:
         return self.weights_path.stat().st_size
 
 
+@dataclass(frozen=True)
+class StoredFile:
+    """Another IR of the folder, such as the image encoder, with the records of its matrices."""
+
+    model_path: Path
+    tensors: list[TensorRecord]
+
+    @classmethod
+    def holding(cls, model_path: Path, tensors: Sequence[TensorRecord]) -> Self:
+        """With those of the `tensors` that the file has."""
+        constants = _constants(cls(model_path, []))
+        return cls(model_path, [each for each in tensors if each["name"] in constants])
+
+    @property
+    def weights_path(self) -> Path:
+        return self.model_path.with_suffix(".bin")
+
+
 def _rounding(layout: str) -> Rounding:
     bits, group = re.match(r"[iu](\d+)", layout), re.search(r"groups of (\d+)", layout)
     return Rounding(int(bits[1]) if bits else F16_BITS, int(group[1]) if group else 0)
@@ -154,7 +172,7 @@ class StoredTensor:
             piece.overwrite(self._file, np.arange(first, first + len(rows)), rows)
 
 
-def stored_tensors(model: "GgufModel", export: ExportedModel) -> dict[str, StoredTensor] | None:
+def stored_tensors(model: "GgufModel", export: ExportedModel | StoredFile) -> dict[str, StoredTensor] | None:
     """The rounded ones. None if the IR was edited, or if it holds one row twice, rounded in two ways."""
     constants = _constants(export)
     pieces, uses = defaultdict(list), defaultdict(list)
@@ -171,15 +189,15 @@ def stored_tensors(model: "GgufModel", export: ExportedModel) -> dict[str, Store
     return {tensor: StoredTensor(export.weights_path, each) for tensor, each in pieces.items()}
 
 
-def mismatched_tensors(model: "GgufModel", export: ExportedModel) -> list[str]:
+def mismatched_tensors(model: "GgufModel", export: ExportedModel | StoredFile) -> list[str]:
     """Those with a row that rounding the source does not explain. A sample is read, with a row of every expert."""
-    constants, layouts = _constants(export), export.layouts
+    constants = _constants(export)
     file, mismatched = np.asarray(np.memmap(export.weights_path, np.uint8, "r")), []
     for entry in export.tensors:
         with suppress(LookupError, ValueError):  # The IR was edited, or the source is another model.
             for tensor, places in _places(entry, model):
                 piece = _Piece(places, entry["shape"][-2], *_parts(entry, constants))
-                if _is_mismatched(piece, file, model, tensor, layouts[tensor]):
+                if _is_mismatched(piece, file, model, tensor, _rounding(entry["layout"])):
                     mismatched.append(tensor)
     return list(dict.fromkeys(mismatched))
 
@@ -198,7 +216,7 @@ def _is_mismatched(piece: _Piece, file: np.ndarray, model: "GgufModel", tensor: 
     return bool((lost > _TIMES_THE_ROUNDING * explained + _SHARE_OF_SIZE * np.maximum(sizes, sizes.mean())).any())
 
 
-def _constants(export: ExportedModel) -> dict[str, dict[str, str]]:
+def _constants(export: ExportedModel | StoredFile) -> dict[str, dict[str, str]]:
     return {
         layer.get("name", ""): data.attrib
         for layer in ElementTree.parse(export.model_path).iterfind("layers/layer[@type='Const']")

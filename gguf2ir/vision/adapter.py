@@ -1,6 +1,7 @@
 """What the adapters share. Each fits a traced encoder to one of GenAI's contracts: its files, inputs and settings."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,14 +10,41 @@ import openvino as ov
 import openvino.opset13 as opset
 
 from gguf2ir.graph.nodes import Graph
+from gguf2ir.graph.passes.f16_range import keep_within_f16
+from gguf2ir.lower.image import lower_encoder
 from gguf2ir.lower.tensors import Value, output_of
 from gguf2ir.trace.images import ImageProbe
 from gguf2ir.vision.projector import Projector
-from gguf2ir.weights import WeightStore
+from gguf2ir.weights import Profile, WeightStore
 
 EMBEDDINGS_FILE = "openvino_vision_embeddings_model.xml"
 
 Infer = Callable[[str, Mapping[str, np.ndarray]], Sequence[np.ndarray]]  # from a file's name and inputs to its outputs
+
+
+class Files:
+    """The encoder's models as they are built, by the names of their files.
+
+    Graphs are scaled so that the `peaks` of their activations, if there are any, lie within the range of f16.
+    """
+
+    def __init__(self, projector: Projector, profile: Profile, peaks: Mapping[str, float]) -> None:
+        self.models: dict[str, ov.Model] = {}  # Their matrices are placeholders until the stores write them.
+        self.stores: dict[str, WeightStore] = defaultdict(lambda: WeightStore(projector.file, profile))
+        self.divisors: dict[str, float] = {}
+        self._peaks = peaks
+
+    def lower(self, name: str, graph: Graph, inputs: Mapping[str, Value]) -> Value:
+        self.divisors |= keep_within_f16(graph, self._peaks)
+        return lower_encoder(graph, self.stores[name], inputs)
+
+    def add(self, name: str, parameters: Sequence[ov.op.Parameter], output: Value, **others: Value) -> None:
+        outputs = {"last_hidden_state": output, **others}
+        results = [opset.result(output_of(value)) for value in outputs.values()]
+        for result, output_name in zip(results, outputs, strict=True):
+            result.output(0).set_names({output_name})
+        self.models[name] = ov.Model(results, [*parameters, *self.stores[name].placeholders])
+        self.stores[name].finish(self.models[name])
 
 
 class Adapter(ABC):
@@ -47,8 +75,8 @@ class Adapter(ABC):
         """What the graph's inputs will hold for this image."""
 
     @abstractmethod
-    def build(self, graph: Graph, store_for: Callable[[str], WeightStore]) -> dict[str, ov.Model]:
-        """The models by the names of their files. `store_for` gives the store of a file."""
+    def build(self, graph: Graph, files: Files) -> None:
+        """Add the models that GenAI loads."""
 
     @abstractmethod
     def embed(self, pixels: np.ndarray, infer: Infer) -> np.ndarray:
@@ -60,15 +88,6 @@ def parameter(name: str, element: ov.Type, *sizes: int) -> ov.op.Parameter:
     node.set_friendly_name(name)
     node.output(0).set_names({name})
     return node
-
-
-def assemble(outputs: Mapping[str, Value], parameters: Sequence[ov.op.Parameter], store: WeightStore) -> ov.Model:
-    results = [opset.result(output_of(value)) for value in outputs.values()]
-    for result, name in zip(results, outputs, strict=True):
-        result.output(0).set_names({name})
-    model = ov.Model(results, [*parameters, *store.placeholders])
-    store.finish(model)
-    return model
 
 
 def cut_patches(image: np.ndarray, side: int) -> np.ndarray:

@@ -1,20 +1,20 @@
 """From a projector to the files of its encoder."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import openvino as ov
 
+from gguf2ir.calibrate.peaks import named_peaks, require_within_f16
 from gguf2ir.folder.manifest import write_json
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.lift.image import lift_encoder
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
+from gguf2ir.reference.encoder import measure_peaks
 from gguf2ir.trace.images import record_images
-from gguf2ir.vision.adapter import Adapter
+from gguf2ir.vision.adapter import Adapter, Files
 from gguf2ir.vision.gemma4 import Gemma4Adapter
 from gguf2ir.vision.projector import Projector
 from gguf2ir.vision.qwen import QwenAdapter
@@ -29,11 +29,21 @@ def adapter_for(projector: Projector) -> Adapter:
     return _ADAPTERS[projector.family.adapter](projector)
 
 
+def probe_image(projector: Projector, variant: int = 0) -> np.ndarray:
+    """RGB bytes of `probe_size`. Like a photograph it has edges, grain, and flat areas, where activations peak."""
+    height, width = projector.probe_size(variant)
+    y, x = np.meshgrid(np.linspace(0, 1, height), np.linspace(0, 1, width), indexing="ij")
+    image = np.stack([x, y, 1 - x * y], -1) * 200 + np.random.default_rng(variant).uniform(0, 55, (height, width, 3))
+    image[y < 0.25] = 255
+    image[(x - 0.35) ** 2 + (y - 0.6) ** 2 < 0.04] = (200, 30, 30)
+    image[(x > 0.7) & (y * 20 % 2 < 1)] = 0
+    return image.astype(np.uint8)
+
+
 @dataclass(frozen=True)
 class Encoder:
     adapter: Adapter
-    models: dict[str, ov.Model]  # by file name; their matrices are placeholders until they are saved
-    stores: dict[str, WeightStore]
+    files: Files
 
     @property
     def config(self) -> dict[str, Any]:
@@ -41,22 +51,26 @@ class Encoder:
         return self.adapter.config()
 
     def plan(self) -> Plan:
-        return WeightStore.joint_plan(list(self.stores.values()))
+        return WeightStore.joint_plan(list(self.files.stores.values()))
 
     def save(self, folder: Path, reporter: Reporter) -> None:
-        for name, model in self.models.items():
-            self.stores[name].save(model, folder / name, reporter)
+        for name, model in self.files.models.items():
+            self.files.stores[name].save(model, folder / name, reporter)
         write_json(folder / PREPROCESSOR_NAME, self.adapter.preprocessor_config())
 
 
-def plan_encoder(projector: Projector, llama: LlamaProcess, profile: Profile, reporter: Reporter) -> Encoder:
-    """Trace, lift and lower."""
+def plan_encoder(
+    projector: Projector, llama: LlamaProcess, profile: Profile, reporter: Reporter, *, scale_for_f16: bool = True
+) -> Encoder:
+    """Trace, lift and lower. With `scale_for_f16`, libmtmd runs once for a GPU; beside an NPU, the CPU encodes."""
     reporter.progress("Translating the image encoder")
-    adapter = adapter_for(projector)
+    adapter, peaks = adapter_for(projector), {}
     graph = _lift(projector, adapter, llama, WeightStore(projector.file, profile))
-    stores: dict[str, WeightStore] = defaultdict(lambda: WeightStore(projector.file, profile))
-    models = adapter.build(graph, stores.__getitem__)
-    return Encoder(adapter, models, dict(stores))
+    if scale_for_f16 and profile.device == "GPU":
+        peaks = named_peaks(llama.call(measure_peaks, projector.file.paths[0], probe_image(projector)))
+    adapter.build(graph, files := Files(projector, profile, peaks))
+    require_within_f16(peaks, files.divisors, profile.device)
+    return Encoder(adapter, files)
 
 
 def _lift(projector: Projector, adapter: Adapter, llama: LlamaProcess, store: WeightStore) -> Graph:

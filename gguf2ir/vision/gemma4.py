@@ -1,6 +1,5 @@
 """Gemma 4's encoders. GenAI gives them patches row by row, padded to a fixed number, each with its column and row."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,21 +9,19 @@ import openvino.opset13 as opset
 from gguf2ir.graph.build import places
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.lift.image import PATCHES
-from gguf2ir.lower.image import lower_encoder
 from gguf2ir.lower.tensors import Value, cut, ints, reshape, transpose
 from gguf2ir.trace.images import ImageProbe
 from gguf2ir.vision.adapter import (
     EMBEDDINGS_FILE,
     Adapter,
+    Files,
     Infer,
-    assemble,
     block_order,
     coordinates_of,
     cut_patches,
     parameter,
 )
 from gguf2ir.vision.projector import Projector
-from gguf2ir.weights import WeightStore
 
 
 class Gemma4Adapter(Adapter):
@@ -35,6 +32,12 @@ class Gemma4Adapter(Adapter):
         self.tokens = projector.token_range[1]
         is_unified = self.model_type == "gemma4_unified"  # It takes a whole token's pixels as one patch.
         self.side, self.pooled = (projector.token_side, 1) if is_unified else (self.patch, self.merge)
+        self.text_config: dict[str, Any] = {"hidden_size_per_layer_input": projector.per_layer_width}
+        if projector.contract.token_types:
+            self.text_config["use_bidirectional_attention"] = "vision"
+
+    def config(self) -> dict[str, Any]:
+        return super().config() | {"text_config": self.text_config}
 
     def preprocessor_config(self) -> dict[str, Any]:
         return super().preprocessor_config() | {"pooling_kernel_size": self.merge, "max_soft_tokens": self.tokens}
@@ -49,15 +52,14 @@ class Gemma4Adapter(Adapter):
         patches = self._patches(places(normalized.shape))[order]
         return ImageProbe(pixels, normalized, patches, coordinates_of(order, columns))
 
-    def build(self, graph: Graph, store_for: Callable[[str], WeightStore]) -> dict[str, ov.Model]:
-        store = store_for(EMBEDDINGS_FILE)
+    def build(self, graph: Graph, files: Files) -> None:
         pixels = parameter("pixel_values", ov.Type.f32, 1, -1, 3 * self.side**2)
         ids = parameter("image_position_ids", ov.Type.i64, 1, -1, 2)
         order = self._block_order(ids)
         patches, chosen = (opset.gather(value, order, ints(1)) for value in (pixels, ids))
         inputs = {PATCHES: patches, "column": cut(chosen, 2, 0, 1), "row": cut(chosen, 2, 1, 2)}
-        [embeddings] = lower_encoder(graph, store, inputs)
-        return {EMBEDDINGS_FILE: assemble({"last_hidden_state": embeddings}, [pixels, ids], store)}
+        embeddings = files.lower(EMBEDDINGS_FILE, graph, inputs)
+        files.add(EMBEDDINGS_FILE, [pixels, ids], embeddings)
 
     def embed(self, pixels: np.ndarray, infer: Infer) -> np.ndarray:
         patches = self._patches(self.normalized(pixels))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.results import ProjectorFacts
@@ -12,6 +12,7 @@ from gguf2ir.vision.families import CONTRACTS, FAMILIES, Contract, Family
 _TEXT_ONLY = "the text model still exports without --mmproj"
 _QWEN_TOKENS = (8, 4096)  # libmtmd's limits, for a file that states none
 _GEMMA4_GRIDS = ((14, 20), (28, 10))  # GenAI scales every image to fill 280 tokens, which these do exactly.
+_CAUSAL_GEMMA4_WIDTHS = (1536, 2560)  # libmtmd knows E2B and E4B by these, and keeps their images causal.
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Projector:
     file: GgufModel
     kind: str  # its `clip.projector_type`
     model_type: str  # GenAI's
-    notices: tuple[str, ...]
+    notices: tuple[str, ...] = ()
+    per_layer_width: int = 0  # of the language model's inputs for each layer
 
     @property
     def family(self) -> Family:
@@ -27,6 +29,8 @@ class Projector:
 
     @property
     def contract(self) -> Contract:
+        if self.kind == "gemma4v" and self.width in _CAUSAL_GEMMA4_WIDTHS:
+            return replace(CONTRACTS[self.model_type], token_types=False)
         return CONTRACTS[self.model_type]
 
     def setting(self, key: str, default: int | None = None) -> int:
@@ -122,7 +126,8 @@ def describe_projector(file: GgufModel, model: GgufModel) -> Projector:
     notices = [family.notice] if family.notice else []
     if _handles_sound(file):
         notices.append("The projector's part for sound is left out: the export takes images and text.")
-    projector = Projector(file, kind, model_type, tuple(notices))
+    per_layer_width = model.integer(f"{model.architecture}.embedding_length_per_layer_input") or 0
+    projector = Projector(file, kind, model_type, tuple(notices), per_layer_width)
     _require_fit(projector, model)
     projector.describe()  # These refuse a damaged header.
     projector.channel_values("image_mean")

@@ -6,7 +6,6 @@ passes the patches of all images together through a third.
 
 import copy
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,21 +17,20 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.build import places
 from gguf2ir.graph.nodes import Graph, Node
 from gguf2ir.lift.image import PATCHES
-from gguf2ir.lower.image import lower_encoder
 from gguf2ir.lower.tensors import Value, cut, ints, output_of, reshape, transpose, unsqueeze
 from gguf2ir.trace.images import ImageProbe
 from gguf2ir.vision.adapter import (
     EMBEDDINGS_FILE,
     Adapter,
+    Files,
     Infer,
-    assemble,
     block_order,
     coordinates_of,
     cut_patches,
     parameter,
 )
 from gguf2ir.vision.projector import Projector
-from gguf2ir.weights import Matrix, Role, WeightStore
+from gguf2ir.weights import Matrix, Role
 
 MERGER_FILE, POSITIONS_FILE = (f"openvino_vision_embeddings_{part}_model.xml" for part in ("merger", "pos"))
 _TABLE = "v.position_embd.weight"
@@ -81,22 +79,19 @@ class QwenAdapter(Adapter):
             masks["window_attention_mask"] = windows
         return ImageProbe(pixels, normalized, patches, coordinates_of(order, columns), masks, np.argsort(tokens))
 
-    def build(self, graph: Graph, store_for: Callable[[str], WeightStore]) -> dict[str, ov.Model]:
+    def build(self, graph: Graph, files: Files) -> None:
         stream = next(node for node in graph.nodes() if isinstance(node.op, ops.Normalize)).inputs[0]
         has_table = stream.op == ops.Binary("add") and stream.inputs[1].op == ops.ResizedTable(_TABLE)
         embedded = Graph({"hidden_states": stream.inputs[0] if has_table else copy.copy(stream)}, graph.task)
         stream.become(Node(ops.Input("hidden_states"), (), stream.shape, per_token=True))
         if has_table != bool(self.table_rows) or any(node.op == ops.Input(PATCHES) for node in graph.nodes()):
             raise UnsupportedModelError("Cannot translate the projector: it does not divide as GenAI's Qwen-VL does.")
-        models = {
-            EMBEDDINGS_FILE: self._patch_model(embedded, store_for(EMBEDDINGS_FILE)),
-            MERGER_FILE: self._merger(graph, stream.size, store_for(MERGER_FILE)),
-        }
+        self._add_patch_model(embedded, files)
+        self._add_merger(graph, stream.size, files)
         if has_table:
-            store, ids = store_for(POSITIONS_FILE), parameter("input", ov.Type.i64, 4, -1)
-            rows = store.lookup(output_of(ids), Matrix(_TABLE, Role.encoder))
-            models[POSITIONS_FILE] = assemble({"last_hidden_state": rows}, [ids], store)
-        return models
+            ids = parameter("input", ov.Type.i64, 4, -1)
+            rows = files.stores[POSITIONS_FILE].lookup(output_of(ids), Matrix(_TABLE, Role.encoder))
+            files.add(POSITIONS_FILE, [ids], rows)
 
     def embed(self, pixels: np.ndarray, infer: Infer) -> np.ndarray:
         rows, columns = np.array(pixels.shape[:2]) // self.patch
@@ -133,7 +128,7 @@ class QwenAdapter(Adapter):
         weights = np.array([abs(1 - y - down) * abs(1 - x - across) for y, x in corners], np.float32)
         return (infer(POSITIONS_FILE, {"input": ids.astype(np.int64)})[0] * weights[..., None]).sum(0)
 
-    def _patch_model(self, graph: Graph, store: WeightStore) -> ov.Model:
+    def _add_patch_model(self, graph: Graph, files: Files) -> None:
         """libmtmd gives a still image to both kernels. In a video the second gets the next frame."""
         *_, second_kernel = (node for node in graph.nodes() if isinstance(node.op, ops.MatMul))
         patches, kernel = second_kernel.inputs
@@ -141,10 +136,10 @@ class QwenAdapter(Adapter):
         given = parameter("hidden_states", ov.Type.f32, -1, _FRAMES * patches.size)
         frames = reshape(given, (-1, 3, _FRAMES, self.patch**2))
         first, second = (reshape(cut(frames, 2, frame, frame + 1), (1, -1, patches.size)) for frame in range(_FRAMES))
-        [embedded] = lower_encoder(graph, store, {PATCHES: first, "next_frame": second})
-        return assemble({"last_hidden_state": reshape(embedded, (-1, graph.output.size))}, [given], store)
+        embedded = files.lower(EMBEDDINGS_FILE, graph, {PATCHES: first, "next_frame": second})
+        files.add(EMBEDDINGS_FILE, [given], reshape(embedded, (-1, graph.output.size)))
 
-    def _merger(self, graph: Graph, features: int, store: WeightStore) -> ov.Model:
+    def _add_merger(self, graph: Graph, features: int, files: Files) -> None:
         names = ["attention_mask", "window_attention_mask"] if self.window else ["attention_mask"]
         masks = {name: parameter(name, ov.Type.f32, 1, -1, -1) for name in names}
         hidden = parameter("hidden_states", ov.Type.f32, -1, features)
@@ -159,12 +154,12 @@ class QwenAdapter(Adapter):
         # The first frequency is 1, so those angles are the row and the column, which even f16 holds exactly.
         row, column = (by_window(cut(angles, 1, first, first + 1), 1) for first in (0, self.head_size // 4))
         inputs = {"hidden_states": by_window(hidden, features), "row": row, "column": column}
-        [joined] = lower_encoder(graph, store, inputs | {name: unsqueeze(mask, 1) for name, mask in masks.items()})
+        joined = files.lower(MERGER_FILE, graph, inputs | {name: unsqueeze(mask, 1) for name, mask in masks.items()})
         joined = reshape(joined, (-1, graph.output.size))
         for index in window_index:
             joined = opset.scatter_update(joined, index, joined, ints(0))
-        outputs = {"last_hidden_state": cut(joined, 1, 0, self.width) if self.deepstack else joined}
+        others = {}
         if self.deepstack:
             layers = reshape(cut(joined, 1, self.width), (0, len(self.deepstack), self.width))
-            outputs["deepstack_feature_lists"] = transpose(layers, (1, 0, 2))
-        return assemble(outputs, [hidden, *masks.values(), angles, *window_index], store)
+            joined, others = cut(joined, 1, 0, self.width), {"deepstack_feature_lists": transpose(layers, (1, 0, 2))}
+        files.add(MERGER_FILE, [hidden, *masks.values(), angles, *window_index], joined, **others)

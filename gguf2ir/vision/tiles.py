@@ -1,6 +1,5 @@
-"""Encoders for one size of image, which GenAI stretches, crops or cuts into tiles: Gemma 3, InternVL, LLaVA, SmolVLM."""
+"""Encoders for one size, to which GenAI stretches, crops or tiles an image: Gemma 3, InternVL, LLaVA, SmolVLM."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,10 @@ import openvino as ov
 from gguf2ir.graph.build import places
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.lift.image import PATCHES
-from gguf2ir.lower.image import lower_encoder
 from gguf2ir.lower.tensors import cut, reshape, transpose
 from gguf2ir.trace.images import ImageProbe
-from gguf2ir.vision.adapter import EMBEDDINGS_FILE, Adapter, Infer, assemble, cut_patches, parameter
+from gguf2ir.vision.adapter import EMBEDDINGS_FILE, Adapter, Files, Infer, cut_patches, parameter
 from gguf2ir.vision.projector import Projector
-from gguf2ir.weights import WeightStore
 
 
 class TilesAdapter(Adapter):
@@ -36,15 +33,15 @@ class TilesAdapter(Adapter):
         patches = cut_patches(places(normalized.shape), self.patch)
         return ImageProbe(pixels, normalized, patches.reshape(len(patches), -1))
 
-    def build(self, graph: Graph, store_for: Callable[[str], WeightStore]) -> dict[str, ov.Model]:
-        store, patch, count = store_for(EMBEDDINGS_FILE), self.patch, self.side // self.patch
+    def build(self, graph: Graph, files: Files) -> None:
+        patch, count = self.patch, self.side // self.patch
         tiles = -1 if self.model_type == "internvl_chat" else 1
         image = pixels = parameter("pixel_values", ov.Type.f32, tiles, 3, self.side, self.side)
         if self.side % patch:
             image = cut(cut(pixels, 2, 0, count * patch), 3, 0, count * patch)
         patches = transpose(reshape(image, (0, 3, count, patch, count, patch)), (0, 2, 4, 1, 3, 5))
-        [embeddings] = lower_encoder(graph, store, {PATCHES: reshape(patches, (0, count**2, 3 * patch**2))})
-        return {EMBEDDINGS_FILE: assemble({"last_hidden_state": embeddings}, [pixels], store)}
+        embeddings = files.lower(EMBEDDINGS_FILE, graph, {PATCHES: reshape(patches, (0, count**2, 3 * patch**2))})
+        files.add(EMBEDDINGS_FILE, [pixels], embeddings)
 
     def embed(self, pixels: np.ndarray, infer: Infer) -> np.ndarray:
         return infer(EMBEDDINGS_FILE, {"pixel_values": self.normalized(pixels)[None]})[0][0]

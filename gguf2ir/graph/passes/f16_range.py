@@ -65,7 +65,7 @@ def _carriers(node: Node) -> tuple[int, ...]:
     if node.op == ops.Binary("mul"):
         first = node.inputs[0]
         return (int(not first.per_token or isinstance(first.op, ops.Unary)),)
-    is_linear = isinstance(node.op, _PRODUCTS | ops.Affine | ops.Reshape | ops.Rearrange | ops.Reduce)
+    is_linear = isinstance(node.op, _PRODUCTS | ops.Affine | ops.Reshape | ops.Rearrange | ops.Regroup | ops.Reduce)
     return (0,) if is_linear else ()
 
 

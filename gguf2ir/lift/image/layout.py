@@ -1,6 +1,6 @@
 """Where the elements of an encoder's tensors come from.
 
-An encoder moves its data a great deal: it cuts patches, transposes them for pooling, and sorts them into windows. None of
+An encoder moves its data often: it cuts patches, transposes them for pooling, and sorts them into windows. None of
 that becomes a node. An op that computes follows some of its operand's elements back through those moves, and so learns
 which tokens, and which of their values, each row reads. Rows in another order cost nothing, as the order is only noted.
 """
