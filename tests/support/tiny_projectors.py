@@ -110,10 +110,11 @@ _SETTINGS = {
     "image_std": [0.27, 0.26, 0.28],
 }
 _BARE = (".bias", ".weight.1", "class_embd", "std_bias", "std_scale", "_max", "_min")
+_TRANSPOSED = ("gemma3", "mm.input_projection.weight")  # which ggml cannot do to a quantized matrix
 _FACTORS = ("ln", "norm", "ls1", "ls2", "std_scale", "mlp.0")
 
 
-def write_tiny_projector(path, kind, *, width=WIDTH, deepstack=0, seed=0, dtype="f4", settings=None, tensors=None):
+def write_tiny_projector(path, kind, *, width=WIDTH, deepstack=0, seed=0, file_type="F32", settings=None, tensors=None):
     """Write a projector of a kind in `KINDS` for a language model of this `width`, and return its path.
 
     The fixed-size kinds give 16 tokens for an image. The first `deepstack` layers give features too, as Qwen3-VL's do.
@@ -124,11 +125,14 @@ def write_tiny_projector(path, kind, *, width=WIDTH, deepstack=0, seed=0, dtype=
     own = {"clip.projector_type": kind, "projection_dim": width} | KINDS[kind].settings
     for key, value in (_SETTINGS | own | (settings or {})).items():
         value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key if key.startswith("clip.") else f"clip.vision.{key}", value, value_type)
+        if value != "":
+            writer.add_key_value(key if key.startswith("clip.") else f"clip.vision.{key}", value, value_type)
     for name, content in (_shapes(KINDS[kind], deepstack) | (tensors or {})).items():
         if isinstance(content, tuple):
-            values = _noise(name, tuple(size or width for size in content), seed)
-            writer.add_tensor(name, values.astype(dtype if values.ndim == 2 and "embd" not in name else "f4"))
+            values = _noise(name, tuple(size or width for size in content), seed).astype(np.float32)
+            is_matrix = values.ndim == 2 and "embd" not in name and (kind, name) != _TRANSPOSED
+            stored_as = gguf.GGMLQuantizationType[file_type if is_matrix else "F32"]
+            writer.add_tensor(name, gguf.quantize(values, stored_as), raw_dtype=stored_as)
         elif content is not None:
             writer.add_tensor(name, content)
     writer.write_header_to_file()
