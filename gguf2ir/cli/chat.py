@@ -15,6 +15,7 @@ from gguf2ir.cli.terminal import ProgressDisplay, echo
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.manifest import Manifest, read_manifest
 from gguf2ir.progress import Progress
+from gguf2ir.system.arguments import user_path
 from gguf2ir.system.installation import check_installation
 from gguf2ir.system.resources import format_bytes, peak_memory
 
@@ -65,7 +66,7 @@ def chat_command(
         raise OptionError("The prompt is empty; give some text, or leave --prompt out to start a conversation.")
     if not 0 <= (temperature := choices["temperature"] or 0) < math.inf:
         raise OptionError(f"The temperature cannot be {temperature:g}; give a number from 0 up, such as 0.7.")
-    folder = folder.expanduser().absolute()
+    folder = user_path(folder).absolute()
     manifest = _manifest_of_chat_model(folder)
     from gguf2ir.inference.conversation import ChatOptions, Conversation
     from gguf2ir.inference.loading import choose_device, load_pipeline, load_tokenizer, plan_loading

@@ -12,6 +12,7 @@ import filelock
 from gguf2ir.errors import Gguf2irError, OutputError
 from gguf2ir.folder.exchange import Exchange, rename_patiently
 from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, list_files, read_manifest
+from gguf2ir.system.arguments import user_path
 from gguf2ir.system.resources import format_bytes
 
 _WORK_SUFFIX, _LOCK_SUFFIX = ".gguf2ir-work", ".gguf2ir-lock"
@@ -102,7 +103,7 @@ def staging_for(output: str | os.PathLike[str], overwrite: bool) -> Iterator[Sta
     """Take the output for this export alone. On leaving, nothing remains but what was published."""
     if not os.fspath(output).strip():
         raise OutputError("The output's name is empty; give a folder.")
-    target = Path(os.path.realpath(os.path.expanduser(output)))  # noqa: PTH111 (Path's form raises on "~name")
+    target = Path(os.path.realpath(user_path(output)))
     with ExitStack() as stack:
         stack.enter_context(_write_failures_explained(target))
         if target.exists() and not target.is_dir():

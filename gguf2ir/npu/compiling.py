@@ -19,7 +19,7 @@ from gguf2ir.npu.properties import Properties, describe_platform
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import Compilation
 from gguf2ir.system import worker
-from gguf2ir.system.arguments import PathLike
+from gguf2ir.system.arguments import PathLike, user_path
 
 _KEY = "compiled"
 
@@ -66,7 +66,7 @@ def compile(
     """
     import openvino as ov
 
-    path, start = Path(folder).expanduser(), time.monotonic()
+    path, start = user_path(folder), time.monotonic()
     wanted = None if platform is None else npu.parse_platform(str(platform))
     limit = _checked_limit(path, read_manifest(path), max_prompt)
     target, choices = _compiler_for(wanted)

@@ -32,14 +32,15 @@ def plan_conversion(
     adapters = (*map(Adapter, model.adapter_paths), *settings.adapters)
     store = WeightStore(model, profile, merge_adapters(model, llama, adapters, reporter))
     reporter.progress("Translating the graph")
-    traced = TracedModel.of(model, llama, store.values, settings.context_length)
+    context_length = settings.context_length_for(model, reporter)
+    traced = TracedModel.of(model, llama, store.values, context_length)
     graph = lift(traced)
     pooling = stated_pooling(model) if graph.task == "embedding" else None
     is_scaled = scale_for_f16 and profile.device != "CPU"
     divisors = fit_activations(graph, llama, pooling, profile.device) if is_scaled else {}
     lowered = lower(graph, store, settings.paged_attention)
 
-    reporter.notice(*task_notices(model, graph.task), *traced.notices(settings.context_length), *lowered.notices)
+    reporter.notice(*task_notices(model, graph.task), *traced.notices(context_length), *lowered.notices)
     if device.startswith("NPU") and "npu" in lowered.backends and not lowered.backends["npu"].supported:
         reporter.notice("This model will not run on the NPU; load it on the CPU or GPU, or export it for one of them.")
     return Conversion(

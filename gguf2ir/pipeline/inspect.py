@@ -58,7 +58,7 @@ def graph_text(
         from gguf2ir.weights import WeightStore, profile_for_device
 
         weights = WeightStore(model, profile_for_device("CPU"))
-        return str(lift(TracedModel.of(model, llama, weights.values, settings.context_length)))
+        return str(lift(TracedModel.of(model, llama, weights.values, settings.context_length_for(model, Reporter()))))
 
 
 def _describe(model: GgufModel) -> dict[str, Any]:

@@ -42,10 +42,10 @@ def load_source(
         )
         if staging:
             staging.keep(model.paths)
-        if not vocab_only:
-            room = staging.require_room if staging else None
-            model = make_loadable(model, scratch / "copy", reporter, preview=preview, require_room=room)
-            stack.enter_context(model)
+        room = staging.require_room if staging else lambda size: None
+        model = stack.enter_context(
+            make_loadable(model, scratch, reporter, vocab_only=vocab_only, preview=preview, require_room=room)
+        )
         reporter.progress("Loading the model")
         llama = stack.enter_context(LlamaProcess(model.paths, vocab_only=vocab_only))
         if model.load_advice:

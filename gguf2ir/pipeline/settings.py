@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, Self, cast, get_args
 
 from gguf2ir.errors import OptionError
 from gguf2ir.progress import Reporter
+from gguf2ir.source import GgufModel
 from gguf2ir.system.arguments import PathLike, existing_file, parse_device
 
 if TYPE_CHECKING:
@@ -59,6 +60,12 @@ class Settings:
             None if tokenizer is None else os.fspath(tokenizer),
             existing_file(chat_template, "--chat-template"),
         )
+
+    def context_length_for(self, model: GgufModel, reporter: Reporter) -> int | None:
+        """The one that was asked for, or else the one that the source sets for the model, if either."""
+        if self.context_length is None and (length := model.default_context_length):
+            reporter.notice(f"{model.origin} sets a context of {length} tokens; for another, pass --context-length.")
+        return self.context_length or model.default_context_length
 
     def target(self, reporter: Reporter) -> "tuple[str, Profile]":
         """The device and the profile, each following the other where it was not given."""

@@ -12,7 +12,7 @@ from gguf2ir.pipeline.settings import parse_adapters
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import Verification
 from gguf2ir.source import GgufModel
-from gguf2ir.system.arguments import PathLike, existing_file, parse_device
+from gguf2ir.system.arguments import PathLike, existing_file, parse_device, user_path
 from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.passages import read_text
 from gguf2ir.verification.report import write_report
@@ -47,7 +47,7 @@ def verify(
     report_path = None if report is None else _report_path(report)
     content = read_text(existing_file(text, "--text"), tokens)
     adapters = parse_adapters(lora) if lora else ()
-    folder = Path(output).expanduser().absolute()
+    folder = user_path(output).absolute()
     manifest = read_manifest(folder)
     export, reporter = _described_export(manifest, folder), Reporter(progress)
     with load_source(source, reporter, revision=revision) as (model, llama):
@@ -65,7 +65,7 @@ def verify(
 
 
 def _report_path(name: PathLike) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.suffix.lower() not in (".html", ".htm"):  # A slip must not overwrite the model.
         raise OptionError(f"The report is a web page; give it a name that ends in .html, not {path}.")
     if not path.parent.is_dir():

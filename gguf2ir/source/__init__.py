@@ -3,9 +3,10 @@
 Only this package knows where models are kept: in folders, on the Hugging Face Hub, or in Ollama's store.
 """
 
+from gguf2ir.source.compat import make_loadable
 from gguf2ir.source.header import TensorInfo
-from gguf2ir.source.model import GgufModel, open_gguf
+from gguf2ir.source.model import Companion, GgufModel, open_gguf
+from gguf2ir.source.projectors import plain_projector
 from gguf2ir.source.resolution import resolve
-from gguf2ir.source.rewrite import make_loadable
 
-__all__ = ["GgufModel", "TensorInfo", "make_loadable", "open_gguf", "resolve"]
+__all__ = ["Companion", "GgufModel", "TensorInfo", "make_loadable", "open_gguf", "plain_projector", "resolve"]

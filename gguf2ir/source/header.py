@@ -11,7 +11,7 @@ import numpy as np
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.ggml.types import is_known, type_traits
-from gguf2ir.source.kinds import describe_other_format
+from gguf2ir.source.kinds import UPGRADE_ADVICE, describe_non_model, describe_other_format, describe_unknown_type
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
@@ -27,8 +27,9 @@ MAX_ARRAY_STRINGS = 2**22  # in all arrays together
 # ggml's own limits.
 MAX_TENSOR_NAME_BYTES = 63
 MAX_DIMENSIONS = 4
-
-UPGRADE_ADVICE = "upgrade gguf2ir, which brings a newer llama-cpp-python"
+# Programs for images and video raise those two. Past these, the file is taken to be damaged.
+_ANY_TENSOR_NAME_BYTES = 1024
+_ANY_DIMENSIONS = 8
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {
@@ -37,6 +38,7 @@ _NUMBERS = {
         0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?", 10: "<u8", 11: "<i8", 12: "<f8",
     }.items()
 }  # fmt: skip
+_CODES = {dtype: code for code, dtype in _NUMBERS.items()}
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 
 
@@ -101,6 +103,34 @@ class UnfinishedHeaderError(SourceError):
     """The bytes end before the header does."""
 
 
+class NotAModelError(SourceError):
+    """A sound GGUF file of another kind. `description` completes the sentence "It is ..."."""
+
+    def __init__(self, origin: object, description: str) -> None:
+        super().__init__(origin, description)
+        self.description = description
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is {self.description}."
+
+
+def encode_string(text: str) -> bytes:
+    data = text.encode("utf-8", "surrogateescape")
+    return _U64.pack(len(data)) + data
+
+
+def encode_value(value: str | bool | int | float | list[str] | np.ndarray) -> bytes:
+    """With its type code. Numbers get 32 bits, as llama.cpp expects of nearly every key."""
+    if isinstance(value, str):
+        return _U32.pack(_STRING) + encode_string(value)
+    if isinstance(value, list):
+        return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(encode_string, value))
+    if isinstance(value, np.ndarray):
+        return struct.pack("<IIQ", _ARRAY, _CODES[value.dtype], len(value)) + value.tobytes()
+    number = np.array(value, {bool: "?", int: "<u4", float: "<f4"}[type(value)])
+    return _U32.pack(_CODES[number.dtype]) + number.tobytes()
+
+
 def parse_header(data: bytes, path: Path, file_size: int | None = None) -> Header:
     """Read the header of the file at `path`. `data` is all of it, or its start if `file_size` is given."""
     return _Parser(data, path, len(data) if file_size is None else file_size).header()
@@ -129,7 +159,8 @@ class _Parser:
         alignment = values.get("general.alignment", DEFAULT_ALIGNMENT)
         if type(alignment) is not int or not 0 < alignment <= MAX_HEADER_BYTES or alignment.bit_count() != 1:
             self._damaged("general.alignment is not a sensible power of two")
-        return Header(version, Metadata(values), self._tensors(tensor_count, alignment), spans)
+        metadata = Metadata(values)
+        return Header(version, metadata, self._tensors(tensor_count, alignment, metadata), spans)
 
     def _version(self) -> int:
         if self._data[:4] != MAGIC:
@@ -178,8 +209,8 @@ class _Parser:
             position += 8 + read_length(data, position)[0]
         return _PackedStrings(self._take(position - self._position))
 
-    def _tensors(self, count: int, alignment: int) -> dict[str, TensorInfo]:
-        entries = [self._tensor_entry() for _ in range(count)]
+    def _tensors(self, count: int, alignment: int, metadata: Metadata) -> dict[str, TensorInfo]:
+        entries = [self._tensor_entry(metadata) for _ in range(count)]
         start = self._position + -self._position % alignment
         tensors = {}
         for name, shape, type_id, offset in entries:
@@ -194,11 +225,18 @@ class _Parser:
             )
         return tensors
 
-    def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
-        name = self._string("bytes in a tensor's name", MAX_TENSOR_NAME_BYTES)
-        rank = self._u32()
-        if rank > MAX_DIMENSIONS:
-            self._damaged(f"the tensor {name!r} claims {rank:,} dimensions, and the limit is {MAX_DIMENSIONS}")
+    def _tensor_entry(self, metadata: Metadata) -> tuple[str, tuple[int, ...], int, int]:
+        raw_name = self._take(self._count("bytes in a tensor's name", _ANY_TENSOR_NAME_BYTES))
+        name, rank = raw_name.decode("utf-8", "replace"), self._u32()
+        if rank > _ANY_DIMENSIONS:
+            self._damaged(f"the tensor {name[:80]!r} claims {rank:,} dimensions, and the limit is {MAX_DIMENSIONS}")
+        if len(raw_name) > MAX_TENSOR_NAME_BYTES or rank > MAX_DIMENSIONS:
+            raise NotAModelError(
+                self._path,
+                describe_non_model(metadata, [name])
+                or "made for a program other than llama.cpp, such as stable-diffusion.cpp: the tensor "
+                f"{name[:80]!r} has a longer name or more dimensions than llama.cpp allows; give a language model",
+            )
         *sizes, type_id, offset = struct.unpack(f"<{rank}QIQ", self._take(8 * rank + 12))
         if math.prod(max(size, 1) for size in sizes) >= 2**63:  # An empty tensor fits any file, whatever its shape.
             self._damaged(f"the tensor {name!r} claims a shape that is too large to count")
@@ -206,10 +244,7 @@ class _Parser:
 
     def _tensor_info(self, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> TensorInfo:
         if not is_known(type_id):
-            raise UnsupportedModelError(
-                f"The tensor {name!r} in {self._path} has type number {type_id}, which the installed llama.cpp does "
-                f"not know (it is newer, withdrawn, or from a fork); take another quantization, or {UPGRADE_ADVICE}."
-            )
+            raise UnsupportedModelError(f"The tensor {name!r} in {self._path} has {describe_unknown_type(type_id)}.")
         traits = type_traits(type_id)
         if shape[-1] % traits.block_size:
             self._damaged(f"the rows of {name!r} are not whole {traits.name} blocks")

@@ -3,28 +3,52 @@
 import errno
 import io
 import re
-from collections.abc import Generator, Iterator
+import warnings
+import zlib
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_hf_uri
+from huggingface_hub.utils import (
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+    parse_hf_uri,
+    parse_ratelimit_headers,
+)
 from tqdm import tqdm
 
 from gguf2ir.errors import OptionError, SourceError
 from gguf2ir.progress import Reporter
 from gguf2ir.source.header import TensorInfo, UnfinishedHeaderError, parse_header
-from gguf2ir.source.model import GgufModel, open_gguf
-from gguf2ir.source.names import group_parts, list_models, model_stem, only_model, part_names, with_quantization
+from gguf2ir.source.model import Companion, GgufModel, open_gguf
+from gguf2ir.source.names import (
+    CompanionKind,
+    companion_kind,
+    companions_of,
+    describe_piece,
+    group_parts,
+    is_gguf_name,
+    list_models,
+    model_stem,
+    only_model,
+    part_names,
+    with_quantization,
+)
 from gguf2ir.source.rewrite import write_preview
 
 _STEP = 2**20
-_QUANTIZATION_LABEL = re.compile(r"(?<![a-z0-9])([it]?q\d|b?f16|f32|[a-z]*fp\d)")
+_DEFAULT_QUANTIZATIONS = ("Q4_K_M", "Q8_0")  # llama.cpp's, in its order
 _UNREACHABLE = (hub_errors.OfflineModeIsEnabled, hub_errors.LocalEntryNotFoundError, httpx2.TransportError)
+_BUSY = (429, 500, 502, 503, 504)
+# hf_xet raises RuntimeError, and a lack of disk space is a warning that `_download` turns into an error.
+_FAILURES = (OSError, ValueError, httpx2.HTTPError, RuntimeError, UserWarning)
 
 
 @dataclass(frozen=True)
@@ -64,65 +88,114 @@ def parse_address(text: str, revision: str | None) -> HubAddress:
 
 def open_hub_model(text: str, revision: str | None, reporter: Reporter, preview_folder: Path | None) -> GgufModel:
     address = parse_address(text, revision)
+    list_files = cache(partial(_list_files, address))
+
+    def fetch(name: str) -> Path:
+        """With all its parts. Returns the first."""
+        parts, paths = part_names(name), []
+        for part in parts:
+            with _explained(text, address, part):
+                if preview_folder and is_gguf_name(name) and not all(_is_cached(address, each) for each in parts):
+                    url = hub.hf_hub_url(address.repository, part, revision=address.revision)
+                    paths.append(_download_preview(url, preview_folder, part))
+                else:
+                    paths.append(_download(address, part, reporter))
+        return paths[0]
+
     reporter.progress("Asking the Hub")
-    with _explained(text, address):
-        name = address.path if address.path.lower().endswith(".gguf") else _choose_file(address, reporter)
-    paths = []
-    for part in part_names(name):
-        with _explained(text, address, part):
-            if preview_folder and not all(_is_cached(address, each) for each in part_names(name)):
-                url = hub.hf_hub_url(address.repository, part, revision=address.revision)
-                paths.append(_download_preview(url, preview_folder, part))
-            else:
-                paths.append(_download(address, part, reporter))
-    model = open_gguf(paths[0])
+    name = address.path
+    if not is_gguf_name(name):
+        with _explained(text, address):
+            files, is_complete = list_files()
+        if not is_complete:
+            reporter.notice(
+                f"The Hub is out of reach, so only the cached files of {address.repository} were considered."
+            )
+        name = _choose_file(address, files, reporter)
+    if description := describe_piece(PurePosixPath(name).name):
+        raise SourceError(f"{address.spell(name)} is {description}.")
+    model = open_gguf(fetch(name))
     model.origin = address.spell(name)
+    model.companions = partial(_companions, address, name, list_files, fetch)
     return model
 
 
-def _choose_file(address: HubAddress, reporter: Reporter) -> str:
-    files = _list_files(address, reporter)
+def _choose_file(address: HubAddress, files: dict[str, int], reporter: Reporter) -> str:
+    """As llama.cpp's `-hf` does, but where that would take whichever file is listed first, the user must choose."""
     place = address.spell(address.path)
+    inside = {name: size for name, size in files.items() if PurePosixPath(name).is_relative_to(address.path)}
     models = group_parts(
-        {
-            name: size
-            for name, size in files.items()
-            if PurePosixPath(name).is_relative_to(address.path) and _is_named_like_a_model(name)
-        }
+        {name: size for name, size in inside.items() if is_gguf_name(name) and not companion_kind(name)}
     )
     if not models:
+        if drafts := {name: size for name, size in inside.items() if companion_kind(name) == "draft"}:
+            raise SourceError(
+                f"{list_models(drafts, address.spell)}\nBy their names, the files of {place} are draft heads for "
+                "speculative decoding; give the model that they were made for, or one of those above if it is a model."
+            )
         raise SourceError(f"{place} holds no GGUF model; look on the Hub for a repository whose name ends in -GGUF.")
     if address.quantization and address.quantization != "latest":
         matching = with_quantization(models, address.quantization)
         if not matching:
             listing = list_models(models, address.spell)
             raise SourceError(f"{listing}\n{place} has no {address.quantization} file; give one of those above.")
-        models, place = matching, f"{place}:{address.quantization}"
+        return only_model(matching, f"{place}:{address.quantization}", address.spell)
+    usual = next(filter(None, (with_quantization(models, label) for label in _DEFAULT_QUANTIZATIONS)), {})
+    if len(models) > 1 and len(usual) == 1:
+        (name,) = usual
+        reporter.notice(
+            f"Of the {len(models)} models in {place}, {name!r} was taken, as llama.cpp would; "
+            "for another, add its quantization after a colon."
+        )
+        return name
     return only_model(models, place, address.spell)
 
 
-def _is_named_like_a_model(path: str) -> bool:
-    """The Hub lists only names. `model-imatrix.gguf` is an importance matrix; `model-Q4_0-imatrix.gguf` is not."""
-    name = PurePosixPath(path).name.lower()
-    is_imatrix = "imatrix" in name and (".imatrix." in name or not _QUANTIZATION_LABEL.search(name))
-    return name.endswith(".gguf") and "mmproj" not in name and not is_imatrix
-
-
-def _list_files(address: HubAddress, reporter: Reporter) -> dict[str, int]:
+def _companions(
+    address: HubAddress,
+    model: str,
+    list_files: Callable[[], tuple[dict[str, int], bool]],
+    fetch: Callable[[str], Path],
+    kind: CompanionKind,
+) -> list[Companion]:
     try:
+        files, _ = list_files()
+    except _FAILURES:
+        return []
+    names = companions_of(model, kind, {name: companion_kind(name) for name in files} | {model: None})
+    return [Companion(address.spell(name), files[name], partial(fetch, name)) for name in names]
+
+
+def _list_files(address: HubAddress) -> tuple[dict[str, int], bool]:
+    """Sizes by name, and whether they are the Hub's. If that is out of reach or overloaded, they are the cache's."""
+    try:
+        # A listing has no timeout, and without a network it is retried for 20 seconds.
+        hub.get_session().head(
+            hub.constants.ENDPOINT, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT, follow_redirects=False
+        )
         entries = hub.list_repo_tree(address.repository, revision=address.revision, recursive=True)
-        return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
-    except _UNREACHABLE:
+        return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}, True
+    except (*_UNREACHABLE, hub_errors.HfHubHTTPError) as error:
+        if isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code not in _BUSY:
+            raise
+        if cached := _cached_files(address):
+            return cached, False
+        raise
+
+
+def _cached_files(address: HubAddress) -> dict[str, int]:
+    try:
         snapshot = Path(
             hub.snapshot_download(
                 address.repository, revision=address.revision, local_files_only=True, allow_patterns=[]
             )
         )
-        reporter.notice(f"The Hub is out of reach, so only the cached files of {address.repository} were considered.")
-        cached = [path for path in snapshot.rglob("*") if path.suffix.lower() == ".gguf" and path.is_file()]
-        if not cached:
-            raise
-        return {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in cached}
+    except hub_errors.LocalEntryNotFoundError:
+        return {}
+    sizes = {
+        path.relative_to(snapshot).as_posix(): path.stat().st_size for path in snapshot.rglob("*") if path.is_file()
+    }
+    return sizes if any(map(is_gguf_name, sizes)) else {}
 
 
 def _is_cached(address: HubAddress, name: str) -> bool:
@@ -135,10 +208,17 @@ def _download(address: HubAddress, name: str, reporter: Reporter) -> Path:
             super().__init__(**settings | {"file": io.StringIO(), "disable": False})
 
         def display(self, *_: object, **__: object) -> None:
-            if self.total and not self.pos:  # a second bar, below this one, counts the bytes on the wire
+            if self.total:
                 reporter.progress(f"Downloading {PurePosixPath(name).name}", int(self.n), int(self.total))
 
-    return Path(hub.hf_hub_download(address.repository, name, revision=address.revision, tqdm_class=ReportingBar))
+        def update_transfer(self, *_: object, **__: object) -> None:
+            """Given this method, a Xet download makes no second bar for the compressed bytes on the wire."""
+
+        set_transfer_postfix_str = update_transfer
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Not enough free disk space")  # It would go on until the disk is full.
+        return Path(hub.hf_hub_download(address.repository, name, revision=address.revision, tqdm_class=ReportingBar))
 
 
 def _download_preview(url: str, folder: Path, name: str) -> Path:
@@ -148,9 +228,10 @@ def _download_preview(url: str, folder: Path, name: str) -> Path:
         with closing(_fetch(url, tensor.offset, tensor.nbytes)) as chunks:
             return next(chunks, b"")[: tensor.nbytes]
 
-    size = hub.get_hf_file_metadata(url).size or 0
+    size = hub.get_hf_file_metadata(url, retry_on_errors=True).size or 0
     # Of a name that the repository chose, only the part number and the extension go into the path.
-    path = folder / f"preview{name.removeprefix(model_stem(name))}"
+    stem = model_stem(name)
+    path = folder / f"preview-{zlib.crc32(stem.encode()):x}{name.removeprefix(stem)}"
     write_preview(path, _fetch_header(url, Path(PurePosixPath(name).name), size), size, read_tensor)
     return path
 
@@ -175,7 +256,7 @@ def _fetch(url: str, offset: int, size: int) -> Generator[bytes, None, None]:
         return
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
     timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response:
+    with http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response:
         hf_raise_for_status(response)
         if offset and response.status_code != 206:
             raise OSError("the server does not send parts of a file")
@@ -187,7 +268,7 @@ def _explained(text: str, address: HubAddress, file: str = "") -> Iterator[None]
     """Turn each way in which the Hub can fail into its own advice."""
     try:
         yield
-    except (OSError, ValueError, httpx2.HTTPError) as error:
+    except _FAILURES as error:
         raise SourceError(_advice(error, text, address, file)) from error
 
 
@@ -197,6 +278,8 @@ def _advice(error: BaseException, text: str, address: HubAddress, file: str) -> 
     if isinstance(error.__cause__, hub_errors.HfHubHTTPError) and isinstance(error, hub_errors.LocalEntryNotFoundError):
         error = error.__cause__  # The Hub did answer, and the cache was only the last resort.
     match error:
+        case hub_errors.GatedRepoError() if error.response.status_code == 403:
+            return f"{repository} is gated, and your account or token has no access to it yet; ask for that at {page}."
         case hub_errors.GatedRepoError():
             return f"{repository} is gated; accept its terms at {page}, then log in with `hf auth login`."
         case hub_errors.RepositoryNotFoundError():
@@ -208,6 +291,16 @@ def _advice(error: BaseException, text: str, address: HubAddress, file: str) -> 
             return f"{repository} has no revision {address.revision}; give one of its branches, tags or commits."
         case hub_errors.RemoteEntryNotFoundError():
             return f"{repository} has no file {file}; give just {repository} to see the models that it has."
+        case hub_errors.DisabledRepoError():
+            return f"The Hub has disabled {repository}; look for the model in another repository."
+        case hub_errors.EgressLimitError():
+            return (
+                f"Your allowance for downloads from the Hub is used up; see your account at {hub.constants.ENDPOINT}."
+            )
+        case hub_errors.HfHubHTTPError() if error.response.status_code == 429:
+            limit = parse_ratelimit_headers(error.response.headers)
+            wait = f"{limit.reset_in_seconds} seconds" if limit else "a few minutes"
+            return f"The Hub's rate limit is reached; try again in {wait}, or log in with `hf auth login` to raise it."
         case hub_errors.HfHubHTTPError() if error.response.status_code in (401, 403):
             return (
                 f"There is no local path {text}, and the Hub denies access to {repository}; check the spelling, "
@@ -215,10 +308,14 @@ def _advice(error: BaseException, text: str, address: HubAddress, file: str) -> 
             )
         case hub_errors.HfHubHTTPError():
             return f"The Hub answered with status {error.response.status_code} for {repository}; try again later."
-        case OSError(errno=errno.ENOSPC):
-            return f"The disk of the Hub's cache, {hub.constants.HF_HUB_CACHE}, is full; make room, or set HF_HOME."
+        case OSError(errno=errno.ENOSPC) | UserWarning():
+            return f"The disk of the Hub's cache, {hub.constants.HF_HUB_CACHE}, is too full; make room, or set HF_HOME."
+        case httpx2.RemoteProtocolError() | httpx2.ReadError() | httpx2.ReadTimeout() if file:
+            return f"The download of {address.spell(file)} broke off; check your connection, and try again."
     if not isinstance(error, _UNREACHABLE):
-        return f"Cannot download {address.spell(file)} ({' '.join(str(error).split()).rstrip('.')})."
+        cause = " ".join(str(error).partition("\n")[0].split()).rstrip(".")
+        remedy = ", or set HF_HUB_DISABLE_XET=1 to download over plain HTTP" if isinstance(error, RuntimeError) else ""
+        return f"Cannot download {address.spell(file)} ({cause}); try again{remedy}."
     if hub.is_offline_mode():
         return f"{text} is neither a local path nor in the Hub's cache, and offline mode is on; unset HF_HUB_OFFLINE."
     return f"{text} is not a local path, and the Hub cannot be reached; check your connection and proxy settings."

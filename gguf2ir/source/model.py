@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -15,11 +15,20 @@ import numpy as np
 
 from gguf2ir.errors import SourceError
 from gguf2ir.source.header import MAX_HEADER_BYTES, Header, TensorInfo, UnfinishedHeaderError, parse_header
-from gguf2ir.source.names import model_stem, part_names
+from gguf2ir.source.names import CompanionKind, model_stem, part_names
 
 MAX_NAME_LENGTH = 200
 _FIRST_READ = 2**18
 _LONGEST_GAP = 2**15  # bytes between two rows that are quicker to read than to skip
+
+
+@dataclass(frozen=True)
+class Companion:
+    """A file that lies beside a model and belongs to it, such as its projector."""
+
+    origin: str
+    size: int
+    fetch: Callable[[], Path]  # Downloads it if need be.
 
 
 @dataclass(eq=False)
@@ -33,6 +42,11 @@ class GgufModel:
     origin: str  # in a form that `resolve` takes
     generation_overrides: dict[str, Any] = field(default_factory=dict)  # as keys of generation_config.json
     adapter_paths: tuple[Path, ...] = ()  # LoRA adapters that belong to the model
+    system_prompt: str | None = None
+    chat_format: str | None = None  # for a file with no template: the name of one of llama.cpp's formats, or Jinja
+    default_context_length: int | None = None
+    # The best match first. Listing them downloads nothing, and does not fail.
+    companions: Callable[[CompanionKind], list[Companion]] = field(default=lambda kind: [])
     load_advice: str = ""  # what to do if llama.cpp refuses the file, where its usual advice would not help
 
     def __post_init__(self) -> None:

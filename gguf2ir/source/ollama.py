@@ -4,20 +4,27 @@ import json
 import math
 import os
 import re
+import sqlite3
+import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.progress import Reporter
 from gguf2ir.source import compat
-from gguf2ir.source.model import GgufModel, open_gguf
+from gguf2ir.source.model import Companion, GgufModel, open_gguf
+from gguf2ir.source.names import CompanionKind
+from gguf2ir.system.arguments import user_path
 
 PREFIX = "ollama:"
 
 _NAME_PART = re.compile(r"\w[\w.:-]*", re.ASCII)
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _LAYER_PREFIX = "application/vnd.ollama.image."
-_MAX_JSON_BYTES = 16 * 2**20
+_MANIFEST_LIST = "application/vnd.ollama.manifest.list.v2+json"
+_RUNNERS = ("llamacpp", "ggml")  # The first has files in llama.cpp's layout, the second in that of Ollama's converter.
+_MAX_TEXT_BYTES = 16 * 2**20
 _FRACTIONS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -27,6 +34,40 @@ _FRACTIONS = {
     "frequency_penalty": "frequency_penalty",
 }
 _COUNTS = {"top_k": "top_k", "num_predict": "max_new_tokens"}  # Ollama writes "no limit" as 0 or less
+# llama.cpp's own chat formats, each with the text that a Go template for it must have. The first that fits is taken.
+_CHAT_FORMATS = {
+    "phi4": ("<|im_start|>", "<|im_sep|>"),
+    "chatml": ("<|im_start|>", "<|im_end|>"),
+    "llama3": ("<|start_header_id|>", "<|eot_id|>"),
+    "llama4": ("<|header_start|>", "<|eot|>"),
+    "gemma": ("<start_of_turn>", "<end_of_turn>"),
+    "gpt-oss": ("<|start|>", "<|channel|>"),
+    "deepseek3": ("<｜User｜>", "<｜Assistant｜>"),
+    "command-r": ("<|START_OF_TURN_TOKEN|>", "<|USER_TOKEN|>"),
+    "granite": ("<|start_of_role|>", "<|end_of_text|>"),
+    "exaone3": ("[|user|]", "[|endofturn|]"),
+    "mistral-v7": ("[SYSTEM_PROMPT] ", "[INST] "),
+    "mistral-v7-tekken": ("[SYSTEM_PROMPT]", "[INST]"),
+    "llama2-sys-bos": ("<<SYS>>", "[INST]"),
+    "mistral-v1": ("[INST] ", " [/INST]"),
+    "mistral-v3": ("[INST] ", "[/INST]"),
+    "mistral-v3-tekken": ("[INST]", "[/INST]"),
+    "chatglm4": ("[gMASK]<sop>",),
+    "phi3": ("<|assistant|>", "<|end|>"),
+    "zephyr": ("<|assistant|>", "<|endoftext|>"),
+    "openchat": ("GPT4 Correct", "<|end_of_turn|>"),
+    "deepseek": ("### Instruction:", "<|EOT|>"),
+    "vicuna": ("USER: ", "ASSISTANT:"),
+}
+# Newer models name a renderer in Ollama's code in place of a template. These write plain turns as ChatML.
+_CHATML_RENDERERS = ("qwen3-coder", "qwen3-vl-instruct", "qwen3-vl-thinking", "qwen3.5", "olmo3", "olmo3.1", "lfm2")
+# llama.cpp has no format for Gemma 4. The larger sizes are told not to think by an empty thought.
+_GEMMA4_TURNS = (
+    "{{ bos_token }}{% for message in messages %}<|turn>"
+    "{{ 'model' if message.role == 'assistant' else message.role }}\n"
+    "{{ message.content | trim }}<turn|>\n{% endfor %}{% if add_generation_prompt %}<|turn>model\nTHOUGHT{% endif %}"
+)
+_GEMMA4_EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 
 
 def open_ollama_model(name: str, reporter: Reporter) -> GgufModel:
@@ -38,80 +79,167 @@ def open_ollama_model(name: str, reporter: Reporter) -> GgufModel:
             f"Ollama keeps no GGUF file for {name} (it runs in the cloud, or is in another format); "
             "take a GGUF of this model from the Hub."
         )
-    weights, adapters = layers["model"][0], layers.get("adapter", [])
+    weights, adapters = layers["model"][-1], layers.get("adapter", [])
     if not all(path.exists() for path in (weights, *adapters)):
         raise SourceError(f"Ollama's store lacks the weights of {name}; run `ollama pull {name}`.")
+    parameters = _read_object(layers["params"][-1]) if "params" in layers else {}
+    system_prompt = _read_text(layers["system"][-1]) if "system" in layers else ""
+
     model = open_gguf(weights)
     model.origin, model.adapter_paths, model.load_advice = PREFIX + name, tuple(adapters), compat.ADVICE
-    if "params" in layers:
-        model.generation_overrides = _generation_settings(_read_object(layers["params"][0]))
-    if "system" in layers:
-        reporter.notice(
-            f"Ollama gives this model a system prompt, which an export does not carry; "
-            f"`ollama show --system {name}` prints it."
-        )
+    model.generation_overrides, model.system_prompt = _generation_settings(parameters), system_prompt or None
+    model.default_context_length = _context_length(parameters, model)
+    model.companions = lambda kind: _companions(model.origin, layers, kind)
+    if not model.text("tokenizer.chat_template") and f"{model.architecture}.pooling_type" not in model.metadata:
+        model.chat_format = _chat_format(model, layers, reporter)
+    if "messages" in layers:
+        reporter.notice("Ollama starts each chat with this model with some example messages; the export does not.")
     return model
 
 
 def _stores() -> list[Path]:
+    """The desktop app's setting comes first, as the app puts it in the place of OLLAMA_MODELS."""
     if configured := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
-        return [Path(configured).expanduser()]
-    # The second is where the Linux installer's service keeps its models.
-    return [Path.home() / ".ollama" / "models", Path("/usr/share/ollama/.ollama/models")]
+        usual = [user_path(configured)]
+    else:  # The second is where the Linux installer's service keeps its models.
+        usual = [Path.home() / ".ollama" / "models", Path("/usr/share/ollama/.ollama/models")]
+    return [*_desktop_store(), *usual]
+
+
+def _desktop_store() -> list[Path]:
+    """The "Model location" in the app's settings, if it is set and exists."""
+    if sys.platform == "win32":
+        folder = Path(os.environ.get("LOCALAPPDATA", ""), "Ollama")
+    else:
+        folder = Path.home() / ("Library/Application Support/Ollama" if sys.platform == "darwin" else ".ollama")
+    try:
+        with closing(sqlite3.connect((folder / "db.sqlite").absolute().as_uri() + "?mode=ro", uri=True)) as database:
+            rows = database.execute("SELECT models FROM settings").fetchall()
+    except sqlite3.Error:
+        return []
+    return [Path(name) for (name,) in rows if isinstance(name, str) and os.path.isdir(name)]  # noqa: PTH112
 
 
 def _find_manifest(name: str) -> tuple[Path, Path]:
     *prefix, last = name.split("/")
     model, separator, tag = last.partition(":")
-    parts = [
-        *["registry.ollama.ai", "library"][: max(2 - len(prefix), 0)],
-        *prefix,
-        model,
-        tag if separator else "latest",
-    ]
+    parts = [*["ollama.com", "library"][: max(2 - len(prefix), 0)], *prefix, model, tag if separator else "latest"]
     if len(parts) != 4 or not all(map(_NAME_PART.fullmatch, parts)):
         raise SourceError(f"{name!r} is not the name of an Ollama model; write it like ollama:llama3.2:1b.")
-    # The name is only compared with what the store has, in any letter case as Ollama does, and never joined to a path.
-    wanted = [part.lower() for part in parts]
-    stores, other_tags = _stores(), []
+    # The name is only compared with what the store has, and never joined to a path.
+    wanted, stores, other_tags = _comparable(parts), _stores(), {}
     for store in stores:
-        for manifest in sorted(store.glob("manifests/*/*/*/*")):
-            found = [part.lower() for part in manifest.parts[-4:]]
+        for manifest in (*sorted(store.glob("manifests-v2/*/*/*/*")), *sorted(store.glob("manifests/*/*/*/*"))):
+            found = _comparable(list(manifest.parts[-4:]))
             if found == wanted:
                 return store, manifest
-            if found[:3] == wanted[:3]:
-                other_tags.append(manifest.name)
+            if found[:3] == wanted[:3] and not manifest.name.startswith("."):
+                other_tags[found[3]] = manifest.name
     if other_tags:
-        raise SourceError(f"Ollama has {model} only with the tags {', '.join(other_tags)}; name one, or pull {name}.")
+        tags = ", ".join(other_tags.values())
+        raise SourceError(f"Ollama has {model} only with the tags {tags}; name one, or pull {name}.")
     raise SourceError(
         f"Ollama's store at {stores[0]} has no {name}; run `ollama pull {name}`, or set OLLAMA_MODELS to the store."
     )
 
 
-def _read_layers(store: Path, manifest: Path) -> dict[str, list[Path]]:
-    """The blobs of each kind of layer: "model", "params" and so on."""
+def _comparable(parts: list[str]) -> list[str]:
+    """Ollama ignores letter case, has two names for its own host, and escapes the colon before a port."""
+    host, *rest = (part.lower() for part in parts)
+    return ["ollama.com" if host == "registry.ollama.ai" else host.replace("%3a", ":"), *rest]
+
+
+def _read_layers(store: Path, path: Path) -> dict[str, list[Path]]:
+    """The blobs of each kind of layer: "model", "params" and so on, and "config"."""
+    manifest = _read_object(path)
+    if manifest.get("mediaType") == _MANIFEST_LIST:
+        manifest = _choose_runner(store, path, _entries(manifest, "manifests", path))
     blobs: dict[str, list[Path]] = {}
-    layers = _read_object(manifest).get("layers") or []
-    if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
-        raise SourceError(f"Ollama's manifest {manifest} has no list of layers; pull the model again.")
-    for layer in layers:
-        digest = _DIGEST.fullmatch(str(layer.get("digest")))
-        if digest is None:
-            raise SourceError(f"Ollama's manifest {manifest} has a layer with no valid digest; pull the model again.")
+    for layer in _entries(manifest, "layers", path):
         kind = str(layer.get("mediaType")).removeprefix(_LAYER_PREFIX)
-        blobs.setdefault(kind, []).append(store / "blobs" / f"sha256-{digest[1]}")
+        blobs.setdefault("template" if kind == "prompt" else kind, []).append(_blob(store, layer, path))
+    if isinstance(config := manifest.get("config"), dict) and config.get("digest"):
+        blobs["config"] = [_blob(store, config, path)]
     return blobs
+
+
+def _choose_runner(store: Path, path: Path, entries: list[dict[str, Any]]) -> dict[str, Any]:
+    """A manifest list has an entry for each runner, written out or as a digest, and a pull fetches only one of them."""
+    for runner in _RUNNERS:
+        for entry in entries:
+            if str(entry.get("runner")).strip().lower() == runner:
+                if entry.get("layers"):
+                    return entry
+                if (blob := _blob(store, entry, path)).exists():
+                    return _read_object(blob)
+    return {}
+
+
+def _entries(manifest: dict[str, Any], key: str, path: Path) -> list[dict[str, Any]]:
+    entries = manifest.get(key) or []
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise SourceError(f"Ollama's manifest {path} has no list of {key}; pull the model again.")
+    return entries
+
+
+def _blob(store: Path, entry: dict[str, Any], path: Path) -> Path:
+    if not (digest := _DIGEST.fullmatch(str(entry.get("digest")))):
+        raise SourceError(f"Ollama's manifest {path} has an entry with no valid digest; pull the model again.")
+    return store / "blobs" / f"sha256-{digest[1]}"
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return file.read(_MAX_TEXT_BYTES).decode("utf-8-sig", "replace")
+    except OSError as error:
+        raise SourceError(f"Cannot read Ollama's file {path} ({error.strerror}); pull the model again.") from error
 
 
 def _read_object(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            value = json.loads(file.read(_MAX_JSON_BYTES))
-    except (OSError, ValueError, RecursionError) as error:
-        raise SourceError(f"Cannot read Ollama's file {path} ({error}); pull the model again.") from error
+        value = json.loads(_read_text(path))
+    except (ValueError, RecursionError):
+        value = None
     if not isinstance(value, dict):
         raise SourceError(f"Ollama's file {path} is not a JSON object; pull the model again.")
     return value
+
+
+def _companions(origin: str, layers: dict[str, list[Path]], kind: CompanionKind) -> list[Companion]:
+    return [Companion(origin, path.stat().st_size, path.absolute) for path in layers.get(kind, []) if path.is_file()]
+
+
+def _chat_format(model: GgufModel, layers: dict[str, list[Path]], reporter: Reporter) -> str | None:
+    """The format that Ollama's Go template, or its renderer, stands for. It prefers the renderer."""
+    configs = [_read_object(path) for path in layers.get("config", []) if path.exists()]
+    template = _read_text(layers["template"][-1]) if "template" in layers else ""
+    if configs and (renderer := configs[0].get("renderer")):
+        name = "chatml" if renderer in _CHATML_RENDERERS else "gemma4" if str(renderer).startswith("gemma4") else None
+    elif re.fullmatch(r"\s*({{-? *\.Prompt *-?}}\s*)?", template):
+        return None  # Ollama has no template either.
+    else:
+        name = next((name for name, marks in _CHAT_FORMATS.items() if all(mark in template for mark in marks)), None)
+    if name:
+        reporter.notice(
+            f"The GGUF has no chat template. Ollama's is of the format {name}, so that is used, without tool calls; "
+            "to use the model's own, pass it with --chat-template."
+        )
+    else:
+        reporter.notice(
+            "The GGUF has no chat template, and Ollama's is none of llama.cpp's formats; "
+            "pass the model's chat_template.jinja with --chat-template."
+        )
+    if name != "gemma4":
+        return name
+    is_small = "per_layer_token_embd.weight" in model.tensors
+    return _GEMMA4_TURNS.replace("THOUGHT", "" if is_small else _GEMMA4_EMPTY_THOUGHT)
+
+
+def _context_length(parameters: dict[str, Any], model: GgufModel) -> int | None:
+    """`num_ctx`, which Ollama limits to the length that the model was trained on."""
+    asked, trained = parameters.get("num_ctx"), model.integer(f"{model.architecture}.context_length")
+    return int(min(asked, trained)) if isinstance(asked, int | float) and 2 <= asked < 2**31 and trained else None
 
 
 def _generation_settings(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -2,16 +2,29 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from gguf2ir.errors import Gguf2irError, OptionError, SourceError
 from gguf2ir.progress import Reporter
 from gguf2ir.source import ollama
+from gguf2ir.source.header import NotAModelError, parse_header
 from gguf2ir.source.kinds import describe_non_model
-from gguf2ir.source.model import GgufModel, open_gguf
-from gguf2ir.source.names import group_parts, only_model
+from gguf2ir.source.model import Companion, GgufModel, open_gguf
+from gguf2ir.source.names import (
+    CompanionKind,
+    companion_kind,
+    companions_of,
+    describe_piece,
+    group_parts,
+    is_gguf_name,
+    is_quantization_label,
+    only_model,
+)
+from gguf2ir.system.arguments import user_path
 
 MAX_DEPTH = 3  # LM Studio keeps publisher/repository/file, and a repository may have a folder for each type
+_SHORT_HEADER = 2**18  # holds that of a projector or an importance matrix, and no real vocabulary
 _HUB_ADDRESS = re.compile(r"(hf|https?)://|(www\.)?(huggingface|hf)\.co/", re.I)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*([/:@].*)?", re.ASCII)
 
@@ -31,7 +44,7 @@ def resolve(
     text, reporter = os.fspath(source), reporter or Reporter()
     if not text.strip():
         raise SourceError("The source is empty; give a .gguf file, a folder, org/repo/file.gguf or ollama:NAME.")
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on a name such as "~old.gguf")
+    path = user_path(text)
     is_local = os.path.lexists(path)
     if not is_local and (_HUB_ADDRESS.match(text) or _is_hub_name(text, typed=isinstance(source, str))):
         from gguf2ir.source.hub import open_hub_model
@@ -46,16 +59,26 @@ def resolve(
     else:
         try:
             if is_local:
-                model = open_gguf(_find_model(path) if path.is_dir() else path)
+                model = _open_local(_find_model(path) if path.is_dir() else path)
             else:
                 model = ollama.open_ollama_model(text.removeprefix(ollama.PREFIX).removeprefix("//"), reporter)
         except OSError as error:
             raise SourceError(f"Cannot read {text}: {error.strerror}; check the path and its permissions.") from error
-    if description := describe_non_model(model.metadata):
-        raise SourceError(f"{model.origin} is {description}.")
+    try:
+        _require_language_model(model)
+    except SourceError:
+        model.close()
+        raise
+    if "tokenizer.ggml.model" not in model.metadata:
+        model.load_advice = "it has no vocabulary, so it is made for a program other than llama.cpp"
+    return model
+
+
+def _require_language_model(model: GgufModel) -> None:
+    if description := describe_non_model(model.metadata, model.tensors):
+        raise NotAModelError(model.origin, description)
     if not model.architecture:
         raise SourceError(f"{model.origin} names no architecture, so it is no model for llama.cpp; give one that is.")
-    return model
 
 
 def _is_hub_name(text: str, typed: bool) -> bool:
@@ -64,6 +87,44 @@ def _is_hub_name(text: str, typed: bool) -> bool:
         return False
     owner, _, rest = text.partition("/")
     return not (rest.lower().endswith(".gguf") and "/" not in rest and Path(owner).is_dir())
+
+
+def _open_local(path: Path) -> GgufModel:
+    try:
+        model = open_gguf(path)
+    except SourceError:
+        if description := describe_piece(path.name):
+            raise SourceError(f"{path} is {description}.") from None
+        raise
+    model.companions = partial(_local_companions, model.paths[0])
+    return model
+
+
+def _local_companions(model: Path, kind: CompanionKind) -> list[Companion]:
+    """Those in its folder; if that is named for a quantization, as in a downloaded repository, in the one above too."""
+    top = model.parent.parent if is_quantization_label(model.parent.name) else model.parent
+    try:
+        entries = [entry for folder in {top, model.parent} for entry in _visible_entries(folder) if entry.is_file()]
+        sizes = {Path(entry).relative_to(top).as_posix(): entry.stat().st_size for entry in entries}
+    except OSError:
+        return []
+    own_name = model.relative_to(top).as_posix()
+    kinds = {name: companion_kind(name) or _kind_by_header(top / name, size) for name, size in sizes.items()}
+    names = companions_of(own_name, kind, kinds | {own_name: None})
+    return [Companion(str(top / name), sizes[name], partial(top.joinpath, name)) for name in names]
+
+
+def _kind_by_header(path: Path, size: int) -> CompanionKind | None:
+    if path.suffix.lower() != ".gguf":
+        return None
+    try:
+        with path.open("rb") as file:
+            metadata = parse_header(file.read(_SHORT_HEADER), path, size).metadata
+    except (OSError, Gguf2irError):
+        return None
+    if str(metadata.get("general.architecture")) == "clip":
+        return "projector"
+    return "imatrix" if "imatrix.chunk_count" in metadata else None
 
 
 def _find_model(folder: Path) -> Path:
@@ -75,7 +136,7 @@ def _find_model(folder: Path) -> Path:
         sizes = {
             Path(entry).relative_to(folder).as_posix(): entry.stat().st_size
             for entry in entries
-            if entry.name.lower().endswith(".gguf") and entry.is_file()
+            if is_gguf_name(entry.name) and entry.is_file()
         }
         for name, size in group_parts(sizes).items():
             if description := _describe_non_model(folder / name):
@@ -109,6 +170,8 @@ def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
 def _describe_non_model(path: Path) -> str | None:
     try:
         with open_gguf(path) as model:
-            return describe_non_model(model.metadata)
+            return describe_non_model(model.metadata, model.tensors)
+    except NotAModelError as error:
+        return error.description
     except Gguf2irError:
         return None  # A damaged file may be the one that is meant; choosing it reports the damage.

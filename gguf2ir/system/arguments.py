@@ -23,9 +23,23 @@ def is_present(device: str, available: Iterable[str]) -> bool:
     return any(device in (name, name.partition(".")[0], f"{name}.0") for name in available)
 
 
+def user_path(name: PathLike) -> Path:
+    """With `~` for the home folder, which Windows shells leave unexpanded.
+
+    `~old.gguf` is a file's name, unless nothing has that name and `old.gguf` is a user with a home folder.
+    """
+    path = Path(name)
+    if not os.fspath(name).startswith("~"):
+        return path
+    first = path.parts[0]
+    home = os.path.expanduser(first)  # noqa: PTH111 (Path's form raises on an unknown user, and Windows invents one)
+    is_home = first == "~" or (not os.path.lexists(first) and os.path.isdir(home))  # noqa: PTH112 (never raises)
+    return Path(home, *path.parts[1:]) if is_home else path
+
+
 def existing_file(name: PathLike | None, option: str) -> Path | None:
     if name is None:
         return None
-    if not os.path.isfile(path := os.path.expanduser(name)):  # noqa: PTH111, PTH113 (Path's forms raise on odd names)
+    if not os.path.isfile(path := user_path(name)):  # noqa: PTH113 (Path's form raises on odd names)
         raise OptionError(f"There is no file {os.fspath(name)!r} for {option}; check the path.")
-    return Path(path)
+    return path

@@ -11,6 +11,7 @@ from openvino_tokenizers.tokenizer_pipeline import TokenizerPipeline
 
 from gguf2ir.errors import OptionError
 from gguf2ir.llama.vocabulary import TokenRoles
+from gguf2ir.system.arguments import user_path
 from gguf2ir.tokenizer.huggingface import JSON_NAME
 from gguf2ir.tokenizer.ir.graphs import save_models
 from gguf2ir.tokenizer.recipe import wordpiece_spelling
@@ -25,7 +26,7 @@ class SuppliedTokenizer:
         from transformers import AutoTokenizer
 
         self._name = name
-        path = Path(name).expanduser()
+        path = user_path(name)
         place = path.parent if path.is_file() else path if path.is_dir() else name
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(place, trust_remote_code=False)

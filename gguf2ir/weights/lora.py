@@ -15,6 +15,7 @@ from gguf2ir.errors import OptionError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel, open_gguf
+from gguf2ir.system.arguments import user_path
 from gguf2ir.weights.rows import Delta, Rows
 
 _EMBEDDING = "token_embd.weight"
@@ -28,11 +29,11 @@ class Adapter:
 
 def parse_adapter(given: str | os.PathLike[str]) -> Adapter:
     """`FILE` or `FILE:SCALE`. A file that exists is taken by its whole name, colons and all."""
-    whole = Path(given).expanduser()
+    whole = user_path(given)
     if whole.is_file():
         return Adapter(whole.absolute())
     name, _, number = os.fspath(given).rpartition(":")
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.is_file():
         raise OptionError(f"There is no LoRA adapter at {os.fspath(given)}; give FILE or FILE:SCALE.")
     try:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from gguf2ir.errors import OptionError, ProfileError
+from gguf2ir.system.arguments import user_path
 from gguf2ir.weights.blocks import FORMATS
 
 VERSION = 1
@@ -96,7 +97,7 @@ def profile_for_device(device: str) -> Profile:
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
     """A built-in profile by its name, or a TOML file."""
     text = os.fspath(name_or_path)
-    path = _BUILT_IN / f"{text.lower()}.toml" if text.lower() in profile_names() else Path(text).expanduser()
+    path = _BUILT_IN / f"{text.lower()}.toml" if text.lower() in profile_names() else user_path(text)
     try:
         content = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:

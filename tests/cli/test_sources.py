@@ -11,6 +11,7 @@ import gguf2ir
 from tests.support.command import refuse
 from tests.support.gguf_bytes import contents, edited, gguf_bytes, split_files, write_files
 from tests.support.ollama_store import add_ollama_model
+from tests.support.tiny_models import write_tiny_model
 
 PLACE = "registry.ollama.ai/library/tiny/1b"
 ENCODER = {"v.blk.0.attn_q.weight": np.ones((4, 4), np.float32), "mm.0.weight": np.ones(3, np.float32)}
@@ -74,14 +75,71 @@ def test_ollama_with_its_parameters_and_an_image_encoder(store, tiny_gguf, expor
     result = export_alike("ollama:tiny:1b")
     config = json.loads((result.output / "generation_config.json").read_bytes())
     assert (config["stop_strings"], config["temperature"], config["do_sample"]) == (["END"], 0.25, True)
-    assert "Left out 2 tensors" in result.notices[0]
+    assert "layout of Ollama's converter" in result.notices[0]
     assert gguf2ir.inspect("ollama:tiny:1b").bits_per_weight == result.bits_per_weight
+
+
+def test_ollamas_gpt_oss_gives_the_export_of_llama_cpps(store, tmp_path):
+    source = write_tiny_model(tmp_path / "model.gguf", "gpt-oss", settings={"rope.scaling.type": "yarn"})
+    metadata, tensors = contents(source)
+    metadata = {key.replace("gpt-oss", "gptoss"): value for key, value in metadata.items()}
+    del metadata["gptoss.expert_feed_forward_length"], metadata["gptoss.rope.scaling.type"]
+    for ours, theirs in {"attn_output": "attn_out", "sinks.weight": "sinks", "post_attention_norm": "ffn_norm"}.items():
+        tensors = {name.replace(ours, theirs): tensor for name, tensor in tensors.items()}
+    add_ollama_model(store, PLACE, model=gguf_bytes(metadata | {"general.architecture": "gptoss"}, tensors))
+    mended, expected = (
+        gguf2ir.export("ollama:tiny:1b", tmp_path / "a"),
+        gguf2ir.export(source, tmp_path / "b", verify=False),
+    )
+    assert mended.architecture == "gpt-oss"
+    for name in ("openvino_model.xml", "openvino_model.bin"):
+        assert (mended.output / name).read_bytes() == (expected.output / name).read_bytes()
+
+
+def test_ollamas_gemma4_is_tokenized_by_its_merges(store, tmp_path):
+    import openvino_genai
+
+    tokens = ["<bos>", "<eos>", "a", "b", "c", "ab", "bc", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {
+        "model": "llama",
+        "pre": "gemma4",
+        "tokens": tokens,
+        "merges": ["b c", "a b"],
+        "scores": -np.arange(len(tokens), dtype=np.float32),  # As SentencePiece, "ab" would win.
+        "token_type": np.array([3, 3] + [1] * 6 + [6] * 256, np.int32),
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    metadata = {"general.architecture": "gemma4"} | {f"tokenizer.ggml.{key}": item for key, item in vocabulary.items()}
+    add_ollama_model(store, PLACE, model=gguf_bytes(metadata, ENCODER))
+    result = gguf2ir.export("ollama:tiny:1b", tmp_path / "out", tokenizer_only=True)
+    ids = openvino_genai.Tokenizer(result.output).encode("abc").input_ids.data[0]
+    assert [tokens[each] for each in ids] == ["<bos>", "a", "bc"]
+
+
+def test_ollamas_num_ctx_is_the_default_context_length(store, tmp_path, tiny_gguf):
+    add_ollama_model(store, PLACE, model=tiny_gguf.read_bytes(), params={"num_ctx": 300})
+    result = gguf2ir.export("ollama:tiny:1b", tmp_path / "out", verify=False)
+    assert (
+        result.context_length
+        == json.loads((result.output / "generation_config.json").read_bytes())["max_length"]
+        == 300
+    )
+    assert result.notices == ["ollama:tiny:1b sets a context of 300 tokens; for another, pass --context-length."]
+    assert gguf2ir.inspect("ollama:tiny:1b", context_length=700).context_length == 700
+
+
+def test_a_model_for_another_program_is_not_met_with_an_upgrade(tmp_path):
+    write_files(tmp_path, {"speech.gguf": gguf_bytes({"general.architecture": "parakeet"})})
+    sentence = refuse("export", tmp_path / "speech.gguf", tmp_path / "out")
+    assert sentence.endswith("it is made for a program other than llama.cpp.")
+    assert "upgrade" not in sentence
 
 
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"general.architecture": "gptoss"}, "gptoss"),
+        ({"general.architecture": "imagegen"}, "imagegen"),
         ({"llama.block_count": 0}, "llama.cpp stopped"),
         ({"llama.rope.local.freq_base": 1e4}, "would ignore the setting"),
     ],

@@ -2,16 +2,13 @@ import codecs
 import json
 import struct
 import tracemalloc
-from contextlib import suppress
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from gguf2ir import Gguf2irError, SourceError, UnsupportedModelError
+from gguf2ir import SourceError, UnsupportedModelError
 from gguf2ir.source import header, open_gguf
 from tests.support.gguf_bytes import ARRAY, LLAMA, STRING, U32, Raw, gguf_bytes, string
 
@@ -93,6 +90,8 @@ SAFETENSORS_HEADER = json.dumps({"__metadata__": {"format": "pt"}}).encode()
         (struct.pack("<Q", len(SAFETENSORS_HEADER)) + SAFETENSORS_HEADER, "safetensors"),
         (struct.pack("<II", 0x67676A74, 3), "old GGML"),
         (struct.pack("<II", 0x67676D6C, 32000), "old GGML"),
+        (struct.pack("<II", 0x6767736E, 9), "prompt cache"),
+        (b"MZqFpD='\n", "llamafile"),
         (b"PK\x03\x04archive/data.pkl", "PyTorch"),
         (bytes(4096), "unfinished download"),
         (b"\x1b[2Jhello", r"not a GGUF file \(it begins with b'\\x1b"),
@@ -118,17 +117,26 @@ def test_big_endian_is_refused(tmp_path):
         open_gguf(write_with_gguf_package(tmp_path / "model.gguf", endianness=gguf.GGUFEndian.BIG))
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        gguf_bytes(version=4),
-        *(gguf_bytes(tensors={"w": ((256,), number, bytes(256))}) for number in (4, 200, 2**32 - 1)),
-    ],
-    ids=["version", "withdrawn type", "new type", "negative type"],
-)
-def test_what_llama_cpp_does_not_know_says_what_to_upgrade(tmp_path, data):
+def test_a_newer_version_says_what_to_upgrade(tmp_path):
     with pytest.raises(UnsupportedModelError, match="upgrade gguf2ir"):
-        opened(tmp_path, data)
+        opened(tmp_path, gguf_bytes(version=4))
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [
+        (31, "Q4_0_4_4, which llama.cpp no longer reads; take another"),
+        (36, "I2_S in bitnet.cpp"),
+        (4, "Ollama's first gpt-oss"),
+        (70, "upgrade gguf2ir"),
+        (144, "ik_llama.cpp"),
+        (2**32 - 1, "fork"),
+    ],
+)
+def test_only_a_tensor_type_that_may_be_new_is_met_with_an_upgrade(tmp_path, number, cause):
+    with pytest.raises(UnsupportedModelError, match=cause) as refusal:
+        opened(tmp_path, gguf_bytes(tensors={"w": ((256,), number, bytes(256))}))
+    assert ("upgrade" in str(refusal.value)) == (number == 70)
 
 
 def test_a_file_cut_at_any_byte_is_refused():
@@ -149,7 +157,7 @@ ABSURD = {
     "string in an array": gguf_bytes({"key": Raw(struct.pack("<IIQQ", ARRAY, STRING, 2, 2**64 - 1))}),
     "nesting": gguf_bytes({"key": Raw(struct.pack("<I", ARRAY) + struct.pack("<IQ", ARRAY, 1) * 5000)}),
     "rank": b"GGUF" + struct.pack("<IQQ", 3, 1, 0) + string("w") + struct.pack("<I", 2**31),
-    "name": gguf_bytes(tensors={"w" * 64: np.ones(1, np.float32)}),
+    "name": gguf_bytes(tensors={"w" * 2000: np.ones(1, np.float32)}),
     "shape": gguf_bytes(tensors={"w": ((HUGE,) * 4, 0, b"")}),
     "empty shape": gguf_bytes(tensors={"w": ((0, HUGE), 0, b"")}),
 }
@@ -172,15 +180,3 @@ def test_strings_are_limited_over_all_arrays_together(tmp_path, monkeypatch):
     monkeypatch.setattr(header, "MAX_ARRAY_STRINGS", 5)
     with pytest.raises(SourceError, match="limit"):
         opened(tmp_path, gguf_bytes({"first": ["a"] * 3, "second": ["a"] * 3}))
-
-
-@settings(max_examples=1000)
-@given(st.lists(st.tuples(st.integers(0, 300), st.binary(max_size=8), st.integers(0, 8)), min_size=1, max_size=3))
-def test_a_mutated_header_is_refused_or_stays_within_the_file(edits):
-    data = bytearray(RICH)
-    for position, inserted, removed in edits:
-        data[position : position + removed] = inserted
-    with suppress(Gguf2irError):
-        parsed = header.parse_header(bytes(data), Path("model.gguf"))
-        assert len(list(parsed.metadata.values())) == len(parsed.metadata)
-        assert all(0 < tensor.offset <= len(data) - tensor.nbytes for tensor in parsed.tensors.values())

@@ -1,16 +1,18 @@
 import errno
 import os
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from gguf2ir import OptionError, SourceError
 from gguf2ir.progress import Reporter
-from gguf2ir.source import resolve
+from gguf2ir.source import open_gguf, resolve
 from gguf2ir.source.names import with_quantization
 from tests.support.gguf_bytes import LLAMA, gguf_bytes, split_files, write_files
 from tests.support.mock_hub import TOKEN
@@ -78,8 +80,148 @@ def test_a_bare_repository_gives_its_only_model(hub, name):
     assert resolve("org/one").name == "only"
 
 
-@pytest.mark.parametrize(("text", "cause"), [("org/repo", "holds 4 models"), ("org/repo:Q4_K", "has no Q4_K file")])
+@pytest.mark.parametrize("text", ["org/many", "org/many:latest"])
+@pytest.mark.parametrize(("labels", "taken"), [("F16 Q8_0 UD-Q4_K_M Q4_K_M", "Q4_K_M"), ("F16 Q8_0 Q4_0", "Q8_0")])
+def test_without_a_quantization_llama_cpps_default_is_taken_and_named(hub, text, labels, taken):
+    hub.add("org/many", {f"m-{label}.gguf": named(label) for label in labels.split()})
+    assert resolve(text, reporter=(reporter := Reporter())).name == taken
+    assert f"m-{taken}.gguf" in reporter.notices[0]
+
+
+@pytest.mark.parametrize("draft", ["mtp-m-Q8_0", "eagle3-m-Q8_0", "dflash-Q8_0", "dspark-m-Q8_0", "MTP/m-mtp-Q8_0"])
+def test_a_draft_head_is_never_chosen_as_the_model(hub, draft):
+    hub.add("org/drafts", {f"{draft}.gguf": named("draft")})
+    hub.add("org/both", {f"{draft}.gguf": named("draft"), "M-MTP-Q4_0.gguf": named("model")})
+    assert resolve("org/both").name == "model"
+    with pytest.raises(SourceError, match="has no Q8_0 file"):
+        resolve("org/both:Q8_0")
+    with pytest.raises(SourceError, match="are draft heads"):
+        resolve("org/drafts:Q8_0")
+
+
+@pytest.mark.parametrize("text", ["org/cut", "org/cut:Q8_0", "org/cut/m.Q8_0.gguf.part2of2"])
+def test_a_file_cut_by_bytes_is_not_downloaded(hub, text):
+    hub.add("org/cut", {"m.Q8_0.gguf.part1of2": b"GGUF", "m.Q8_0.gguf.part2of2": b"rest"})
+    with pytest.raises(SourceError, match=r"cut by bytes.*part1of2.*part2of2"):
+        resolve(text)
+    assert not hub.downloads
+
+
+@pytest.mark.parametrize("text", ["org/eyes:Q8_0", "org/eyes/Q8_0/m-Q8_0-00002-of-00002.gguf"])
+def test_the_files_beside_a_model_are_listed_and_fetched_on_demand(hub, text):
+    beside = {
+        "mmproj-Q8_0.gguf": b"coarse",
+        "mmproj-F16.gguf": b"fine",
+        "other/mmproj-F32.gguf": b"",
+        "m.imatrix": b"i",
+    }
+    hub.add("org/eyes", PARTS | beside)
+    model = resolve(text)
+    projectors = model.companions("projector")
+    assert [(each.origin, each.size) for each in projectors] == [
+        ("org/eyes/mmproj-F16.gguf", 4),
+        ("org/eyes/mmproj-Q8_0.gguf", 6),
+    ]
+    assert [name for name, _ in hub.downloads] == list(PARTS)
+    assert projectors[0].fetch().read_bytes() == b"fine"
+    assert model.companions("imatrix")[0].fetch().read_bytes() == b"i"
+
+
+def test_listing_the_files_beside_a_model_does_not_fail(hub):
+    model = resolve("org/repo/m-Q4_K_M.gguf")
+    hub.status = 403
+    assert model.companions("projector") == []
+
+
+def test_a_model_and_its_projector_each_get_a_preview(hub, tmp_path):
+    hub.add("org/eyes", {"m.gguf": named("model"), "mmproj.gguf": named("eyes")})
+    with resolve("org/eyes", preview_folder=tmp_path) as model:
+        assert open_gguf(model.companions("projector")[0].fetch()).name == "eyes"
+        assert open_gguf(model.paths[0]).name == "model"
+
+
+def test_all_pages_of_a_listing_are_read(hub):
+    hub.page_size = 2
+    assert resolve("org/repo:Q8_0").name == "split"
+
+
+@pytest.mark.parametrize("preview", [False, True])
+def test_a_renamed_repository_is_followed(hub, tmp_path, preview):
+    hub.renamed["org/old"] = "org/repo"
+    assert resolve("org/old:Q4_K_S", preview_folder=tmp_path if preview else None).name == "small"
+
+
+@pytest.mark.parametrize("preview", [False, True])
+@pytest.mark.parametrize("text", ["org/repo:Q4_K_S", "org/repo/m-Q4_K_S.gguf"])
+def test_a_rate_limit_is_waited_out(hub, monkeypatch, tmp_path, text, preview):
+    monkeypatch.setattr("time.sleep", (waits := []).append)
+    hub.limited = 2
+    assert resolve(text, preview_folder=tmp_path if preview else None).name == "small"
+    assert max(waits) >= 55
+
+
+def test_under_a_lasting_rate_limit_the_cache_serves_or_the_wait_is_told(hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.add("org/other", {"m.gguf": named("other")})
+    resolve("org/repo:Q4_K_S")
+    hub.limited = 1000
+    assert resolve("org/repo:Q4_K_S").name == "small"
+    for text in ("org/other", "org/other/m.gguf"):
+        with pytest.raises(SourceError, match=r"rate limit.*55 seconds"):
+            resolve(text)
+
+
+@pytest.mark.parametrize("preview", [False, True])
+def test_a_download_that_keeps_breaking_off_leaves_nothing_in_the_cache(hub, monkeypatch, tmp_path, preview):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.drops = 1000
+    with pytest.raises(SourceError, match="broke off"):
+        resolve("org/repo:Q4_K_S", preview_folder=tmp_path if preview else None)
+    assert not [path for path in tmp_path.rglob("blobs/*") if path.is_file()]
+
+
+def test_xet_reports_the_bytes_of_the_file_and_its_failure_is_explained(monkeypatch):
+    def download_with_xet(*arguments, tqdm_class, **options):
+        counts = {"total_bytes": 900, "total_bytes_completed": 600, "total_transfer_bytes_completed": 70}
+        rates = {"total_bytes_completion_rate": 1, "total_transfer_bytes_completion_rate": 1}
+        with XetDownloadProgressReporter(
+            reconstruction_desc="", total=900, log_level=30, tqdm_class=tqdm_class
+        ) as bars:
+            bars.update_progress(SimpleNamespace(**counts, **rates))
+        raise RuntimeError("Task error: File reconstruction error")
+
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", download_with_xet)
+    reports = []
+    with pytest.raises(SourceError, match=r"reconstruction error.*HF_HUB_DISABLE_XET"):
+        resolve("org/repo:Q4_K_M", reporter=Reporter(reports.append))
+    assert {(report.done, report.total) for report in reports if report.done} == {(600, 900)}
+
+
+def test_a_file_that_cannot_fit_is_not_downloaded(hub, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=10))
+    with pytest.raises(SourceError, match=r"too full.*HF_HOME"):
+        resolve("org/repo:Q4_K_M")
+    assert not hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("headers", "advice"),
+    [
+        ({"X-Error-Code": "GatedRepo"}, "no access to it yet"),
+        ({"X-Error-Code": "EgressLimitReached"}, "allowance"),
+        ({"X-Error-Message": "Access to this resource is disabled."}, "has disabled org/repo"),
+    ],
+)
+def test_each_denial_has_its_own_advice(hub, headers, advice):
+    hub.status, hub.error_headers = 403, headers
+    for text in ("org/repo:Q4_K_M", "org/repo/m-Q4_K_M.gguf"):
+        with pytest.raises(SourceError, match=advice):
+            resolve(text)
+
+
+@pytest.mark.parametrize(("text", "cause"), [("org/odd", "holds 4 models"), ("org/odd:Q4_K", "has no Q4_K file")])
 def test_choices_are_listed_with_sizes_and_can_be_pasted(hub, text, cause):
+    hub.add("org/odd", PARTS | {f"{name}.gguf": named(name) for name in ("a-Q4_K_M", "sub/b-Q4_K_M", "sub/m é")})
     with pytest.raises(SourceError) as refusal:
         resolve(text)
     *choices, last = str(refusal.value).splitlines()
@@ -208,7 +350,7 @@ def test_a_full_cache_disk_says_how_to_move_the_cache(monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("huggingface_hub.file_download.http_get", fill_the_disk)
-    with pytest.raises(SourceError, match=r"is full.*HF_HOME"):
+    with pytest.raises(SourceError, match=r"too full.*HF_HOME"):
         resolve("org/repo:Q4_K_M")
 
 

@@ -1,6 +1,8 @@
 """Files, split files and folders on this machine."""
 
 import os
+import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -32,10 +34,71 @@ def test_a_tilde_that_the_shell_left_is_the_home_folder(tmp_path, monkeypatch):
     assert resolve("~/model.gguf").paths == (tmp_path / "model.gguf",)
 
 
-@pytest.mark.parametrize(("data", "cause"), [(PROJECTOR, "projector"), (IMATRIX, "--imatrix"), (LORA, "LoRA adapter")])
-def test_a_companion_file_is_not_a_model(tmp_path, data, cause):
-    with pytest.raises(SourceError, match=cause):
-        resolve(write_files(tmp_path, {"file.gguf": data}) / "file.gguf")
+def tensors_named(*names, shape=(2,)):
+    return {name: np.ones(shape, np.float32) for name in names}
+
+
+MTP_HEAD = gguf_bytes(
+    {"general.architecture": "qwen35"}, tensors_named("token_embd.weight", "blk.32.nextn.eh_proj.weight")
+)
+OTHER_KINDS = {
+    "projector": PROJECTOR,
+    "--imatrix": IMATRIX,
+    "LoRA adapter": LORA,
+    "image or video generator": gguf_bytes({"general.architecture": "flux"}),
+    "video generator": gguf_bytes({"general.architecture": "wan"}, tensors_named("patch", shape=(1,) * 5)),
+    "ComfyUI or stable-diffusion.cpp": gguf_bytes({}, tensors_named("model.diffusion_model.out.0.weight")),
+    "program other than llama.cpp": gguf_bytes({}, tensors_named("w" * 90)),
+    "draft head.*MTP": MTP_HEAD,
+    "draft head.*eagle3": gguf_bytes({"general.architecture": "eagle3"}),
+    "draft head.*dflash": gguf_bytes({"general.architecture": "dflash"}),
+    "draft head.*gemma4-assistant": gguf_bytes({"general.architecture": "gemma4-assistant"}),
+    "vocoder": gguf_bytes({"general.architecture": "wavtokenizer-dec"}),
+}
+
+
+@pytest.mark.parametrize("cause", OTHER_KINDS)
+def test_another_kind_of_gguf_is_named_and_passed_over_in_a_folder(tmp_path, cause):
+    write_files(tmp_path, {"other.gguf": OTHER_KINDS[cause], "model.gguf": MODEL})
+    with pytest.raises(SourceError, match=cause) as refusal:
+        resolve(tmp_path / "other.gguf")
+    assert not re.search("upgrade|again", str(refusal.value))
+    assert resolve(tmp_path).paths == (tmp_path / "model.gguf",)
+
+
+def test_a_model_that_has_its_mtp_head_is_a_model(tmp_path):
+    data = gguf_bytes(LLAMA, tensors_named("blk.0.attn_q.weight", "blk.1.nextn.eh_proj.weight"))
+    assert len(resolve(write_files(tmp_path, {"m-mtp-Q4_0.gguf": data})).tensors) == 2
+
+
+@pytest.mark.parametrize("given", [0, 1, None])
+@pytest.mark.parametrize("endings", [(".part1of2", ".part2of2"), ("-split-a", "-split-b")])
+def test_the_command_for_a_file_cut_by_bytes_joins_it(tmp_path, endings, given):
+    names = [f"my model.gguf{ending}" for ending in endings]
+    write_files(tmp_path, dict(zip(names, (MODEL[:-20], MODEL[-20:]), strict=True)))
+    with pytest.raises(SourceError, match="cut by bytes") as refusal:
+        resolve(tmp_path if given is None else tmp_path / names[given])
+    subprocess.run(str(refusal.value).split("`")[1], shell=True, cwd=tmp_path, check=True)
+    assert resolve(tmp_path).paths[0].read_bytes() == MODEL
+
+
+@pytest.mark.parametrize(
+    ("given", "kind", "expected"),
+    [
+        ("gemma-4b-Q4_0.gguf", "projector", ["mmproj-gemma-4b-f16.gguf", "gemma-4b.mmproj-Q8_0.gguf", "eyes.gguf"]),
+        ("gemma-12b-Q4_0.gguf", "projector", ["mmproj-gemma-12b-f32.gguf", "eyes.gguf"]),
+        ("Q8_0/gemma-12b-Q8_0.gguf", "projector", ["mmproj-gemma-12b-f32.gguf", "eyes.gguf"]),
+        ("other/gemma-12b-Q8_0.gguf", "projector", []),
+        ("gemma-4b-Q4_0.gguf", "imatrix", ["gemma-4b.imatrix"]),
+        ("gemma-12b-Q4_0.gguf", "imatrix", []),
+    ],
+)
+def test_the_files_beside_a_model_come_best_first_without_those_of_other_models(tmp_path, given, kind, expected):
+    projectors = ["mmproj-gemma-4b-f16.gguf", "gemma-4b.mmproj-Q8_0.gguf", "mmproj-gemma-12b-f32.gguf", "eyes.gguf"]
+    models = dict.fromkeys(["gemma-4b-Q4_0.gguf", "gemma-12b-Q4_0.gguf", given], MODEL)
+    write_files(tmp_path, models | dict.fromkeys(projectors, PROJECTOR) | {"gemma-4b.imatrix": b"data"})
+    found = resolve(tmp_path / given).companions(kind)
+    assert [each.fetch() for each in found] == [tmp_path / name for name in expected]
 
 
 @pytest.mark.parametrize("metadata", [{}, {"general.architecture": 7}])

@@ -8,7 +8,7 @@ from gguf2ir.source import open_gguf
 
 U16, U32, I32, F32, BOOL, STRING, ARRAY = 2, 4, 5, 6, 7, 8, 9
 LLAMA = {"general.architecture": "llama"}
-_NUMPY_TYPES = {"uint16": U16, "uint32": U32, "int32": I32, "float32": F32, "bool": BOOL}
+_NUMPY_TYPES = {"uint8": 0, "uint16": U16, "uint32": U32, "int32": I32, "float32": F32, "bool": BOOL}
 
 
 class Raw(bytes):

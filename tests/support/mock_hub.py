@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_token_of_the_mock_hub"
 
@@ -16,7 +16,10 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # name -> revision -> path -> bytes
         self.gated = set()
-        self.status = None  # answer everything with this
+        self.renamed = {}  # old name -> new name
+        self.status, self.error_headers = None, {}  # answer everything with these
+        self.limited = 0  # so many requests for listings and files meet the rate limit
+        self.page_size = 1000  # entries of a listing
         self.drops = 0  # so many downloads break off halfway
         self.downloads = []  # (path, first byte) of each
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -42,8 +45,13 @@ class _Handler(BaseHTTPRequestHandler):
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/([^/]+)()/?", path)
         match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if hub.status or not match:
-            return self._reply(hub.status or 404)
+            return self._reply(hub.status or 404, hub.error_headers)
+        if hub.limited:
+            hub.limited -= 1
+            return self._reply(429, {"RateLimit": '"api";r=0;t=55'})
         repository, revision, name = map(unquote, match.groups())
+        if repository in hub.renamed:
+            return self._reply(307, {"Location": self.path.replace(repository, hub.renamed[repository], 1)})
         if repository not in hub.repositories:
             return self._reply(401, {"X-Error-Code": "RepoNotFound"})
         revisions = hub.repositories[repository]
@@ -52,8 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
         files = revisions[revision]
         if listing:
-            entries = [{"type": "file", "path": key, "size": len(data), "oid": "0" * 40} for key, data in files.items()]
-            return self._reply(200, {}, json.dumps(entries).encode())
+            return self._send_listing(path, files)
         if repository in hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self._reply(401, {"X-Error-Code": "GatedRepo"})
         if name not in files:
@@ -61,6 +68,13 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send_file(name, files[name], revision)
 
     do_HEAD = do_GET  # noqa: N815
+
+    def _send_listing(self, path, files):
+        start = int(parse_qs(urlsplit(self.path).query).get("cursor", ["0"])[0])
+        stop = start + self.server.page_size
+        entries = [{"type": "file", "path": key, "size": len(data), "oid": "0" * 40} for key, data in files.items()]
+        more = {"Link": f'<{self.server.url}{path}?cursor={stop}>; rel="next"'} if stop < len(entries) else {}
+        self._reply(200, more, json.dumps(entries[start:stop]).encode())
 
     def _send_file(self, name, data, revision):
         headers = {"X-Repo-Commit": _commit(revision), "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
