@@ -46,7 +46,7 @@ def with_odd_entries(draw, layout):
 @fuzzed
 @given(LAYOUTS.flatmap(lambda layout: damaged(layout.to_bytes()) | with_odd_entries(layout)), st.booleans())
 def test_a_damaged_header(tmp_path, data, preview):
-    shutil.rmtree(tmp_path)
+    shutil.rmtree(tmp_path, ignore_errors=True)
     path = write_files(tmp_path, {"blob": data}) / "blob"
     with suppress(Gguf2irError):
         plain_projector(path, tmp_path, Reporter(), preview=preview)
@@ -91,7 +91,7 @@ def test_a_damaged_ollama_store(tmp_path, monkeypatch, data, victim):
             return document
         return data.draw(with_odd_value(document) | damaged(json.dumps(document).encode()))
 
-    shutil.rmtree(tmp_path)
+    shutil.rmtree(tmp_path, ignore_errors=True)
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     manifest = manifest_of(
         tmp_path,
