@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from gguf2ir.system.resources import private_memory
+
 # From an empty folder to the command line that writes into it.
 Command = Callable[[Path], Sequence[str | Path]]
 
@@ -47,11 +49,9 @@ def run(command: Command, scratch: Path, watch: bool) -> Cost:
 
 
 def _anonymous_bytes(pid: int) -> int:
-    """Mapped files do not count: the system drops their pages when it needs the room."""
     total = 0
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         for process in (parent, *parent.children(recursive=True)):
-            memory = process.memory_info()
-            total += memory.private if psutil.WINDOWS else memory.rss - memory.shared
+            total += private_memory(process.pid)
     return total

@@ -33,6 +33,21 @@ class TensorRecord(TypedDict):
     fallback: str  # why the layout is not the profile's first choice; empty if it is
 
 
+class ProfileEstimate(TypedDict):
+    """What one profile would give. The memory is for the context length of the inspection."""
+
+    profile: str
+    device: str
+    size_bytes: int  # of the whole folder
+    bits_per_weight: float
+    exact: bool
+    cache_bytes: int  # keys and values, and recurrent states
+    memory_bytes: int  # the weights, the cache and the runtime
+    fits: bool  # in the memory that is free now
+    longest_context: int  # that would fit, up to the context length; 0 if not even the weights do
+    obstacle: str | None  # why it would not run on its device
+
+
 class Figures(TypedDict, total=False):
     """How far outputs lie from llama.cpp's. Which keys there are depends on the task."""
 
@@ -121,6 +136,8 @@ class Inspection:
     bits_per_weight: float | None = None
     tensors: list[TensorRecord] = field(default_factory=list)  # what becomes of each, as in the manifest
     backends: dict[str, BackendSupport] = field(default_factory=dict)
+    profiles: list[ProfileEstimate] = field(default_factory=list)  # only with `compare`
+    free_memory_bytes: int | None = None  # only with `compare`
     notices: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:

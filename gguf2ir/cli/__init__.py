@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from gguf2ir.cli.bench import bench_command
 from gguf2ir.cli.chat import chat_command
 from gguf2ir.cli.compile import compile_command
 from gguf2ir.cli.export import export_command
@@ -48,5 +49,5 @@ def main() -> None:
     """Export GGUF models to OpenVINO, for Intel CPUs, GPUs and NPUs."""
 
 
-for command in (export_command, inspect_command, verify_command, compile_command, chat_command):
+for command in (export_command, inspect_command, verify_command, compile_command, chat_command, bench_command):
     main.add_command(command)

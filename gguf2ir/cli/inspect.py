@@ -8,7 +8,7 @@ import click
 import gguf2ir
 from gguf2ir.cli import options
 from gguf2ir.cli.summary import describe_task, echo_backends, echo_notices
-from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
+from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row, echo_table
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.results import Inspection
 from gguf2ir.system.resources import format_bytes
@@ -28,6 +28,9 @@ _SIZE_PHRASES = {
 @options.profile_option
 @options.context_length_option
 @options.revision_option
+@click.option(
+    "--compare", is_flag=True, help="Show each profile's size, and the memory that it needs at --context-length."
+)
 @click.option("--graph", is_flag=True, help="Print the graph traced from llama.cpp instead.")
 @options.json_option
 def inspect_command(source: str, graph: bool, as_json: bool, **settings: Any) -> None:
@@ -39,6 +42,8 @@ def inspect_command(source: str, graph: bool, as_json: bool, **settings: Any) ->
     SOURCE is as for `export`. For a Hugging Face file that is not cached, only the header is downloaded, to a
     temporary folder. llama.cpp reads a local file once, so a large one takes as long as the disk needs.
     """
+    if graph and settings["compare"]:
+        raise click.UsageError("--graph and --compare print different things; give one of them.")
     if graph:
         from gguf2ir.pipeline.inspect import graph_text
 
@@ -54,7 +59,7 @@ def inspect_command(source: str, graph: bool, as_json: bool, **settings: Any) ->
         echo_json(inspection.to_dict())
     else:
         _echo_source(inspection)
-        _echo_plan(inspection)
+        _echo_profiles(inspection) if inspection.profiles else _echo_plan(inspection)
     if inspection.refusal:
         raise UnsupportedModelError(inspection.refusal)
 
@@ -88,6 +93,22 @@ def _echo_plan(inspection: Inspection) -> None:
             echo_row("", f"{len(sizes):5} {source_type:8} {format_bytes(sum(sizes)):>9}  as {layout}")
         echo_backends(inspection.backends)
     echo_notices(inspection.notices)
+
+
+def _echo_profiles(inspection: Inspection) -> None:
+    free = format_bytes(inspection.free_memory_bytes or 0)
+    echo(f"\nEstimates for a context of {inspection.context_length:,} tokens; {free} of memory is free\n")
+    rows, obstacles = [["Profile", "Device", "Size", "Bits", "Exact", "Cache", "Memory", "Fits"]], {}
+    for each in inspection.profiles:
+        longest = each["longest_context"]
+        fits = "yes" if each["fits"] else f"up to {longest:,} tokens" if longest else "no"
+        if each["obstacle"]:
+            fits = obstacles[each["obstacle"]] = f"not for the {each['device']}"
+        size, cache, memory = map(format_bytes, (each["size_bytes"], each["cache_bytes"], each["memory_bytes"]))
+        bits, exact = f"{each['bits_per_weight']:.2f}", "yes" if each["exact"] else "no"
+        rows.append([each["profile"], each["device"], size, bits, exact, cache, memory, fits])
+    echo_table(rows)
+    echo_notices([f"This model is {verdict}: {cause}." for cause, verdict in obstacles.items()] + inspection.notices)
 
 
 def _count(number: int) -> str:

@@ -39,6 +39,14 @@ def echo_row(label: str, text: str) -> None:
     echo(f"  {label:{_LABEL_WIDTH}} {' '.join(text.splitlines())}")
 
 
+def echo_table(rows: list[list[str]]) -> None:
+    """The first column is aligned on the left, and the others on the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for label, *cells in rows:
+        echo("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip())
+    echo()
+
+
 def echo_json(content: dict[str, Any]) -> None:
     click.echo(json.dumps(content, indent=2))
 

@@ -6,7 +6,7 @@ import click
 
 import gguf2ir
 from gguf2ir.cli import options
-from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
+from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row, echo_table
 from gguf2ir.errors import VerificationError
 from gguf2ir.results import Verification
 from gguf2ir.verification import report
@@ -46,8 +46,8 @@ def verify_command(source: str, folder: str, as_json: bool, **settings: Any) -> 
 
 def _echo_result(result: Verification, folder: str, with_layers: bool) -> None:
     if with_layers and result.layers:
-        _echo_table(report.layer_table(result))
-    _echo_table(report.run_table(result))
+        echo_table(report.layer_table(result))
+    echo_table(report.run_table(result))
     echo(f"{folder} {'passed' if result.passed else 'FAILED'}, with the profile {result.profile}")
     for label, text in report.findings(result):
         echo_row(label, text)
@@ -55,10 +55,3 @@ def _echo_result(result: Verification, folder: str, with_layers: bool) -> None:
         echo_row("Problem", problem)
     if result.first_divergence:
         echo_row("Where", result.first_divergence)
-
-
-def _echo_table(rows: list[list[str]]) -> None:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for label, *cells in rows:
-        echo("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip())
-    echo()

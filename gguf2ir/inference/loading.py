@@ -44,7 +44,7 @@ class Loading:
 def choose_device(manifest: Manifest, asked: str | None, given: Properties, tell: Tell) -> str:
     """The one that was asked for, or else the export's own, with the CPU in its place if it cannot be used."""
     device = parse_device(asked or str(manifest.get("device", "CPU")))
-    if device.startswith("NPU") and (obstacle := _npu_obstacle(manifest)):
+    if device.startswith("NPU") and (obstacle := npu.npu_obstacle(manifest["task"], manifest["backends"])):
         tell(f"This model is not for the NPU: {obstacle}.{'' if asked else ' It runs on the CPU.'}")
         device = device if asked else "CPU"
     if device == "CPU" or "NPUW_DEVICES" in given:  # That tells the NPU pipeline to run on another device.
@@ -127,13 +127,6 @@ def cause_of(error: Exception) -> str:
     lines = [line for line in map(str.strip, str(error).splitlines()) if line]
     told = [line for line in lines if not _PLACE_IN_SOURCE.fullmatch(line)]
     return " ".join(dict.fromkeys(told or lines[-1:])).rstrip(".:") or "no reason given"
-
-
-def _npu_obstacle(manifest: Manifest) -> str | None:
-    if manifest["task"] == "rerank":
-        return "GenAI runs no reranker there"
-    backend = manifest["backends"].get("npu")
-    return backend["note"] if backend and not backend["supported"] else None
 
 
 def _damaged(folder: Path) -> OutputError:

@@ -83,6 +83,13 @@ def needed_by(backends: Mapping[str, Any]) -> Properties:
     return dict(backends.get("npu", {}).get("properties", {}))
 
 
+def npu_obstacle(task: str, backends: Mapping[str, Any]) -> str | None:
+    """Why an export does not run on the NPU."""
+    if task == "rerank":
+        return "GenAI runs no reranker there"
+    return backends["npu"]["note"] if "npu" in backends and not backends["npu"]["supported"] else None
+
+
 def checked_limit(tokens: object, context_length: int) -> int:
     """The value of --max-prompt, as the pipeline will round it."""
     most = max(context_length, DEFAULT_PROMPT)

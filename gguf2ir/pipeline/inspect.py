@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+
+import psutil
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.folder.config import model_sizes
-from gguf2ir.pipeline.conversion import bytes_beside_weights, plan_conversion
+from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.pipeline.conversion import Conversion, bytes_beside_weights, plan_conversion
 from gguf2ir.pipeline.loading import load_source
 from gguf2ir.pipeline.settings import Settings
 from gguf2ir.progress import Progress, Reporter
-from gguf2ir.results import Inspection
+from gguf2ir.results import Inspection, ProfileEstimate
 from gguf2ir.source import GgufModel
 from gguf2ir.system.arguments import PathLike
 
@@ -21,6 +25,7 @@ def inspect(
     device: str | None = None,
     profile: PathLike | None = None,
     context_length: int | None = None,
+    compare: bool = False,
     revision: str | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Inspection:
@@ -28,6 +33,7 @@ def inspect(
     settings = Settings.checked(device=device, profile=profile, context_length=context_length)
     reporter = Reporter(progress)
     facts: dict[str, Any] = {}
+    free = psutil.virtual_memory().available  # before this process takes its share
     try:
         with load_source(source, reporter, revision=revision, preview=True) as (model, llama):
             chosen_device, chosen_profile = settings.target(reporter)
@@ -40,6 +46,9 @@ def inspect(
             reporter.notice(*plan.notices)
             size = plan.total_bytes + bytes_beside_weights(model)
             facts |= {**conversion.facts(plan), "size_bytes": size, "tensors": plan.records()}
+            if compare:
+                facts["free_memory_bytes"] = free
+                facts["profiles"] = _compare_profiles(model, llama, conversion, free, reporter)
     except (SourceError, UnsupportedModelError) as error:
         if not facts:
             raise
@@ -59,6 +68,55 @@ def graph_text(
 
         weights = WeightStore(model, profile_for_device("CPU"))
         return str(lift(TracedModel.of(model, llama, weights.values, settings.context_length_for(model, Reporter()))))
+
+
+def _compare_profiles(
+    model: GgufModel, llama: LlamaProcess, chosen: Conversion, free: int, reporter: Reporter
+) -> list[ProfileEstimate]:
+    """The graph that was traced for the `chosen` profile is lowered again for each built-in one."""
+    from gguf2ir.lower.lowering import lower
+    from gguf2ir.weights import WeightStore, load_profile, merge_adapters, profile_names
+
+    deltas, conversions = merge_adapters(model, llama, chosen.adapters, reporter), []
+    for done, name in enumerate(names := profile_names()):
+        reporter.progress("Comparing the profiles", done, len(names))
+        store = WeightStore(model, load_profile(name), deltas)
+        try:
+            lowered = lower(chosen.graph, store)
+        except UnsupportedModelError as error:
+            reporter.notice(f"It will not export with the profile {name}. {error}")
+            continue
+        conversions.append(replace(chosen, store=store, model=lowered.model, backends=lowered.backends))
+    if all(each.store.profile != chosen.store.profile for each in conversions):
+        conversions.append(chosen)
+    if any("pa" in each.backends and not each.backends["pa"].supported for each in conversions):
+        reporter.notice(
+            "Without PagedAttention, reading a long prompt at once takes further memory, "
+            "which grows with the square of its length and is not in these figures."
+        )
+    return [_estimate(model, each, free) for each in conversions]
+
+
+def _estimate(model: GgufModel, conversion: Conversion, free: int) -> ProfileEstimate:
+    from gguf2ir.inference.memory import RUNTIME_BYTES, Cache
+    from gguf2ir.npu.properties import npu_obstacle
+
+    profile, plan, tokens = conversion.store.profile, conversion.store.plan(), conversion.context_length
+    facts = conversion.facts(plan)
+    is_paged = "pa" in conversion.backends and conversion.backends["pa"].supported
+    cache, loaded = Cache.of(conversion.model, conversion.graph, profile, is_paged), plan.total_bytes + RUNTIME_BYTES
+    return ProfileEstimate(
+        profile=profile.name,
+        device=profile.device,
+        size_bytes=plan.total_bytes + bytes_beside_weights(model),
+        bits_per_weight=facts["bits_per_weight"],
+        exact=plan.exact,
+        cache_bytes=cache.bytes_at(tokens),
+        memory_bytes=loaded + cache.bytes_at(tokens),
+        fits=loaded + cache.bytes_at(tokens) <= free,
+        longest_context=cache.tokens_within(free - loaded, most=tokens),
+        obstacle=npu_obstacle(facts["task"], facts["backends"]) if profile.device == "NPU" else None,
+    )
 
 
 def _describe(model: GgufModel) -> dict[str, Any]:

@@ -49,11 +49,11 @@ def verify(
     adapters = parse_adapters(lora) if lora else ()
     folder = user_path(output).absolute()
     manifest = read_manifest(folder)
-    export, reporter = _described_export(manifest, folder), Reporter(progress)
+    export, reporter = described_export(manifest, folder), Reporter(progress)
     with load_source(source, reporter, revision=revision) as (model, llama):
         from gguf2ir.verification.full import FullCheck
 
-        _require_same_model(model, llama, manifest, reporter)
+        require_same_model(model, llama, manifest, reporter)
         _apply_adapters(model, llama, adapters, manifest, reporter)
         check = FullCheck(model, llama, export, content, tokens, reporter)
         result = check.result(
@@ -73,9 +73,9 @@ def _report_path(name: PathLike) -> Path:
     return path
 
 
-def _described_export(manifest: Manifest, folder: Path) -> ExportedModel:
+def described_export(manifest: Manifest, folder: Path) -> ExportedModel:
     if not manifest.get("task"):
-        raise OutputError(f"{folder} holds only a tokenizer, which was checked when it was written; export the model.")
+        raise OutputError(f"{folder} holds only a tokenizer; export the model.")
     try:
         export = ExportedModel.described_by(manifest, folder)
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -88,7 +88,7 @@ def _described_export(manifest: Manifest, folder: Path) -> ExportedModel:
     return export
 
 
-def _require_same_model(model: GgufModel, llama: LlamaProcess, manifest: Manifest, reporter: Reporter) -> None:
+def require_same_model(model: GgufModel, llama: LlamaProcess, manifest: Manifest, reporter: Reporter) -> None:
     """Another file of the same model may be meant, to learn what the two conversions lose together."""
     from gguf2ir.trace.tasks import detect_task
 

@@ -31,6 +31,14 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def private_memory(process_id: int | None = None) -> int:
+    """What a process holds now, without mapped files: the system drops their pages when it needs the room."""
+    import psutil
+
+    memory = psutil.Process(process_id).memory_info()
+    return memory.private if psutil.WINDOWS else memory.rss - getattr(memory, "shared", 0)
+
+
 def format_bytes(size: int) -> str:
     """In decimal units, as the Hub shows them."""
     for unit, scale, digits in (("GB", 1e9, 2), ("MB", 1e6, 1), ("kB", 1e3, 0)):

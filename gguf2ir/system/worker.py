@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from gguf2ir.errors import VerificationError
+from gguf2ir.errors import Gguf2irError, VerificationError
 from gguf2ir.system.child import Arguments, Child, ChildDiedError, Result, last_line, wait_for
 
 _LEAST_FREE_BYTES = 200 * 2**20
@@ -54,6 +54,8 @@ def _run(request: bytes) -> Any:
     try:
         function, args, kwargs = pickle.loads(request)
         return function(*args, **kwargs)
+    except Gguf2irError:
+        raise
     except Exception as error:
         if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("bad_alloc", "Failed to allocate")):
             raise MemoryError from None

@@ -77,11 +77,14 @@ class PassageBuilder:
         return [Passage((row,), len(row)) for row in rows]
 
     def past_window(self, length: int, scored: int, count: int) -> list[Passage]:
-        """`count` passages of this length. A text that is too short is repeated."""
+        return [replace(passage, is_past_window=True) for passage in self.of_length(length, count, scored)]
+
+    def of_length(self, length: int, count: int, scored: int = 0) -> list[Passage]:
+        """`count` passages, each from another place in the text. A text that is too short is repeated."""
         words = self._text.split(" ")
         starts = (len(words) * number // count for number in range(count))
         texts = (" ".join(islice(cycle(words), start, start + length)) for start in starts)
-        return [replace(self._of_length(text, length, scored), is_past_window=True) for text in texts]
+        return [self._of_length(text, length, scored) for text in texts]
 
     def paragraphs(self) -> list[str]:
         return [paragraph for paragraph in self._text.split("\n\n") if paragraph]

@@ -85,3 +85,11 @@ def test_a_model_without_attention_is_sent_to_the_cpu(tmp_path):
     source = write_tiny_model(tmp_path / "model.gguf", "mamba")
     assert '"CPU").generate' in succeed("export", source, tmp_path / "out", "-d", "NPU", "--no-verify").stdout
     assert "It runs on the CPU" in succeed("chat", tmp_path / "out", *HELLO).stderr
+
+
+def test_bench_loads_the_blob_as_chat_does(folder, tmp_path):
+    gguf2ir.compile(folder, max_prompt=64)
+    printed = json.loads(succeed("bench", folder, "--max-prompt=64", "--new-tokens=3", "--runs=1", "--json").stdout)
+    assert (printed["results"][0]["device"], printed["prompt_tokens"], printed["notices"]) == ("NPU", 64, [])
+    assert not (tmp_path / "cache").exists()
+    assert "pass --max-prompt 164" in refuse("bench", folder, "--max-prompt=64", "--prompt-tokens=100")
