@@ -21,6 +21,7 @@ PREFIX = "ollama:"
 
 _NAME_PART = re.compile(r"\w[\w.:-]*", re.ASCII)
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell half of a pair, which no answer can hold.
 _LAYER_PREFIX = "application/vnd.ollama.image."
 _MANIFEST_LIST = "application/vnd.ollama.manifest.list.v2+json"
 _RUNNERS = ("llamacpp", "ggml")  # The first has files in llama.cpp's layout, the second in that of Ollama's converter.
@@ -49,7 +50,7 @@ _CHAT_FORMATS = {
     "mistral-v7": ("[SYSTEM_PROMPT] ", "[INST] "),
     "mistral-v7-tekken": ("[SYSTEM_PROMPT]", "[INST]"),
     "llama2-sys-bos": ("<<SYS>>", "[INST]"),
-    "mistral-v1": ("[INST] ", " [/INST]"),
+    "llama2": ("[INST] ", " [/INST]"),
     "mistral-v3": ("[INST] ", "[/INST]"),
     "mistral-v3-tekken": ("[INST]", "[/INST]"),
     "chatglm4": ("[gMASK]<sop>",),
@@ -255,6 +256,7 @@ def _generation_settings(parameters: dict[str, Any]) -> dict[str, Any]:
         if not settings["do_sample"]:
             del settings["temperature"]
     stops = parameters.get("stop")
-    if stops := [stop for stop in (stops if isinstance(stops, list) else [stops]) if stop and isinstance(stop, str)]:
-        settings["stop_strings"] = stops
+    texts = [stop for stop in (stops if isinstance(stops, list) else [stops]) if stop and isinstance(stop, str)]
+    if texts := [text for text in texts if not _SURROGATE.search(text)]:
+        settings["stop_strings"] = texts
     return settings

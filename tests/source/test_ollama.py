@@ -64,7 +64,7 @@ def test_the_default_store_is_in_the_home_folder(store, tmp_path, monkeypatch):
             },
         ),
         ({"temperature": 0, "num_predict": 200}, {"do_sample": False, "max_new_tokens": 200}),
-        ({"num_predict": -1, "top_k": 0, "top_p": "high", "min_p": float("nan"), "stop": ["", 3]}, {}),
+        ({"num_predict": -1, "top_k": 0, "top_p": "high", "min_p": float("nan"), "stop": ["", 3, "\ud800"]}, {}),
     ],
 )
 def test_parameters_become_generation_settings(store, parameters, expected):
@@ -91,7 +91,7 @@ def test_num_ctx_is_limited_to_the_trained_length(store, asked, expected):
         ("<|start_header_id|>user<|end_header_id|>\n\n{{ .Prompt }}<|eot_id|>", "llama3"),
         ("<start_of_turn>user\n{{ .Prompt }}<end_of_turn>\n<start_of_turn>model\n", "gemma"),
         ("[INST] <<SYS>>{{ .System }}<</SYS>>\n\n{{ .Prompt }} [/INST]", "llama2-sys-bos"),
-        ("[INST] {{ .System }} {{ .Prompt }} [/INST]", "mistral-v1"),
+        ("[INST] {{ .System }} {{ .Prompt }} [/INST]", "llama2"),
         ("[SYSTEM_PROMPT]{{ .System }}[/SYSTEM_PROMPT][INST]{{ .Prompt }}[/INST]", "mistral-v7-tekken"),
         ("<|user|>\n{{ .Prompt }}<|end|>\n<|assistant|>\n", "phi3"),
         ("@@ Instruction\n{{ .Prompt }}\n\n@@ Response\n", None),
