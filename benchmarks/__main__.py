@@ -7,7 +7,7 @@ import click
 import openvino as ov
 import psutil
 
-from benchmarks import exporting, inference, models, npu
+from benchmarks import exporting, inference, models, npu, vision
 from benchmarks.report import Setup, markdown
 from gguf2ir.system.installation import library_versions
 
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "calibration": ("Calibration at 8B", exporting.calibration),
     "dense": ("Decode and prefill", inference.dense_speed),
     "mixture": ("Mixture of experts", inference.mixture_speed),
+    "vision": ("Image encoder", vision.encoder_speed),
 }
 
 

@@ -1,5 +1,6 @@
 """From a projector to the files of its encoder."""
 
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from gguf2ir.reference.encoder import measure_peaks
 from gguf2ir.trace.images import record_images
 from gguf2ir.vision.adapter import Adapter, Files
 from gguf2ir.vision.gemma4 import Gemma4Adapter
+from gguf2ir.vision.outline import write_outline
 from gguf2ir.vision.projector import Projector
 from gguf2ir.vision.qwen import QwenAdapter
 from gguf2ir.vision.tiles import TilesAdapter
@@ -76,5 +78,7 @@ def plan_encoder(
 def _lift(projector: Projector, adapter: Adapter, llama: LlamaProcess, store: WeightStore) -> Graph:
     file, noise = projector.file, np.random.default_rng(0)
     images = [noise.integers(256, size=(*size, 3), dtype=np.uint8) for size in adapter.traced_sizes()]
-    traces = llama.call(record_images, file.paths[0], images, frozenset(file.tensors))
+    with tempfile.TemporaryDirectory(prefix="gguf2ir-", ignore_cleanup_errors=True) as folder:
+        write_outline(file, outline := Path(folder, "mmproj.gguf"))
+        traces = llama.call(record_images, outline, images, frozenset(file.tensors))
     return lift_encoder([adapter.probe(image) for image in images], traces, store.values)

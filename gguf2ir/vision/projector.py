@@ -10,7 +10,7 @@ from gguf2ir.source import GgufModel
 from gguf2ir.vision.families import CONTRACTS, FAMILIES, Contract, Family
 
 _TEXT_ONLY = "the text model still exports without --mmproj"
-_QWEN_TOKENS = (8, 4096)  # libmtmd's limits, for a file that states none
+_QWEN_TOKENS = (8, 4096)  # libmtmd's limits where a file states none. At the upper one, GenAI's mask takes 1 GB.
 _GEMMA4_GRIDS = ((14, 20), (28, 10))  # GenAI scales every image to fill 280 tokens, which these do exactly.
 _CAUSAL_GEMMA4_WIDTHS = (1536, 2560)  # libmtmd knows E2B and E4B by these, and keeps their images causal.
 
@@ -86,6 +86,12 @@ class Projector:
             return ((self.setting("image_size") // self.token_side) ** 2,) * 2
         if self.family.adapter == "gemma4":
             return (math.prod(_GEMMA4_GRIDS[0]),) * 2
+        least, most = self.stated_token_range
+        return least, max(least, min(most, _QWEN_TOKENS[1]))
+
+    @property
+    def stated_token_range(self) -> tuple[int, int]:
+        """Of an encoder for any size. Qwen3-VL's files allow so many tokens that a photograph would fill the memory."""
         area = self.token_side**2
         least = self.setting("image_min_pixels", _QWEN_TOKENS[0] * area)
         return -(-least // area), self.setting("image_max_pixels", _QWEN_TOKENS[1] * area) // area
@@ -132,6 +138,12 @@ def describe_projector(file: GgufModel, model: GgufModel) -> Projector:
     projector.describe()  # These refuse a damaged header.
     projector.channel_values("image_mean")
     projector.channel_values("image_std")
+    if family.adapter == "qwen" and (stated := projector.stated_token_range[1]) > (most := projector.token_range[1]):
+        notice = (
+            f"A large image is scaled down to {most} tokens, where the projector allows {stated}, as memory grows "
+            "with their square. To change that, edit max_pixels in preprocessor_config.json."
+        )
+        return replace(projector, notices=(*notices, notice))
     return projector
 
 

@@ -17,7 +17,7 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.build import places
 from gguf2ir.graph.nodes import Graph, Node
 from gguf2ir.lift.image import PATCHES
-from gguf2ir.lower.tensors import Value, cut, ints, output_of, reshape, transpose, unsqueeze
+from gguf2ir.lower.tensors import Value, cut, floats, ints, output_of, reshape, transpose, unsqueeze
 from gguf2ir.trace.images import ImageProbe
 from gguf2ir.vision.adapter import (
     EMBEDDINGS_FILE,
@@ -151,8 +151,9 @@ class QwenAdapter(Adapter):
                 value = opset.gather(reshape(value, (-1, self.merge**2 * size)), index, ints(0))
             return reshape(value, (1, -1, size))
 
-        # The first frequency is 1, so those angles are the row and the column, which even f16 holds exactly.
-        row, column = (by_window(cut(angles, 1, first, first + 1), 1) for first in (0, self.head_size // 4))
+        # The first frequency is 1, so those angles are the row and the column.
+        whole = _whole_numbers(angles)
+        row, column = (by_window(cut(whole, 1, first, first + 1), 1) for first in (0, self.head_size // 4))
         inputs = {"hidden_states": by_window(hidden, features), "row": row, "column": column}
         joined = files.lower(MERGER_FILE, graph, inputs | {name: unsqueeze(mask, 1) for name, mask in masks.items()})
         joined = reshape(joined, (-1, graph.output.size))
@@ -163,3 +164,15 @@ class QwenAdapter(Adapter):
             layers = reshape(cut(joined, 1, self.width), (0, len(self.deepstack), self.width))
             joined, others = cut(joined, 1, 0, self.width), {"deepstack_feature_lists": transpose(layers, (1, 0, 2))}
         files.add(MERGER_FILE, [hidden, *masks.values(), angles, *window_index], joined, **others)
+
+
+def _whole_numbers(given: ov.op.Parameter) -> Value:
+    """As integers, from two digits.
+
+    bf16 is exact only up to 256, and the CPU plugin rounds an input to it unless an elementwise op reads it.
+    """
+    base = floats(256, rank=2)
+    low = opset.floor_mod(given, base)
+    high = opset.round(opset.divide(opset.subtract(given, low), base), "half_to_even")
+    low, high = (opset.convert(digit, ov.Type.i32) for digit in (low, high))
+    return opset.add(opset.multiply(high, np.full((1, 1), 256, np.int32)), low)

@@ -9,10 +9,12 @@ import pytest
 from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.lift.image import rules
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.verification.embeddings import compare_embeddings, embedding_error
+from gguf2ir.source import open_gguf
+from gguf2ir.verification.embeddings import compare_embeddings, embedding_error, exported_embeddings
 from gguf2ir.vision.adapter import EMBEDDINGS_FILE
 from gguf2ir.vision.encoder import probe_image
 from gguf2ir.vision.families import FAMILIES
+from gguf2ir.vision.outline import write_outline
 from gguf2ir.vision.qwen import MERGER_FILE
 from tests.support.tiny_projectors import FEATURES, HIDDEN, KINDS, PATCH
 from tests.vision.encoders import F32, export_encoder
@@ -82,6 +84,26 @@ def test_sizes_that_were_not_traced(export, kind):
 def test_variants(export, kind, options):
     exported = export(kind, **options)
     assert exported.error(probe_image(exported.projector)) < TOLERANCE
+
+
+def test_columns_beyond_256_at_the_default_precision(export):
+    """Where that is bf16, a column that passed through a float would make the error 1e-3."""
+    exported = export("qwen2.5vl_merger")
+    pixels = noise(2, 300, exported.projector.token_side)
+    found = exported_embeddings(exported.folder, exported.encoder.adapter, pixels, "CPU", {})
+    assert embedding_error(exported.expected(pixels), found) < 2e-4
+
+
+def test_libmtmd_traces_an_outline_without_the_matrices_or_the_sound(export, tmp_path):
+    sound = {"settings": {"clip.has_audio_encoder": True}, "tensors": {"a.conv1d.weight": (512, 512)}}
+    file = export("gemma4v", **sound).projector.file
+    write_outline(file, tmp_path / "outline.gguf")
+    with open_gguf(tmp_path / "outline.gguf") as outline:
+        assert file.tensors.keys() - outline.tensors.keys() == {"a.conv1d.weight"}
+        before, after = (
+            sum(x.nbytes for name, x in each.tensors.items() if ".blk." in name) for each in (file, outline)
+        )
+    assert after < before / 10
 
 
 def test_internvl_takes_several_tiles_at_once(export):

@@ -61,6 +61,12 @@ def test_the_description(describe):
     assert describe("qwen3vl_merger", "qwen35", settings=limits).describe()["tokens"] == [10, 100]
 
 
+def test_a_photograph_gets_no_more_tokens_than_fit_in_memory(describe):
+    projector = describe("qwen3vl_merger", "qwen35", settings={"image_max_pixels": 16384 * 8**2})
+    assert projector.token_range == (8, 4096)
+    assert ["allows 16384" in notice for notice in projector.notices] == [True]
+
+
 @pytest.mark.parametrize(("width", "is_two_way"), [(1536, False), (2560, False), (2816, True)])
 def test_the_small_gemma_4_models_read_an_image_causally(describe, width, is_two_way):
     assert describe("gemma4v", "gemma4", {"embedding_length": width}, width=width).contract.token_types is is_two_way
