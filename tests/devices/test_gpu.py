@@ -59,7 +59,7 @@ def test_llm_pipeline_with_4_bits_and_a_prompt_long_enough_for_the_int8_kernels(
     source = write_tiny_model(tmp_path / "model.gguf", "llama", "Q4_0")
     folder, prompt = gguf2ir.export(source, tmp_path / "out", device="GPU", verify=False).output, tokens(250)
     for answer in on_gpu(gpu_runs.greedy_tokens, folder, [prompt, prompt], 4):  # The second finds its prefix cached.
-        [logits] = Pair(source, folder, None).expected(np.append(prompt, answer))
+        [logits] = Pair(source, folder, None, []).expected(np.append(prompt, answer))
         regrets = logits[-5:-1].max(axis=1) - logits[np.arange(-5, -1), answer]
         assert regrets.max() < 0.1 * logits.std()
 

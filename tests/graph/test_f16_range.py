@@ -64,7 +64,7 @@ def test_the_graph_stays_in_range_and_gives_the_same_logits(tmp_path, unrounded,
     scaled = gguf2ir.convert(source, profile=unrounded)
     assert peak_of(scaled, row) < F16_MAX / 2 < F16_MAX < peak_of(gguf2ir.convert(source), row)
     ov.save_model(scaled, tmp_path / "openvino_model.xml", compress_to_fp16=False)
-    pair = Pair(source, tmp_path, None)
+    pair = Pair(source, tmp_path, None, [])
     assert errors(*pair.expected(row), *pair.logits(row)).max() < MAX_ERROR
 
 
