@@ -15,6 +15,7 @@ from gguf2ir.pipeline.loading import load_source
 from gguf2ir.pipeline.verify import described_export, require_same_model
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.system import worker
+from gguf2ir.system.arguments import user_path
 from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.passages import PassageBuilder, read_text
 
@@ -48,7 +49,7 @@ def bench(
     progress: Callable[[Progress], None],
 ) -> Benchmark:
     """The arguments are the options of `gguf2ir bench`."""
-    folder, reporter = folder.expanduser().absolute(), Reporter(progress)
+    folder, reporter = user_path(folder).absolute(), Reporter(progress)
     manifest = read_manifest(folder)
     export = described_export(manifest, folder)
     device = choose_device(manifest, device, properties, reporter.notice)
