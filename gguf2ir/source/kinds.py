@@ -32,7 +32,7 @@ _WITHDRAWN_TYPES = {
     36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8",
 }  # fmt: skip
 _REUSED_TYPES = {4: "MXFP4 in Ollama's first gpt-oss files", 36: "I2_S in bitnet.cpp", 38: "TL1 in bitnet.cpp"}
-_FIRST_FORK_TYPE = 96  # Forks number their types far from ggml's, which are near 40.
+_FIRST_FORK_TYPE = 128  # Forks number their types far from ggml's, which are near 40.
 
 
 def describe_other_format(start: bytes) -> str:
