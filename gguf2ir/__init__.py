@@ -13,7 +13,6 @@ from gguf2ir.errors import (
     UnsupportedModelError,
     VerificationError,
 )
-from gguf2ir.progress import Progress
 from gguf2ir.version import __version__
 
 if TYPE_CHECKING:
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from gguf2ir.pipeline.export import convert, export
     from gguf2ir.pipeline.inspect import inspect
     from gguf2ir.pipeline.verify import verify
+    from gguf2ir.progress import Progress
     from gguf2ir.results import Compilation, ExportResult, Inspection, Verification
 
 __all__ = [
@@ -53,6 +53,7 @@ _MODULES = {
     "export": "pipeline.export",
     "inspect": "pipeline.inspect",
     "ExportResult": "results",
+    "Progress": "progress",
     "Inspection": "results",
     "verify": "pipeline.verify",
     "Verification": "results",

@@ -1,3 +1,17 @@
-from gguf2ir.cli import main
+"""The command's entry point. It imports nothing before it can answer Ctrl-C."""
 
-main(prog_name="gguf2ir")
+import sys
+
+
+def main() -> None:
+    try:
+        from gguf2ir import cli
+
+        cli.main(prog_name="gguf2ir")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

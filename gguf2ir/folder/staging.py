@@ -106,6 +106,8 @@ def staging_for(output: str | os.PathLike[str], overwrite: bool) -> Iterator[Sta
     target = Path(os.path.realpath(user_path(output)))
     with ExitStack() as stack:
         stack.enter_context(_write_failures_explained(target))
+        with suppress(FileNotFoundError):
+            target.stat()  # raises for a loop of links, which `exists` takes for a missing file
         if target.exists() and not target.is_dir():
             raise OutputError(f"{target} is a file; give a folder for the output.")
         stack.enter_context(_parents_made(target))

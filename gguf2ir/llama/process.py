@@ -9,7 +9,7 @@ from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Self
 
-from gguf2ir.errors import Gguf2irError, InstallationError, SourceError
+from gguf2ir.errors import Gguf2irError, InstallationError, SourceError, UnsupportedModelError
 from gguf2ir.system.child import Arguments, Child, ChildDiedError, Result, wait_for
 
 if TYPE_CHECKING:
@@ -76,6 +76,11 @@ def cause_of_death(death: ChildDiedError) -> Gguf2irError:
             "llama.cpp was killed, most likely for lack of memory; close other programs, or take a smaller model."
         )
     cause = re.sub(r"^\S*[/\\](?=[\w.-]+:\d+:)", "", death.last_words) or f"exit status {death.status}"
+    if "LLAMA_MAX_LAYERS" in cause:
+        return UnsupportedModelError(
+            "llama.cpp runs models of 1 to 512 layers, and this file's block_count is outside that range; "
+            "if the model has no such depth, download or convert it again."
+        )
     return SourceError(
         f"llama.cpp stopped on this model ({cause}); its metadata may contradict its tensors, "
         "so download or convert it again."

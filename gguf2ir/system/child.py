@@ -5,6 +5,7 @@ memory that it takes, stays in the child.
 """
 
 import contextlib
+import ctypes
 import os
 import pickle
 import queue
@@ -24,8 +25,9 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # The child takes the parent's import path, so that it finds the same packages and not the working folder's.
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from gguf2ir.system.child import serve; serve()"
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from gguf2ir.system.child import serve; serve({})"
 _POLL_SECONDS = 0.1
+_PR_SET_PDEATHSIG, _WT_EXECUTEONLYONCE = 1, 8
 
 
 class ChildDiedError(Exception):
@@ -51,18 +53,13 @@ class Child:
     def __init__(
         self, environment: Mapping[str, str] | None = None, limit: Callable[[int], Exception | None] | None = None
     ) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**os.environ, **(environment or {})},
-        )
+        self._calls = ThreadPoolExecutor(1)
+        # Linux takes the thread that starts a process for its parent, and this one lasts as long as the child.
+        self._process = self._calls.submit(_spawn, environment or {}).result()
         pipes = self._process.stdin, self._process.stdout, self._process.stderr
         self._requests, self._replies, self._log = cast("tuple[IO[bytes], IO[bytes], IO[bytes]]", pipes)
         self._last_lines: deque[bytes] = deque(maxlen=20)
         self._exceeded: Exception | None = None
-        self._calls = ThreadPoolExecutor(1)
         self._listener = _in_background(self._last_lines.extend, self._log)
         if limit:
             _in_background(self._enforce, limit)
@@ -116,6 +113,11 @@ class Child:
         self._process.kill()
 
 
+def _spawn(environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    command, pipe = [sys.executable, "-P", "-c", _BOOTSTRAP.format(os.getpid()), *sys.path], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env={**os.environ, **environment})
+
+
 def wait_for(call: Future[Result], meanwhile: Callable[[], None] = lambda: None) -> Result:
     """Waits in short spells, since Ctrl-C does not end a long one on Windows."""
     while not wait([call], _POLL_SECONDS).done:
@@ -133,8 +135,9 @@ def _in_background(function: Callable[..., object], *args: object) -> threading.
     return thread
 
 
-def serve() -> None:
+def serve(parent: int) -> None:
     """The child's side."""
+    _end_with(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever C code prints must not reach the replies.
@@ -146,6 +149,19 @@ def serve() -> None:
     while True:
         pickle.dump(_run(requests.get()), replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
+
+
+def _end_with(parent: int) -> None:
+    """Has the system end this process. A Python thread cannot while C++ code holds the interpreter's lock."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    elif sys.platform == "win32":
+        import _winapi
+
+        kernel = ctypes.windll.kernel32
+        handle = ctypes.c_void_p(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent))
+        registration, forever = ctypes.byref(ctypes.c_void_p()), ctypes.c_ulong(_winapi.INFINITE)
+        kernel.RegisterWaitForSingleObject(registration, handle, kernel.ExitProcess, None, forever, _WT_EXECUTEONLYONCE)
 
 
 def _receive_until_parent_leaves(incoming: IO[bytes], requests: "queue.SimpleQueue[bytes]") -> None:

@@ -39,6 +39,16 @@ def private_memory(process_id: int | None = None) -> int:
     return memory.private if psutil.WINDOWS else memory.rss - getattr(memory, "shared", 0)
 
 
+def address_space_limit() -> int | None:
+    """In bytes, if `ulimit -v` has set one."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
 def format_bytes(size: int) -> str:
     """In decimal units, as the Hub shows them."""
     for unit, scale, digits in (("GB", 1e9, 2), ("MB", 1e6, 1), ("kB", 1e3, 0)):

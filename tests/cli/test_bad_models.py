@@ -31,7 +31,9 @@ FAULTS = {
     "wrong width": (lambda model: edited(model, {"llama.embedding_length": 512}), "wrong shape.*again"),
     "missing tensor": (lambda model: edited(model, tensors={"blk.1.attn_q.weight": None}), "attn_q.*again"),
     "extra tensor": (lambda model: edited(model, tensors={"extra": np.ones(4, "f4")}), "number of tensors.*again"),
-    "llama.cpp aborts": (lambda model: edited(model, {"llama.block_count": 0}), "llama.cpp stopped.*again"),
+    "no layers": (lambda model: edited(model, {"llama.block_count": 0}), "1 to 512 layers.*again"),
+    "2,000 layers": (lambda model: edited(model, {"llama.block_count": 2000}), "1 to 512 layers.*again"),
+    "llama.cpp aborts": (lambda model: edited(model, {"llama.expert_used_count": 1}), "llama.cpp stopped.*again"),
     "NaN weights": (
         lambda model: edited(model, tensors={"blk.1.ffn_up.weight": np.full((256, 256), np.nan, "f4")}),
         r"blk\.1\.ffn_up\.weight",

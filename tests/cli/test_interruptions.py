@@ -1,9 +1,12 @@
 """Real processes, stopped in the middle of an export."""
 
+import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -25,6 +28,8 @@ def save_and_wait(*arguments, save=WeightStore.save):
 
 WeightStore.save = save_and_wait
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A test run in the background inherits that it is ignored.
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 main()
 """
 
@@ -53,10 +58,10 @@ def wait_for_the_end(processes):
 
 
 @posix_only
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_ctrl_c_leaves_nothing(paused, tmp_path, number):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_ctrl_c_leaves_nothing(paused, tmp_path, name):
     export, children = paused
-    export.send_signal(number)
+    export.send_signal(getattr(signal, name))
     assert export.wait(30) == 130
     assert export.stderr.read().endswith("\nInterrupted.\n")
     assert not list(tmp_path.iterdir())
@@ -84,3 +89,76 @@ def test_a_write_that_fails_halfway_leaves_nothing(tiny_gguf, tmp_path):
     assert export.returncode == 1
     assert export.stderr.splitlines()[-1].startswith("Error: Cannot write")
     assert not list(tmp_path.iterdir())
+
+
+# Ctrl-C arrives as a module is imported. An extension module passes it on as an ImportError.
+INTERRUPTED_IMPORT = """
+import sys
+from gguf2ir.__main__ import main
+
+class Interrupter:
+    def find_spec(name, *rest, wanted=sys.argv.pop(1)):
+        if name == wanted:
+            if name == "openvino":
+                raise ImportError("initialization failed") from KeyboardInterrupt()
+            raise KeyboardInterrupt
+
+sys.meta_path.insert(0, Interrupter)
+main()
+"""
+
+
+@pytest.mark.parametrize("module", ["click", "dataclasses", "openvino"])
+def test_ctrl_c_during_start_up(tiny_gguf, tmp_path, module):
+    command = [sys.executable, "-c", INTERRUPTED_IMPORT, module, "export", tiny_gguf, tmp_path / "out"]
+    export = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (export.returncode, export.stderr.splitlines()[-1]) == (130, "Interrupted.")
+    assert "Traceback" not in export.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit")
+@pytest.mark.parametrize("megabytes", [300, 500])
+def test_too_little_address_space(tiny_gguf, tmp_path, megabytes):
+    limited = ["sh", "-c", f'ulimit -v {megabytes * 1024} && exec "$@"', "sh", sys.executable, "-m", "gguf2ir"]
+    export = subprocess.run([*limited, "export", tiny_gguf, tmp_path / "out"], capture_output=True, check=False)
+    assert export.returncode == 1
+    assert re.fullmatch(rb"Error: The address space is limited to .*ulimit -v.*\n", export.stderr)
+    assert not list(tmp_path.iterdir())
+
+
+@posix_only
+@pytest.mark.parametrize("output", ["first", "first/out"])
+def test_an_output_that_is_a_loop_of_links(tiny_gguf, tmp_path, output):
+    (tmp_path / "first").symlink_to("second")
+    (tmp_path / "second").symlink_to("first")
+    assert "symbolic links" in refuse("export", tiny_gguf, tmp_path / output)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+# The child never lets go of the interpreter's lock, as in a template that runs for ever.
+BUSY_CHILD = """
+import os, re, time
+from gguf2ir.system.child import Child
+
+child = Child()
+pid = child.call(os.getpid)
+child.start(re.match, "(a+)+b", "a" * 99)
+print(pid, flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS cannot tie a process to its parent")
+def test_a_busy_child_ends_with_a_killed_parent():
+    with subprocess.Popen([sys.executable, "-c", BUSY_CHILD], stdout=subprocess.PIPE) as parent:
+        child = psutil.Process(int(parent.stdout.readline()))
+        idle = child.cpu_times().user
+        while child.cpu_times().user < idle + 0.1:
+            time.sleep(0.01)
+        parent.kill()
+    try:
+        wait_for_the_end([child])
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
