@@ -5,7 +5,7 @@ import json
 import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from gguf2ir.errors import OptionError
 
@@ -14,6 +14,7 @@ Passage = str | Conversation
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _PASSAGE_CHARACTERS = 2000
+_LONGEST_RECORD = 20_000_000  # characters; a long novel has a fifth of that
 _KEPT_CHARACTERS = 400_000  # several times what any level uses, in any script
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 _FORMS = '; each line must be a string, or an object with "text", with "messages", or with other strings'
@@ -26,7 +27,7 @@ def read_dataset(path: Path) -> list[Passage]:
     has_records = path.suffix.lower() in _JSON_LINES
     try:
         with path.open(encoding="utf-8-sig") as file:
-            lines = _lines(file, path)
+            lines = _lines(file, path, _LONGEST_RECORD if has_records else _PASSAGE_CHARACTERS)
             passages = _choose(_records(lines, path) if has_records else _passages(lines))
     except OSError as error:
         raise OptionError(f"Cannot read the dataset {path}: {error.strerror}.") from error
@@ -37,8 +38,9 @@ def read_dataset(path: Path) -> list[Passage]:
     return passages
 
 
-def _lines(file: Iterable[str], path: Path) -> Iterator[str]:
-    for line in file:
+def _lines(file: TextIO, path: Path, longest: int) -> Iterator[str]:
+    """A longer line comes in pieces, so that it is never in memory whole."""
+    while line := file.readline(longest):
         if "\0" in line:
             raise OptionError(f"The dataset {path} holds NUL characters, as UTF-16 does; save it as UTF-8.")
         yield line
@@ -73,12 +75,17 @@ def _passages(lines: Iterable[str]) -> Iterator[str]:
 
 def _records(lines: Iterable[str], path: Path) -> Iterator[Passage]:
     for number, line in enumerate(lines, 1):
+        place = f"Line {number} of the dataset {path}"
+        if len(line) == _LONGEST_RECORD:
+            raise OptionError(f"{place} has over {_LONGEST_RECORD:,} characters; give each record a line of its own.")
         if not line.strip():
             continue
         try:
-            content = _content(json.loads(line))
+            content = _content(json.loads(line, parse_int=float))  # `int` refuses thousands of digits
         except json.JSONDecodeError as error:
-            raise OptionError(f"Line {number} of the dataset {path} is not JSON: {error.msg}.") from error
+            raise OptionError(f"{place} is not JSON: {error.msg}.") from error
+        except RecursionError as error:
+            raise OptionError(f"{place} is nested too deeply{_FORMS}.") from error
         if isinstance(content, str):
             yield from _passages([_encodable(content)])
         else:

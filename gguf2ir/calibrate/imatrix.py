@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gguf2ir.calibrate.importance import Importance
-from gguf2ir.errors import OptionError, SourceError
+from gguf2ir.errors import OptionError, SourceError, UnsupportedModelError
 from gguf2ir.source import GgufModel, open_gguf
 
 _SQUARES, _COUNTS = ".in_sum2", ".counts"
@@ -18,6 +18,7 @@ _CHUNK_TOKENS = 512
 _Sums = tuple[np.ndarray, np.ndarray]
 
 
+@np.errstate(all="ignore")  # Damaged numbers are refused, once they have been read.
 def read_imatrix(path: Path, model: GgufModel) -> dict[str, Importance]:
     """Refuses a file that was made for another model, as far as names and sizes can show it."""
     try:
@@ -26,7 +27,7 @@ def read_imatrix(path: Path, model: GgufModel) -> dict[str, Importance]:
         entries = _read_gguf(path) if is_gguf else _read_dat(path)
     except OSError as error:
         raise OptionError(f"Cannot read the importance matrix {path}: {error.strerror}.") from error
-    except SourceError as error:
+    except (SourceError, UnsupportedModelError) as error:
         raise OptionError(f"Cannot read the importance matrix: {error}") from error
     shared = [name for name in entries if name in model.tensors]
     if not shared:
@@ -41,7 +42,7 @@ def _importance(path: Path, name: str, shape: tuple[int, ...], squares: np.ndarr
             f"The importance matrix {path} was made for another model: it has {squares.size} values "
             f"for {name}, which needs {matrices * columns}."
         )
-    if not all(np.isfinite(numbers).all() and (numbers >= 0).all() for numbers in (squares, tokens)):
+    if not all(((numbers >= 0) & (numbers <= np.finfo(np.float32).max)).all() for numbers in (squares, tokens)):
         raise OptionError(f"The importance matrix {path} is damaged: {name} has negative or non-finite values.")
     squares = squares.reshape(matrices, columns)
     # The older format gives all columns one value for an expert that saw no token.

@@ -1,11 +1,14 @@
 """What lifting needs to know of a model, and the batches that it is traced on."""
 
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from gguf2ir.errors import SourceError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.results import Task
 from gguf2ir.source import GgufModel
@@ -18,6 +21,7 @@ FAR_POSITION = 4_194_309
 LONGEST_PROBE = 13
 LONG_FACTORS = "rope_factors_long.weight"
 ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
+_NEVER_NEGATIVE = r"epsilon$|^rope\.(freq_base|scaling\.factor)"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class TracedModel:
         """Without a `context_length`, a model with LongRoPE keeps to its short factors."""
         task, prefix = detect_task(model, llama), f"{model.architecture}."
         settings = {key.removeprefix(prefix): model.metadata[key] for key in model.metadata if key.startswith(prefix)}
+        _require_sound_numbers(model, settings)
         trained = settings["context_length"]
         natural = settings.get(ORIGINAL_CONTEXT, trained) if LONG_FACTORS in model.tensors else trained
         return cls(
@@ -78,3 +83,13 @@ class TracedModel:
                 f"For up to {trained}, pass --context-length."
             ]
         return []
+
+
+def _require_sound_numbers(model: GgufModel, settings: Mapping[str, Any]) -> None:
+    """llama.cpp takes any number for these, and then computes NaN."""
+    for key, value in settings.items():
+        if isinstance(value, float) and (math.isnan(value) or (value < 0 and re.search(_NEVER_NEGATIVE, key))):
+            raise SourceError(
+                f"In {model.origin}, {model.architecture}.{key} is {value:g}, which no model can have; "
+                "download or convert it again."
+            )

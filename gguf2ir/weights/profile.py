@@ -100,6 +100,7 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
     path = _BUILT_IN / f"{text.lower()}.toml" if text.lower() in profile_names() else user_path(text)
     try:
         content = tomllib.loads(path.read_text("utf-8-sig"))
+        repr(content)  # Messages quote the values, so those that Python cannot print must fail here.
     except OSError as error:
         raise ProfileError(
             f"Cannot read profile {text} ({error.strerror}); give the path of a TOML file, "
@@ -109,6 +110,10 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
         raise ProfileError(f"Profile {path} is not UTF-8 text; save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise ProfileError(f"Profile {path} is not valid TOML: {error}.") from error
+    except RecursionError as error:
+        raise ProfileError(f"Profile {path} is nested too deeply; a profile has only tables and lists.") from error
+    except ValueError as error:
+        raise ProfileError(f"Profile {path} holds a number with thousands of digits; correct it.") from error
     return _parse_profile(path.stem, _Table(content, f"Profile {path}"))
 
 
@@ -210,7 +215,7 @@ def _parse_options(table: _Table) -> dict[str, str]:
     options = {}
     for key, value in table.content.items():
         allowed = RUNTIME_OPTIONS[key]
-        if allowed is None and not (type(value) in (int, float) and 0 < value < float("inf")):
+        if allowed is None and not (type(value) in (int, float) and 0 < value < 1e38):
             table.fail(key, "a positive number")
         options[key] = str(float(value) if allowed is None else table.choice(key, allowed))
     return options

@@ -1,6 +1,7 @@
 """`--dataset`, in the forms in which people save it."""
 
 import json
+import tracemalloc
 
 import pytest
 
@@ -50,6 +51,22 @@ def test_records_without_text_are_passed_over(read):
     assert read('{"id": "7", "text": null}\n{"id": 8}\n{"messages": []}\n"kept"') == ["kept"]
 
 
+def test_a_number_of_any_length_is_passed_over(read):
+    assert read('{"id": ' + "9" * 5000 + ', "text": "kept"}') == ["kept"]
+
+
+def test_a_file_of_one_line_is_not_held_whole(tmp_path):
+    (tmp_path / "data.txt").write_text("word " * 6_000_000)
+    tracemalloc.start()
+    try:
+        assert read_dataset(tmp_path / "data.txt")
+        assert tracemalloc.get_traced_memory()[1] < 3e6
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(OptionError, match=r"Line 1 .* a line of its own"):
+        read_dataset((tmp_path / "data.txt").rename(tmp_path / "data.jsonl"))
+
+
 def test_a_large_file_is_sampled_from_end_to_end_and_always_alike(read):
     text = "".join(f"{number:04} {'x' * 500}\n" for number in range(10_000))
     passages = read(text, "data.txt")
@@ -64,6 +81,7 @@ def test_a_large_file_is_sampled_from_end_to_end_and_always_alike(read):
         (" \r\n", "data.txt", "holds no text"),
         ('"a"\n{"text": \n', "data.jsonl", "Line 2 .* is not JSON"),
         ('{"score": 1}\n', "data.jsonl", "holds no text; each line must be"),
+        pytest.param("[" * 100_000, "data.jsonl", "Line 1 .* nested too deeply", id="deep"),
         ('[{"text": "a"}]', "data.json", "JSON Lines"),
         ("Grüße".encode("cp1252"), "data.txt", "save it as UTF-8"),
         ("Hello".encode("utf-16"), "data.txt", "save it as UTF-8"),

@@ -1,14 +1,19 @@
 """Importance matrices, written as llama.cpp's tools/imatrix/imatrix.cpp writes them."""
 
 import struct
+from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gguf2ir.calibrate.imatrix import read_imatrix
 from gguf2ir.errors import OptionError
 from gguf2ir.source import open_gguf
 from tests.calibrate.models import LOUD, convert, losses, weights
+from tests.support.fuzzing import damaged, fuzzed
 from tests.support.tiny_architectures import EXPERTS, WIDTH
 from tests.support.tiny_models import write_tiny_model
 from tests.weights.files import write_gguf
@@ -98,3 +103,17 @@ def test_other_files_are_refused(uneven, dataset):
 def test_a_file_that_is_not_used_is_named(uneven, dataset, tmp_path, quality, unused):
     imatrix = write_current(tmp_path / "imatrix", ENTRIES)
     assert f"{unused} was not used" in convert(uneven, quality=quality, imatrix=imatrix, dataset=dataset)[1]
+
+
+@both_formats
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@fuzzed
+@given(data=st.data())
+def test_any_damage_gives_finite_values_or_a_refusal(tmp_path, write, data):
+    model = SimpleNamespace(tensors={"a": SimpleNamespace(shape=(3, 4)), "b": SimpleNamespace(shape=(2, 3, 2))})
+    entries = {"a": (np.arange(4, dtype="f4")[None], [9]), "b": (np.eye(2, dtype="f4"), [1, 0])}
+    path = write(tmp_path / "imatrix", entries)
+    path.write_bytes(data.draw(damaged(path.read_bytes())))
+    with suppress(OptionError):
+        for importance in read_imatrix(path, model).values():
+            assert all(np.isfinite(values).all() and (values >= 0).all() for values in vars(importance).values())

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 import gguf2ir
 from tests.support.command import refuse
 from tests.support.gguf_bytes import contents, edited, gguf_bytes
+from tests.support.tiny_models import write_tiny_model
 
+YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
 FAULTS = {
     "empty": (lambda model: b"", "is empty; download"),
     "truncated": (lambda model: model.read_bytes()[:-1000], "cut short.*; download"),
@@ -38,6 +40,10 @@ FAULTS = {
         lambda model: edited(model, tensors={"blk.1.ffn_up.weight": np.full((256, 256), np.nan, "f4")}),
         r"blk\.1\.ffn_up\.weight",
     ),
+    "YaRN with base 1": (lambda model: edited(model, YARN | {"llama.rope.freq_base": 1.0}), "RoPE.*frequency base 1,"),
+    "negative factor": (lambda model: edited(model, YARN | {"llama.rope.scaling.factor": -2.0}), "factor is -2.*again"),
+    "negative base": (lambda model: edited(model, {"llama.rope.freq_base": -5.0}), "freq_base is -5.*again"),
+    "NaN setting": (lambda model: edited(model, {"llama.attention.scale": float("nan")}), "scale is nan.*again"),
     "not causal": (lambda model: edited(model, {"llama.attention.causal": False}), "causal"),
 }
 
@@ -49,6 +55,13 @@ def test_export_refuses(tmp_path, tiny_gguf, fault):
     assert re.search(expected, refuse("export", source, tmp_path / "new" / "out"))
     assert list(tmp_path.iterdir()) == [source]
     assert not psutil.Process().children()
+
+
+def test_a_context_past_the_learned_positions_is_refused(tmp_path):
+    source = write_tiny_model(tmp_path / "model.gguf", "gpt2")
+    assert "at most 1024" in refuse("export", source, tmp_path / "out", "--context-length", "1025")
+    assert list(tmp_path.iterdir()) == [source]
+    assert gguf2ir.inspect(source, context_length=1024).exportable
 
 
 ODD_VALUES = st.sampled_from([None, 0, 1, 3, 2**31 - 1, -1.0, "", "text", True, [], np.zeros(2, np.int32)])

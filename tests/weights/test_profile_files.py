@@ -1,9 +1,15 @@
 """Profiles that users write."""
 
+from contextlib import suppress
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gguf2ir.errors import OptionError, ProfileError
 from gguf2ir.weights import Role, load_profile, profile_for_device
+from gguf2ir.weights.profile import FORMAT_NAMES
+from tests.support.fuzzing import fuzzed
 
 HEAD = 'version = 1\ndevice = "CPU"\n'
 OWN = """\
@@ -71,11 +77,40 @@ def test_a_file_saved_by_notepad_works_like_a_clean_one(tmp_path):
         (HEAD + '[runtime_options]\nKV_CACHE_PRECISION = "f8"', '`KV_CACHE_PRECISION` cannot be .*"u8"'),
         (HEAD + "[runtime_options]\nACTIVATIONS_SCALE_FACTOR = -1", "a positive number"),
         (HEAD + "format =", "not valid TOML"),
+        pytest.param(HEAD + "a = " + "[" * 5000 + "]" * 5000, "nested too deeply", id="deep lists"),
+        pytest.param(HEAD + "description" + ".a" * 3000 + " = 1", "nested too deeply|`description`", id="deep keys"),
+        pytest.param("version = " + "9" * 5000, "thousands of digits", id="long number"),
+        pytest.param("version = 0x" + "f" * 5000, "thousands of digits", id="long hexadecimal"),
+        pytest.param(
+            HEAD + "runtime_options.ACTIVATIONS_SCALE_FACTOR = " + "9" * 400, "positive number", id="no float"
+        ),
     ],
 )
 def test_a_mistake_names_the_key_and_the_allowed_values(tmp_path, text, message):
     with pytest.raises(ProfileError, match=message):
         load(tmp_path, text)
+
+
+VALUES = st.sampled_from(
+    ["1", "-1", "0", "1e999", "nan", "true", '""', '"int4"', '"row"', '"npu"', '"[a-"', "[]", "[[]]",
+     '["head", 1]', "{}", "[{}]", "{format = []}", "1979-05-27", "07:32:00", '"\\u0000"']
+)  # fmt: skip
+KEYS = st.sampled_from(
+    ["version", "description", "extends", "device", "runtime_options", "rule", "names", "types", "roles", "format",
+     "group_size", "symmetric", "rule.format", "runtime_options.KV_CACHE_PRECISION", "ACTIVATIONS_SCALE_FACTOR"]
+)  # fmt: skip
+LINES = st.builds("{} = {}".format, KEYS, VALUES) | st.sampled_from(["", "[[rule]]", "[runtime_options]"]) | st.text()
+
+
+@fuzzed
+@given(st.lists(st.tuples(st.integers(0, OWN.count("\n") - 1), LINES), min_size=1, max_size=3))
+def test_any_profile_is_read_or_refused(tmp_path, changes):
+    lines = OWN.splitlines()
+    for number, line in changes:
+        lines[number] = line
+    with suppress(ProfileError):
+        profile = load(tmp_path, "\n".join(lines))
+        assert profile.rule_for("blk.0.ffn_up.weight", "Q4_K", [Role.feed_forward]).format in FORMAT_NAMES
 
 
 def test_another_encoding_is_named_as_the_cause(tmp_path):

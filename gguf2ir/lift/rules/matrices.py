@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gguf2ir.errors import OptionError
 from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
@@ -81,6 +82,11 @@ def _get_rows(site: Site) -> Node:
     if matrix and data.geometry.sizes[:2] == (1, 1) and site.operand(1).per_token:
         count = site.operand(1).size
         chosen = site.operand(1, () if count == 1 else (count,))
+        if chosen.op == ops.Positions() and site.lifter.model.context_length > (learned := data.tensor.sizes[1]):
+            raise OptionError(
+                f"This model has learned embeddings for {learned:,} positions, and cannot run beyond them; "
+                f"give a --context-length of at most {learned}."
+            )
         return build.apply(ops.Lookup(matrix), chosen, shape=(*chosen.shape, data.tensor.sizes[0]))
     table, chosen = site.operand(0), site.operand(1)
     if data.geometry.token_axis not in (None, 0, 1):

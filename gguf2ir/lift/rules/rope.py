@@ -27,7 +27,13 @@ def _rope(site: Site) -> Node:
         )
     if not rope.dimensions:
         return x
-    frequencies, magnitude = _scaled_frequencies(rope, _factors(site, rope.dimensions // 2))
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            frequencies, magnitude = _scaled_frequencies(rope, _factors(site, rope.dimensions // 2))
+    except (ArithmeticError, ValueError):
+        raise UntranslatableError(
+            f"the metadata's RoPE settings give no angles (frequency base {rope.base:g}, scale {rope.scale:g})"
+        ) from None
     frequencies *= _moves_with_position(rope, site.source(1)) * (-1 if site.op == "ROPE_BACK" else 1)
     return build.apply(ops.Rope(tuple(frequencies.tolist()), magnitude, rope.offset, rope.mode == _INTERLEAVED), x)
 
