@@ -3,6 +3,7 @@
 import click
 
 from gguf2ir.errors import OptionError
+from gguf2ir.system.installation import profile_names
 
 
 def _parse_property(text: str) -> tuple[str, str | int]:
@@ -22,7 +23,7 @@ profile_option = click.option(
     "-p",
     "--profile",
     metavar="NAME|FILE",
-    help="How to store the weights: cpu, cpu-fast, gpu, gpu-int8, npu, npu-cw, npu-fp16, or a TOML file. "
+    help=f"How to store the weights: {', '.join(profile_names())}, or a TOML file. "
     "Without --device, it also selects the device.",
 )
 context_length_option = click.option(

@@ -1,12 +1,20 @@
-"""The libraries that an export is made with, and whether they fit together."""
+"""What is installed: the built-in profiles, and the libraries that an export is made with."""
 
 import re
 from importlib import metadata
+from pathlib import Path
 
 from gguf2ir.errors import InstallationError
 from gguf2ir.version import __version__
 
 _OPENVINO_PACKAGES = ("openvino", "openvino-genai", "openvino-tokenizers")
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the profiles inside the package, a checkout beside it.
+PROFILE_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def profile_names() -> list[str]:
+    return sorted(path.stem for path in PROFILE_FOLDER.glob("*.toml"))
 
 
 def library_versions() -> dict[str, str]:

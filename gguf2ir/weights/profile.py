@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from gguf2ir.errors import OptionError, ProfileError
 from gguf2ir.system.arguments import user_path
+from gguf2ir.system.installation import PROFILE_FOLDER, profile_names
 from gguf2ir.weights.blocks import FORMATS
 
 VERSION = 1
@@ -24,10 +25,6 @@ RUNTIME_OPTIONS: dict[str, tuple[str | int, ...] | None] = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": (0, 16, 32, 64, 128, 256),
     "ACTIVATIONS_SCALE_FACTOR": None,  # any positive number
 }
-
-_PACKAGE = Path(__file__).parents[1]
-# A wheel has the profiles inside the package, a checkout beside it.
-_BUILT_IN = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 class Role(StrEnum):
@@ -82,10 +79,6 @@ class Profile:
         return next((rule for rule in self.rules if rule.selects(name, type_name, roles)), Rule())
 
 
-def profile_names() -> list[str]:
-    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
-
-
 def profile_for_device(device: str) -> Profile:
     """The default profile of a device, named as OpenVINO does ("GPU", "GPU.1"), in any case."""
     kind = device.upper().partition(".")[0]
@@ -97,7 +90,7 @@ def profile_for_device(device: str) -> Profile:
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
     """A built-in profile by its name, or a TOML file."""
     text = os.fspath(name_or_path)
-    path = _BUILT_IN / f"{text.lower()}.toml" if text.lower() in profile_names() else user_path(text)
+    path = PROFILE_FOLDER / f"{text.lower()}.toml" if text.lower() in profile_names() else user_path(text)
     try:
         content = tomllib.loads(path.read_text("utf-8-sig"))
         repr(content)  # Messages quote the values, so those that Python cannot print must fail here.
