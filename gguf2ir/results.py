@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 Task = Literal["text-generation", "embedding", "rerank"]
 Pooling = Literal["MEAN", "CLS", "LAST_TOKEN"]  # the members of TextEmbeddingPipeline.PoolingType
@@ -31,6 +31,7 @@ class TensorRecord(TypedDict):
     bytes: int
     exact: bool
     fallback: str  # why the layout is not the profile's first choice; empty if it is
+    file: NotRequired[str]  # for a table of text embeddings in a folder for VLMPipeline
 
 
 class ProfileEstimate(TypedDict):
@@ -106,6 +107,7 @@ class ExportResult:
     quality: str | None = None
     bits_per_weight: float | None = None
     backends: dict[str, BackendSupport] = field(default_factory=dict)
+    projector: ProjectorFacts | None = None  # with it, the folder is for VLMPipeline
     verification: MeasuredLoss | None = None  # None where the check did not run
     notices: list[str] = field(default_factory=list)
 
@@ -138,6 +140,7 @@ class Inspection:
     backends: dict[str, BackendSupport] = field(default_factory=dict)
     profiles: list[ProfileEstimate] = field(default_factory=list)  # only with `compare`
     free_memory_bytes: int | None = None  # only with `compare`
+    projector: ProjectorFacts | None = None  # with --mmproj
     notices: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
@@ -219,6 +222,7 @@ class Verification:
     runs: list[RunRecord]  # one for each backend, device and precision; the first is the CPU in f32
     llama_cpp: Figures  # of llama.cpp as its users run it
     tokenizer: TokenizerCounts
+    image_embeddings: ErrorAndLimit | None = None  # against libmtmd's, for a folder that takes images
     rules: list[BrokenRule]
     layers: list[LayerError]  # empty unless asked for
     first_divergence: str | None

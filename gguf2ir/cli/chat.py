@@ -15,18 +15,21 @@ from gguf2ir.cli.terminal import ProgressDisplay, echo
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.manifest import Manifest, read_manifest
 from gguf2ir.progress import Progress
-from gguf2ir.system.arguments import user_path
+from gguf2ir.system.arguments import existing_file, user_path
 from gguf2ir.system.installation import check_installation
 from gguf2ir.system.resources import format_bytes, peak_memory
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from gguf2ir.inference.conversation import Conversation
 
 _HELP = """\
-/clear  Start a new conversation
-/exit   Quit, as the end of input does
-/help   Show this list
-Ctrl-C  Stop the answer"""
+/image FILE  Add an image to the next message
+/clear       Start a new conversation
+/exit        Quit, as the end of input does
+/help        Show this list
+Ctrl-C       Stop the answer"""
 _tell = partial(echo, err=True)
 
 
@@ -34,6 +37,9 @@ _tell = partial(echo, err=True)
 @click.argument("folder", type=click.Path(path_type=Path))
 @options.running_device_option
 @click.option("--prompt", metavar="TEXT", help="Answer this, and exit.")
+@click.option(
+    "--image", "image_names", metavar="FILE", multiple=True, help="An image for the first message. Repeatable."
+)
 @click.option("--system", metavar="TEXT", help="A system prompt.")
 @click.option(
     "--max-new-tokens", type=click.IntRange(1, 2**31), metavar="N", help="The maximum length of an answer, in tokens."
@@ -53,6 +59,7 @@ def chat_command(
     folder: Path,
     device: str | None,
     prompt: str | None,
+    image_names: tuple[str, ...],
     stats: bool,
     max_prompt: int | None,
     properties: dict[str, Any],
@@ -70,30 +77,41 @@ def chat_command(
     manifest = _manifest_of_chat_model(folder)
     from gguf2ir.inference.conversation import ChatOptions, Conversation
     from gguf2ir.inference.loading import choose_device, load_pipeline, load_tokenizer, plan_loading
+    from gguf2ir.vision.projector import most_tokens
 
+    images = [_image(name, manifest) for name in image_names]
     chat, tokenizer, tokens = ChatOptions(**choices), None, 0
     device = choose_device(manifest, device, properties, _tell)
     if device.startswith("NPU"):  # It is sized for the first prompt.
         tokenizer = load_tokenizer(folder)
         tokens = chat.count_tokens(tokenizer, chat.messages([], prompt or "Hello"))
+        tokens += sum(most_tokens(manifest["projector"], *image.shape[:2]) for image in images)
     sizes = {"max_prompt": max_prompt, "prompt_tokens": tokens, "new_tokens": choices["max_new_tokens"]}
     loading, start = plan_loading(folder, manifest, device, properties, _tell, **sizes), time.perf_counter()
     with ProgressDisplay() as display:
         display(Progress(loading.stage))
         conversation = Conversation(load_pipeline(loading, tokenizer), loading, chat, _tell)
+    conversation.images += images
     if stats:
         _tell(f"Loaded on the {device} in {time.perf_counter() - start:.1f} s")
     if prompt is None:
-        _converse(conversation, stats)
+        _converse(conversation, manifest, stats)
     else:
         _answer(conversation, prompt, stats)
 
 
-def _converse(conversation: "Conversation", stats: bool) -> None:
+def _converse(conversation: "Conversation", manifest: Manifest, stats: bool) -> None:
     failures = 0
     while (line := _read_line()) not in (None, "/exit"):
         if line == "/clear":
-            conversation.history.clear()
+            conversation.clear()
+        elif line and line.split()[0] == "/image":
+            try:  # A terminal puts quotes around a file that is dropped on it.
+                conversation.images.append(_image(line.removeprefix("/image").strip().strip("\"'"), manifest))
+            except OptionError as error:
+                if not sys.stdin.isatty():  # The question that follows would be answered without it.
+                    raise
+                _tell(str(error))
         elif line and re.fullmatch(r"/[a-z?]*", line):
             _tell(_HELP if line == "/help" else f"There is no command {line}. These are the commands:\n{_HELP}")
         elif line:
@@ -117,6 +135,16 @@ def _answer(conversation: "Conversation", text: str, stats: bool) -> None:
             f"Prompt: {metrics.get_num_input_tokens():,} tokens. First token: {metrics.get_ttft().mean / 1000:.2f} s. "
             f"Answer: {count:,} tokens{speed}. Peak memory: {format_bytes(peak_memory())}."
         )
+
+
+def _image(name: str, manifest: Manifest) -> "np.ndarray":
+    from gguf2ir.inference.images import read_image
+
+    if "projector" not in manifest:
+        raise OptionError("This export takes text only; for images, export the model with --mmproj auto.")
+    path = existing_file(name, "an image")
+    assert path
+    return read_image(path)
 
 
 def _manifest_of_chat_model(folder: Path) -> Manifest:

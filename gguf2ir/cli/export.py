@@ -7,7 +7,16 @@ import click
 
 import gguf2ir
 from gguf2ir.cli import options
-from gguf2ir.cli.summary import QUESTION, as_python, describe_task, echo_backends, echo_notices, pipeline_call
+from gguf2ir.cli.summary import (
+    QUESTION,
+    as_python,
+    describe_projector,
+    describe_task,
+    echo_backends,
+    echo_notices,
+    pipeline_call,
+    program,
+)
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
 from gguf2ir.npu.properties import DEFAULT_PROMPT, needed_by
 from gguf2ir.results import ExportResult
@@ -23,6 +32,7 @@ _NPU_EMBEDDING_TOKENS = 512
 @options.device_option
 @options.profile_option
 @options.context_length_option
+@options.mmproj_option
 @click.option(
     "--quality",
     metavar="fast|good|best",
@@ -80,6 +90,8 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
     echo_row("Model", f"{result.name} ({result.architecture})")
     if result.task:
         echo_row("Task", describe_task(result.task, result.pooling, result.context_length))
+        if result.projector:
+            echo_row("Images", describe_projector(result.projector))
         echo_row("Profile", f"{result.profile}, for the {result.device}")
         echo_row("Size", f"{format_bytes(result.size_bytes)}, {result.bits_per_weight:.2f} bits per weight")
         echo_row("Loss", result.verification["summary"] if result.verification else "not measured")
@@ -87,18 +99,24 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
             echo_row("", "--quality good or best reduces the loss at the same size, but takes longer")
         echo_backends(result.backends)
         if _runs_on_npu(result):
-            _echo_npu_advice()
+            _echo_npu_advice(result)
     else:
         echo_row("Size", format_bytes(result.size_bytes))
     echo_notices(result.notices)
-    echo(f"\nimport openvino_genai as genai\n{_usage(result, folder)}")
+    echo(f"\n{program(_usage(result, folder), bool(result.projector))}")
 
 
 def _runs_on_npu(result: ExportResult) -> bool:
     return str(result.device).startswith("NPU") and "npu" in result.backends and result.backends["npu"]["supported"]
 
 
-def _echo_npu_advice() -> None:
+def _echo_npu_advice(result: ExportResult) -> None:
+    if result.projector:
+        echo_row("Prompts", f"up to {DEFAULT_PROMPT:,} tokens on the NPU, with the images and the conversation so far")
+        echo_row("", 'for more, add "MAX_PROMPT_LEN": 4096 to the NPU\'s DEVICE_PROPERTIES, or give --max-prompt 4096')
+        echo_row("Loading", "on the NPU it compiles first, which takes minutes for each billion weights")
+        echo_row("", 'to do that once, add "CACHE_DIR": "cache" there too, or run `gguf2ir compile`')
+        return
     echo_row("Prompts", f"up to {DEFAULT_PROMPT:,} tokens on the NPU, including the chat history")
     echo_row("", "for more, give LLMPipeline MAX_PROMPT_LEN=4096, or give chat and compile --max-prompt 4096")
     echo_row("Loading", "the NPU compiles the model on loading, which can take minutes for each billion weights")
@@ -123,7 +141,7 @@ def _usage(result: ExportResult, folder: Path) -> str:
                 arguments = f'{path}, "CPU"'
             call = f'TextRerankPipeline({arguments}).rerank({QUESTION}, ["It is Paris.", "Cats purr."])'
         case _ if _runs_on_npu(result):
-            call = pipeline_call(folder, str(result.device), needed_by(result.backends))
+            call = pipeline_call(folder, str(result.device), needed_by(result.backends), bool(result.projector))
         case _:
-            call = pipeline_call(folder, "CPU" if is_for_npu else str(result.device), {})
-    return f"print(genai.{call})"
+            call = pipeline_call(folder, "CPU" if is_for_npu else str(result.device), {}, bool(result.projector))
+    return call

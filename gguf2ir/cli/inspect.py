@@ -7,7 +7,7 @@ import click
 
 import gguf2ir
 from gguf2ir.cli import options
-from gguf2ir.cli.summary import describe_task, echo_backends, echo_notices
+from gguf2ir.cli.summary import describe_projector, describe_task, echo_backends, echo_notices
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row, echo_table
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.results import Inspection
@@ -27,6 +27,7 @@ _SIZE_PHRASES = {
 @options.device_option
 @options.profile_option
 @options.context_length_option
+@options.mmproj_option
 @options.revision_option
 @click.option(
     "--compare", is_flag=True, help="Show each profile's size, and the memory that it needs at --context-length."
@@ -73,6 +74,12 @@ def _echo_source(inspection: Inspection) -> None:
         echo_row("Shape", ", ".join(sizes))
     if inspection.task:
         echo_row("Task", describe_task(inspection.task, inspection.pooling, inspection.context_length))
+    if projector := inspection.projector:
+        echo_row("Images", describe_projector(projector))
+        shape = f"{projector['layers']} layers, patches of {projector['patch_size']} pixels"
+        echo_row(
+            "", f"{_count(projector['parameters'])} parameters, {shape}; GenAI's model type {projector['model_type']}"
+        )
     bits = 8 * inspection.source_bytes / max(inspection.parameters, 1)
     echo_row("Tensors", f"{format_bytes(inspection.source_bytes)}, {bits:.2f} bits per weight")
     for name, totals in inspection.tensor_types.items():

@@ -33,6 +33,11 @@ context_length_option = click.option(
     help="The context length in tokens. It changes the graph only for LongRoPE and sparse attention. "
     "Default: the model's own, or its original context with LongRoPE.",
 )
+mmproj_option = click.option(
+    "--mmproj",
+    metavar="FILE|auto",
+    help="The model's projector, to take images with VLMPipeline. auto finds the one that comes with SOURCE.",
+)
 max_prompt_option = click.option(
     "--max-prompt",
     type=int,

@@ -5,19 +5,40 @@ from pathlib import Path
 from typing import Any
 
 from gguf2ir.cli.terminal import echo_row
-from gguf2ir.results import BackendSupport
+from gguf2ir.npu.properties import for_vlm
+from gguf2ir.results import BackendSupport, ProjectorFacts
 
 _BACKEND_NAMES = {"pa": "PagedAttention", "sdpa": "stateful SDPA", "npu": "NPU"}
 QUESTION = '"What is the capital of France?"'
+_OPEN_IMAGE = """\
+import numpy as np
+import openvino as ov
+from PIL import Image
+image = ov.Tensor(np.array(Image.open("photo.jpg").convert("RGB")))
+"""
 
 
-def as_python(value: Path | str | int) -> str:
+def as_python(value: Path | str | int | dict[str, Any]) -> str:
     return json.dumps(value.as_posix() if isinstance(value, Path) else value, ensure_ascii=False)
 
 
-def pipeline_call(folder: Path, device: str, properties: dict[str, Any]) -> str:
+def pipeline_call(folder: Path, device: str, properties: dict[str, Any], takes_images: bool) -> str:
+    properties = for_vlm(device, properties) if takes_images else properties
     arguments = [as_python(folder), as_python(device), *(f"{key}={as_python(x)}" for key, x in properties.items())]
+    if takes_images:
+        return f'VLMPipeline({", ".join(arguments)}).generate("What is in this picture?", image=image)'
     return f"LLMPipeline({', '.join(arguments)}).generate({QUESTION})"
+
+
+def program(call: str, takes_images: bool) -> str:
+    return f"import openvino_genai as genai\n{_OPEN_IMAGE * takes_images}print(genai.{call})"
+
+
+def describe_projector(facts: ProjectorFacts) -> str:
+    fewest, most = facts["tokens"]
+    size = f"{facts['image_size']} x {facts['image_size']} pixels" if facts["image_size"] else "an image"
+    tokens = f"{fewest:,} to {most:,}" if fewest < most else f"{most:,}"
+    return f"{facts['source']} ({facts['type']}), {tokens} tokens for {size}"
 
 
 def describe_task(task: str, pooling: str | None, context_length: int | None) -> str:

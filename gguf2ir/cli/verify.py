@@ -30,6 +30,7 @@ from gguf2ir.verification import report
 @click.option(
     "--lora", metavar="FILE[:SCALE]", multiple=True, help="An adapter that was merged into the export. Repeatable."
 )
+@click.option("--mmproj", metavar="FILE|auto", help="For a folder that takes images, its projector. Default: auto.")
 @options.revision_option
 @options.json_option
 def verify_command(source: str, folder: str, as_json: bool, **settings: Any) -> None:

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, is_inner_name, list_files
+from gguf2ir.folder.manifest import MAIN_MODEL_NAMES, MANIFEST_NAME, is_inner_name, list_files
 
 _PAUSES = (0.05, 0.2, 0.5, 1, 2)  # seconds
 
@@ -55,7 +55,7 @@ def rename_patiently(source: Path, target: Path) -> None:
 
 def _model_last(names: list[str]) -> list[str]:
     """The file that makes a folder load is the first to go and the last to come, so a mixture never loads."""
-    return sorted(names, key=lambda name: (name == MODEL_NAME, name == MANIFEST_NAME, name))
+    return sorted(names, key=lambda name: (name in MAIN_MODEL_NAMES, name == MANIFEST_NAME, name))
 
 
 def _move(name: str, source: Path, target: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from gguf2ir.errors import OutputError
-from gguf2ir.results import BackendSupport, MeasuredLoss, Pooling, Task, TensorRecord
+from gguf2ir.results import BackendSupport, MeasuredLoss, Pooling, ProjectorFacts, Task, TensorRecord
 
 if TYPE_CHECKING:
     from gguf2ir.source import GgufModel
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 MANIFEST_NAME = "gguf2ir.json"
 FORMAT_VERSION = 1
 MODEL_NAME = "openvino_model.xml"
+# A folder for VLMPipeline has these in its place, the last only for some models.
+LANGUAGE_MODEL_NAME = "openvino_language_model.xml"
+TEXT_EMBEDDINGS_NAME = "openvino_text_embeddings_model.xml"
+PER_LAYER_NAME = "openvino_text_embeddings_per_layer_model.xml"
+MAIN_MODEL_NAMES = (MODEL_NAME, LANGUAGE_MODEL_NAME)
 
 
 class SourceRecord(TypedDict):
@@ -65,6 +70,12 @@ class Manifest(TypedDict, total=False):
     tokenizer: TokenizerRecord
     tensors: list[TensorRecord]
     activation_divisors: dict[str, float]
+    projector: ProjectorFacts  # only in a folder for VLMPipeline
+
+
+def model_name(manifest: Mapping[str, Any]) -> str:
+    """The file of the model, or of the language model where there are several."""
+    return LANGUAGE_MODEL_NAME if "projector" in manifest else MODEL_NAME
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ import filelock
 
 from gguf2ir.errors import Gguf2irError, OutputError
 from gguf2ir.folder.exchange import Exchange, rename_patiently
-from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, list_files, read_manifest
+from gguf2ir.folder.manifest import MAIN_MODEL_NAMES, MANIFEST_NAME, list_files, read_manifest
 from gguf2ir.system.arguments import user_path
 from gguf2ir.system.resources import format_bytes
 
@@ -42,7 +42,7 @@ class Staging:
         self._kept += [form for path in paths for form in (path.resolve(), path.parent.resolve() / path.name)]
 
     def holds_model(self) -> bool:
-        return MODEL_NAME in self._earlier_files()
+        return any(name in MAIN_MODEL_NAMES for name in self._earlier_files())
 
     def require_room(self, size: int) -> None:
         free = shutil.disk_usage(self._work).free

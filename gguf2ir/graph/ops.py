@@ -26,6 +26,23 @@ class Input(Op):
 
 
 @dataclass(frozen=True)
+class ImageFeatures(Op):
+    """Deepstack: one of the `count` extra embeddings that a token of an image has. Zeros for text."""
+
+    number: int
+    count: int
+
+
+@dataclass(frozen=True)
+class ReplaceIds(Op):
+    """(id) -> `by` if it is one of `ids` or lies beyond a vocabulary of this `size`, else itself."""
+
+    ids: tuple[int, ...]
+    size: int
+    by: int
+
+
+@dataclass(frozen=True)
 class Positions(Op):
     """How many whole `period`s fit into the token's position plus `offset`."""
 
@@ -195,6 +212,7 @@ class Rope(Op):
     magnitude: float
     offset: int
     interleaved: bool
+    position_rows: tuple[int, ...] | None = None  # M-RoPE: whether each pair follows time (0), row (1) or column (2)
 
     def half_split_order(self, size: int) -> np.ndarray:
         """The order of a head's features that puts the first of each pair of neighbours before all the seconds."""
@@ -212,11 +230,13 @@ class Mask:
     window: int | None = None
     chunk: int | None = None
     holds_distance: bool = False  # ALiBi: visible entries are minus the distance, not zero
+    two_way_images: bool = False  # A token of an image also sees the rest of that image, however far ahead.
 
     def allows(self, query: np.ndarray, key: np.ndarray) -> np.ndarray:
-        visible = (key <= query) | (not self.causal)
+        """With `two_way_images`, for a batch that is one image."""
+        visible = (key <= query) | (not self.causal or self.two_way_images)
         if self.window:
-            visible &= abs(query - key) < self.window
+            visible &= (query - key if self.causal else abs(query - key)) < self.window
         if self.chunk:
             visible &= key >= query // self.chunk * self.chunk
         return visible

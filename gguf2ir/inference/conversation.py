@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import openvino as ov
 import openvino_genai as genai
 
 from gguf2ir.errors import OptionError
@@ -46,7 +48,7 @@ class ChatOptions:
 
 class Conversation:
     def __init__(self, pipeline: Any, loading: Loading, options: ChatOptions, tell: Tell) -> None:
-        self.history: Messages = []
+        self.clear()
         self._pipeline, self._loading, self._options, self._tell = pipeline, loading, options, tell
         self._tokenizer, self._config = pipeline.get_tokenizer(), pipeline.get_generation_config()
         if options.max_new_tokens:
@@ -56,9 +58,15 @@ class Conversation:
         if options.seed is not None and not self._config.do_sample:
             tell("The model always takes its likeliest token, so --seed changes nothing; give a --temperature too.")
         if not self._tokenizer.chat_template:
+            self._config.apply_chat_template = False
             tell("This model has no chat template, so it continues each text on its own.")
         elif options.no_think and not self._has_thinking_switch():
             tell("This model's chat template has no switch for reasoning, so --no-think changes nothing.")
+
+    def clear(self) -> None:
+        self.history: Messages = []
+        self.images: list[np.ndarray] = []  # They go with the next message that gets an answer.
+        self._chat = genai.ChatHistory()  # GenAI keeps the images of earlier turns in this very object.
 
     def answer(self, text: str, write: Callable[[str], None]) -> Any:
         """Streams the answer to `write`, and returns GenAI's `PerfMetrics`. One that fails is forgotten."""
@@ -72,20 +80,24 @@ class Conversation:
         try:
             reply, metrics = self._stream(self._request(messages), write)
         except RuntimeError as error:
-            raise OptionError(f"The model could not answer: {cause_of(error)}.") from error
+            advice = "; start again with a higher --max-prompt" * ("MAX_PROMPT_LEN" in str(error))
+            raise OptionError(f"The model could not answer: {cause_of(error)}{advice}.") from error
         finally:
             write("\n")
         if limits.max_total and metrics.get_num_input_tokens() + metrics.get_num_generated_tokens() >= limits.max_total:
             self._tell(f"The answer was cut off, as the NPU holds {limits.max_total:,} tokens; raise --max-prompt.")
-        self.history = [*messages, _message("assistant", reply)]
+        self.history, self.images = [*messages, _message("assistant", reply)], []
         return metrics
 
     def _request(self, messages: Messages) -> Any:
         if not self._tokenizer.chat_template:
-            return [messages[-1]["content"]]
-        history = genai.ChatHistory(messages)
-        history.set_extra_context(self._options.variables)
-        return history
+            return messages[-1]["content"] if self._loading.takes_images else [messages[-1]["content"]]
+        while len(self._chat) > max(len(self.history) - 1, 0):  # What follows the last answered message has failed.
+            self._chat.pop()
+        for message in messages[len(self._chat) :]:
+            self._chat.append(message)
+        self._chat.set_extra_context(self._options.variables)
+        return self._chat
 
     def _has_thinking_switch(self) -> bool:
         messages = self._options.messages([], "Hello")
@@ -101,10 +113,12 @@ class Conversation:
             pieces.put(piece)
             return genai.StreamingStatus.CANCEL if cancelled.is_set() else genai.StreamingStatus.RUNNING
 
-        reply = ""
+        reply, settings = "", {"generation_config": self._config}
+        if self._loading.takes_images:
+            settings["images"] = list(map(ov.Tensor, self.images))
         with ThreadPoolExecutor(1) as pool:
             try:
-                generation = pool.submit(self._pipeline.generate, request, self._config, receive)
+                generation = pool.submit(self._pipeline.generate, request, streamer=receive, **settings)
                 while not (generation.done() and pieces.empty()):
                     with suppress(queue.Empty):
                         reply += (piece := pieces.get(timeout=0.05))

@@ -34,6 +34,7 @@ class Loading:
     properties: Properties
     max_prompt: int | None = None  # on the NPU
     max_total: int | None = None  # with the answer
+    takes_images: bool = False
 
     @property
     def stage(self) -> str:
@@ -71,7 +72,7 @@ def plan_loading(
     new_tokens: int | None = None,
 ) -> Loading:
     """The user's own properties, `given`, override all others. Without `max_prompt`, the two counts size the NPU."""
-    loading = Loading(folder, manifest["task"], device, given)
+    loading = Loading(folder, manifest["task"], device, given, takes_images="projector" in manifest)
     if not device.startswith("NPU") or loading.task != "text-generation":
         return loading
     try:
@@ -110,6 +111,8 @@ def load_pipeline(loading: Loading, tokenizer: genai.Tokenizer | None = None, **
             if blob and not blob.isascii():  # On Windows, GenAI does not find it by such a path.
                 stack.enter_context(chdir(Path(blob).parent))
                 properties["BLOB_PATH"] = Path(blob).name
+            if loading.takes_images:
+                return genai.VLMPipeline(folder, device, **npu.for_vlm(device, properties))
             return genai.LLMPipeline(folder, *([tokenizer] if tokenizer else []), device, **properties)
     except RuntimeError as error:
         raise OutputError(f"OpenVINO cannot load {folder} on the {device}: {cause_of(error)}.") from error

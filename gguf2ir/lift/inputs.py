@@ -24,6 +24,9 @@ def holds(site: Site, expected: Callable[[Probe], object]) -> bool:
 
 @rule(Leaf.INPUT)
 def _input(site: Site) -> Node:
+    width = site.tensor.sizes[0]
+    if site.lifter.model.batch != "text" and holds(site, lambda probe: probe.embeddings(width)):
+        return build.named_input("inputs_embeds", (width,))
     if holds(site, lambda probe: probe.tokens):
         return site.lifter.shared.setdefault(build.token_ids, build.token_ids())
     if holds(site, lambda probe: probe.positions):

@@ -10,6 +10,12 @@ from gguf2ir.trace.traces import Leaf, Trace
 
 
 def lift(model: TracedModel) -> Graph:
+    graph = lift_unoptimized(model)
+    run_passes(graph)
+    return graph
+
+
+def lift_unoptimized(model: TracedModel) -> Graph:
     near = model.trace_near()
     try:
         far = model.trace_far()
@@ -34,9 +40,7 @@ def _lift_traces(model: TracedModel, traces: list[Trace]) -> Graph:
     pooled = model.task != "text-generation" and result.geometry.token_axis is None
     if len(output.shape) != 1 or not (pooled or result.geometry.token_axis == 2):
         raise result.refusal("it is not one row for each token")
-    graph = Graph({"last_hidden_state" if model.task == "embedding" else "logits": output}, model.task)
-    run_passes(graph)
-    return graph
+    return Graph({"last_hidden_state" if model.task == "embedding" else "logits": output}, model.task)
 
 
 def _require_one_graph(traces: list[Trace]) -> None:

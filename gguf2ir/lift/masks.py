@@ -9,6 +9,7 @@ from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.site import VIEW_OPS, Site
+from gguf2ir.trace.model import TracedModel
 from gguf2ir.trace.traces import Leaf, Probe
 
 _SPARSE_KEYS = "attention.indexer.top_k"
@@ -51,13 +52,17 @@ def _plain_mask(site: Site) -> ops.Mask:
 def _fit_mask(site: Site) -> ops.Mask:
     """The one mask that fits every trace."""
     seen = list(zip(site.input_values(), site.lifter.traces, strict=True))
-    for mask in _possible_masks(site.lifter.model.window):
+    for mask in _possible_masks(site.lifter.model):
         if all(_fits(mask, values, trace.probe) for values, trace in seen):
             return mask
     raise site.refusal("it is neither a causal nor a windowed, chunked or ALiBi mask")
 
 
-def _possible_masks(window: int) -> Iterator[ops.Mask]:
+def _possible_masks(model: TracedModel) -> Iterator[ops.Mask]:
+    window = model.window
+    if model.batch == "two-way image":
+        yield ops.Mask(two_way_images=True)
+        yield ops.Mask(window=window or None, two_way_images=True)
     for holds_distance in (False, True):
         for causal in (True, False):
             yield ops.Mask(causal, holds_distance=holds_distance)

@@ -137,11 +137,24 @@ class Context:
         for index, ((sequence, offset), token) in enumerate(np.ndenumerate(tokens)):
             batch.token[index], batch.pos[index], batch.logits[index] = int(token), start + offset, 1
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, first_sequence + sequence
+        self._run(batch, "text")
+
+    def decode_embeddings(self, rows: np.ndarray, positions: np.ndarray) -> None:
+        """Run f32 `rows`, [length, width], as sequence 0. Of `positions`, [4, length], only M-RoPE reads all four."""
+        batch = ll.llama_batch_init(positions.size, rows.shape[1], 1)
+        batch.n_tokens = len(rows)
+        np.ctypeslib.as_array(batch.embd, rows.shape)[...] = rows
+        np.ctypeslib.as_array(batch.pos, positions.shape)[...] = positions
+        for index in range(len(rows)):
+            batch.logits[index], batch.n_seq_id[index], batch.seq_id[index][0] = 1, 1, 0
+        self._run(batch, "images")
+
+    def _run(self, batch: Any, content: str) -> None:
         with self._callback.watching() if self._callback else nullcontext():
             status = ll.llama_decode(self.handle, batch)
             ll.llama_batch_free(batch)
         if status:
-            raise UnsupportedModelError(f"llama.cpp cannot run this model on text: {self._session.first_error()}.")
+            raise UnsupportedModelError(f"llama.cpp cannot run this model on {content}: {self._session.first_error()}.")
 
     def logits(self, count: int) -> np.ndarray:
         """Of the last batch, which had `count` tokens. Not a copy."""

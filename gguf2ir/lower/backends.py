@@ -15,6 +15,12 @@ _WITHOUT_PREFIX_CACHE = (
     "switch prefix caching off, or a repeated prompt may be answered wrongly: "
     "give LLMPipeline scheduler_config=SchedulerConfig(), and Model Server --enable_prefix_caching false"
 )
+_WHOLE_IMAGES = (
+    "an image must be read in one step, as it is by default; "
+    "a SchedulerConfig of your own needs dynamic_split_fuse=False, and max_num_batched_tokens for the whole prompt"
+)
+# It builds them from the new turn alone. A model with recurrent layers is spared, as it reads the whole chat again.
+_LATER_TURNS = "after a chat's first turn, GenAI gives this backend wrong positions for images, so keep to the default"
 _TOO_SLOW = "it needs properties that make it read a prompt in short chunks, or it compiles for a very long time"
 _SHORT_CHUNKS: dict[str, str | int] = {"NPUW_LLM_PREFILL_CHUNK_SIZE": 32, "NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 
@@ -26,7 +32,7 @@ class Support:
     properties: dict[str, str | int] = field(default_factory=dict)  # that the pipeline must be given
 
 
-def judge_backends(nodes: list[Node], device: str, paged_attention: bool = False) -> dict[Backend, Support]:
+def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_tokens: int) -> dict[Backend, Support]:
     """For a text-generation model that is exported for `device`.
 
     `paged_attention` keeps that backend even where it is wrong with GenAI's default settings.
@@ -35,14 +41,21 @@ def judge_backends(nodes: list[Node], device: str, paged_attention: bool = False
     backends: dict[Backend, Support] = {"sdpa": Support(), "pa": Support(), "npu": Support()}
     if device == "CPU" and any(isinstance(node.op, ops.Experts) and fuses_only_on_cpu(node.op) for node in nodes):
         backends["sdpa"] = Support(note="its experts are arranged for the CPU; for a GPU, export with --device GPU")
+    if any(isinstance(node.op, ops.Rope) and node.op.position_rows for node in nodes) and not kinds & _RECURRENT:
+        backends["sdpa"] = Support(note="; ".join(filter(None, (backends["sdpa"].note, _LATER_TURNS))))
     if ops.Attention not in kinds:
         return backends | {"pa": Support(False, _NO_ATTENTION), "npu": Support(False, _NO_ATTENTION)}
-    if obstacle := next(filter(None, (_beyond_paged_attention(node, device) for node in nodes)), None):
+    if obstacle := next(filter(None, (_beyond_paged_attention(node, device, image_tokens) for node in nodes)), None):
         backends["pa"] = Support(False, f"it cannot express {obstacle}")
     elif kinds & _RECURRENT:
         backends["pa"] = Support(note=_WITHOUT_PREFIX_CACHE) if paged_attention else Support(False, _OFF_BY_DEFAULT)
+    if has_two_way_images := any(isinstance(node.op, ops.Attention) and node.op.mask.two_way_images for node in nodes):
+        backends["pa"] = Support(note=_WHOLE_IMAGES) if backends["pa"] == Support() else backends["pa"]
     if device != "NPU":
         backends["npu"] = Support(False, f"this export is arranged for the {device}; export with --device NPU")
+    elif has_two_way_images or ops.ImageFeatures in kinds:
+        # In chunks, an image that is cut in two changes the answer, and deepstack fails on a prompt without images.
+        backends["npu"] = Support(properties={"NPUW_LLM_PREFILL_HINT": "STATIC"})
     elif ops.DistanceBias in kinds or any(map(has_many_decays, nodes)):
         backends["npu"] = Support(note=_TOO_SLOW, properties=dict(_SHORT_CHUNKS))
     return backends
@@ -64,7 +77,7 @@ def has_many_decays(node: Node) -> bool:
     return isinstance(node.op, ops.SelectiveScan) and node.inputs[2].shape[-1] > 1
 
 
-def _beyond_paged_attention(node: Node, device: str) -> str | None:
+def _beyond_paged_attention(node: Node, device: str, image_tokens: int) -> str | None:
     match node.op:
         case ops.Attention(softcap=float()):
             return "capped attention scores"
@@ -72,6 +85,8 @@ def _beyond_paged_attention(node: Node, device: str) -> str | None:
             return "chunked attention"
         case ops.Attention(mask=ops.Mask(window=int()), slopes=tuple()):
             return "ALiBi within a window"
+        case ops.Attention(mask=ops.Mask(window=int(window), two_way_images=True)) if window < image_tokens:
+            return "a sliding window that is shorter than an image"
         case ops.KeyValues() if device == "GPU" and node.inputs[0].shape[-1] % 16:
             return "keys whose size is no multiple of 16, on a GPU"
         case ops.DistanceBias():

@@ -12,7 +12,7 @@ from openvino.op.util import Variable, VariableInfo
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Node, Shape, count_readers
 from gguf2ir.lower.backends import judge_backends
-from gguf2ir.lower.inputs import Inputs
+from gguf2ir.lower.inputs import TEXT_ONLY, Inputs, PromptLayout
 from gguf2ir.lower.masks import build_mask
 from gguf2ir.lower.names import Names
 from gguf2ir.lower.npu import masks as npu_masks
@@ -26,15 +26,18 @@ StateKind = Literal["key", "value", "conv", "ssm"]
 class Context:
     """A per-token node of shape s is a tensor [B, T, *s] here; any other node is a constant of its own shape."""
 
-    def __init__(self, graph: Graph, store: WeightStore, paged_attention: bool) -> None:
+    def __init__(
+        self, graph: Graph, store: WeightStore, paged_attention: bool = False, layout: PromptLayout = TEXT_ONLY
+    ) -> None:
         self.store = store
         self.nodes = graph.nodes()
         self.readers = count_readers(self.nodes)
         self.names = Names(graph, self.nodes, store.model)
         stateful = graph.task == "text-generation"
-        self.inputs = Inputs(self.nodes, stateful)
-        self.backends = judge_backends(self.nodes, store.profile.device, paged_attention) if stateful else {}
-        self.for_npu_pipeline = stateful and store.profile.device == "NPU"
+        self.inputs = Inputs(self.nodes, stateful, layout)
+        device = store.profile.device
+        self.backends = judge_backends(self.nodes, device, paged_attention, layout.image_tokens) if stateful else {}
+        self.for_npu_pipeline = stateful and device == "NPU"
         self.npu_layers = Layers(self.nodes, self.readers)
         self.notices: list[str] = []
         self.values: dict[Node, Value] = {}

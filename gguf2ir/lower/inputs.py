@@ -1,19 +1,33 @@
 """The model's inputs, and what all layers derive from them."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
-from gguf2ir.lower.tensors import Value, cut, floats, ints, repeat_to, reshape, size_along, unsqueeze
+from gguf2ir.lower.tensors import Value, cut, floats, ints, repeat_to, reshape, size_along, transpose, unsqueeze
+
+
+@dataclass(frozen=True)
+class PromptLayout:
+    """How GenAI lays a prompt out, which in `VLMPipeline` depends on the model's type."""
+
+    position_rows: int = 1  # 1: [B, T]. 3: time, row and column, [3, B, T]. 4: the same after a row for text.
+    first_position: int = 0
+    image_tokens: int = 0  # the most in one run
+
+
+TEXT_ONLY = PromptLayout()
 
 
 class Inputs:
     """B is the batch, T the new tokens, and N the slots of past and new tokens, some of which may be padding."""
 
-    def __init__(self, nodes: list[Node], stateful: bool) -> None:
+    def __init__(self, nodes: list[Node], stateful: bool, layout: PromptLayout = TEXT_ONLY) -> None:
         self.stateful = stateful
         self.parameters: list[ov.op.Parameter] = []
         self.named = {
@@ -21,13 +35,18 @@ class Inputs:
             for node in nodes
             if isinstance(node.op, ops.Input)
         }
-        self.new_tokens = self.parameters[0]  # [B, T, ...]: their ids or embeddings
+        self.new_tokens = self.named.get("inputs_embeds", self.parameters[0])  # [B, T, ...]: their ids or embeddings
         self.attention_mask = self._add("attention_mask", ov.Type.i64, -1, -1)
-        if stateful:
-            self.positions = self._add("position_ids", ov.Type.i64, -1, -1)
-            self.beam_idx = self._add("beam_idx", ov.Type.i32, -1)
-        else:
+        if not stateful:
             self.positions = opset.maximum(opset.subtract(self.tokens_so_far, ints([[1]])), ints([[0]]))
+            return
+        if layout.position_rows > 1:
+            self.position_rows = cut(self._add("position_ids", ov.Type.i64, layout.position_rows, -1, -1), 0, -3)
+            self.positions = opset.gather(self.position_rows, ints(0), ints(0))
+        else:
+            positions = self._add("position_ids", ov.Type.i64, -1, -1)
+            self.positions = self._recounted(positions, layout.first_position) if layout.first_position else positions
+        self.beam_idx = self._add("beam_idx", ov.Type.i32, -1)
 
     @cached_property
     def batch_size(self) -> Value:
@@ -50,6 +69,32 @@ class Inputs:
         real = opset.convert(unsqueeze(self.of_new_tokens(self.attention_mask), 2), ov.Type.f32)
         return opset.add(opset.multiply(real, floats(1, rank=3)), floats(0, rank=3))
 
+    @cached_property
+    def text_counts(self) -> tuple[Value, Value]:
+        """How many new text tokens lie before each new token [B, T], and up to and at each slot [B, N].
+
+        A query and a later key belong to one image exactly if the two counts are equal.
+        """
+        is_text = opset.subtract(ints([[1]]), self._add("token_type_ids", ov.Type.i64, -1, -1))
+        counts = opset.cum_sum(is_text, ints(1))
+        by_slot = opset.pad(counts, opset.concat([ints([0]), self._first_new_slot], 0), ints([0, 0]), "constant")
+        return opset.subtract(counts, is_text), by_slot
+
+    @cached_property
+    def image_places(self) -> Value:
+        """[image tokens, 2]: their places in [B, T].
+
+        GenAI's mask is [1, 1] for a prompt without images, and [1, tokens] where PagedAttention has [tokens, 1].
+        """
+        sizes = size_along(self.new_tokens, 0, 1)
+        flat = reshape(self._add("visual_pos_masks", ov.Type.boolean, -1, -1), (-1,))
+        mask = opset.reshape(repeat_to(flat, opset.reduce_prod(sizes, ints([0]), keep_dims=True)), sizes, False)
+        return transpose(opset.non_zero(mask), (1, 0))
+
+    def add_image_features(self, count: int, width: int) -> Value:
+        """[count, image tokens, width]."""
+        return self._add("deepstack_visual_embeds", ov.Type.f32, count, -1, width)
+
     def of_new_tokens(self, by_slot: Value) -> Value:
         """[B, N] -> [B, T]."""
         return cut(by_slot, 1, self._first_new_slot)
@@ -66,6 +111,22 @@ class Inputs:
         positions = opset.reshape(first, shape, special_zero=False)
         for reader in readers:
             reader.replace_source_output(positions.output(0))
+
+    def _recounted(self, positions: Value, first: int) -> Value:
+        """Without PagedAttention, GenAI counts the prompt from `first` and the answer from 0, so a position repeats.
+
+        Here they are counted on the attention mask. The correction is spelled as a padding gate, which PagedAttention
+        removes.
+        """
+        counted = opset.add(self.of_new_tokens(self.tokens_so_far), ints([[first - 1]]))
+        error, ones = (
+            opset.convert(unsqueeze(x, 2), ov.Type.i32)
+            for x in (opset.subtract(counted, positions), opset.equal(positions, positions))
+        )
+        real = opset.convert(unsqueeze(self.of_new_tokens(self.attention_mask), 2), ov.Type.i32)
+        gate = opset.add(opset.multiply(real, np.zeros((1, 1, 1), np.int32)), opset.add(error, ones))
+        correction = opset.subtract(opset.multiply(ones, gate), ones)
+        return opset.add(positions, opset.convert(opset.squeeze(correction, ints(2)), ov.Type.i64))
 
     @cached_property
     def _first_new_slot(self) -> Value:

@@ -11,7 +11,7 @@ from gguf2ir.graph.nodes import Graph
 from gguf2ir.lower import rules  # noqa: F401  (registers them)
 from gguf2ir.lower.backends import Backend, Support
 from gguf2ir.lower.context import Context, lower_op
-from gguf2ir.lower.inputs import Inputs
+from gguf2ir.lower.inputs import TEXT_ONLY, Inputs, PromptLayout
 from gguf2ir.lower.rules.matrices import pooled
 from gguf2ir.lower.tensors import Value, folded, ints, reshape, unsqueeze
 from gguf2ir.results import Task
@@ -27,19 +27,24 @@ class Lowered:
     notices: list[str]
 
 
-def lower(graph: Graph, store: WeightStore, paged_attention: bool = False) -> Lowered:
-    context = Context(graph, store, paged_attention)
+def lower(graph: Graph, store: WeightStore, paged_attention: bool = False, layout: PromptLayout = TEXT_ONLY) -> Lowered:
+    context = Context(graph, store, paged_attention, layout)
     lower_nodes(context)
-    if context.states["key"] and context.states["conv"]:
+    if context.states["key"] and context.states["conv"] and "input_ids" in context.inputs.named:
         context.inputs.make_positions_optional(context.first_states["key"])
-    results = [
-        opset.result(_for_task(context.values[node], graph.task, context.inputs)) for node in graph.outputs.values()
-    ]
-    for result, name in zip(results, graph.outputs, strict=True):
-        result.output(0).set_names({name})
-    model = ov.Model(results, context.sinks, [*context.inputs.parameters, *store.placeholders])
-    store.finish(model)
+    outputs = {
+        name: _for_task(context.values[node], graph.task, context.inputs) for name, node in graph.outputs.items()
+    }
+    model = _model(outputs, context.inputs.parameters, context)
     return Lowered(model, context.backends, list(dict.fromkeys(context.notices)))
+
+
+def lower_table(graph: Graph, store: WeightStore) -> ov.Model:
+    """For a graph that looks each token up on its own. The model has `input_ids` as its only input."""
+    context = Context(graph, store)
+    lower_nodes(context)
+    outputs = {name: context.values[node] for name, node in graph.outputs.items()}
+    return _model(outputs, [context.inputs.new_tokens], context)
 
 
 def lower_nodes(context: Context) -> None:
@@ -53,6 +58,15 @@ def lower_nodes(context: Context) -> None:
             ) from error
         is_computed_constant = not node.per_token and not isinstance(node.op, ops.Constant)
         context.values[node] = folded(value) if is_computed_constant else value
+
+
+def _model(outputs: dict[str, Value], parameters: list[ov.op.Parameter], context: Context) -> ov.Model:
+    results = list(map(opset.result, outputs.values()))
+    for result, name in zip(results, outputs, strict=True):
+        result.output(0).set_names({name})
+    model = ov.Model(results, context.sinks, [*parameters, *context.store.placeholders])
+    context.store.finish(model)
+    return model
 
 
 def _for_task(output: Value, task: Task, inputs: Inputs) -> Value:

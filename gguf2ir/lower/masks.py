@@ -20,7 +20,11 @@ def build_mask(mask: ops.Mask, slopes: tuple[float, ...] | None, inputs: Inputs)
     key, query = as_keys(inputs.tokens_so_far), as_queries(inputs.tokens_so_far, inputs)
     # Padding sees itself, so that no row is empty.
     real = opset.logical_or(opset.convert(as_keys(inputs.attention_mask), "boolean"), opset.equal(key_slot, query_slot))
-    visible = opset.bitwise_and(opset.less_equal(key_slot, query_slot), real) if mask.causal else real
+    reached = opset.less_equal(key_slot, query_slot)
+    if mask.two_way_images:  # PagedAttention does the same in each layer whose mask depends on `token_type_ids`.
+        before_query, up_to_key = inputs.text_counts
+        reached = opset.logical_or(reached, opset.equal(unsqueeze(before_query, (1, 3)), as_keys(up_to_key)))
+    visible = opset.bitwise_and(reached, real) if mask.causal else real
     if mask.chunk:
         chunks = (
             opset.divide(opset.add(place, integer(mask.chunk - 1)), integer(mask.chunk)) for place in (key, query)

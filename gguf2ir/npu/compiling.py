@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gguf2ir.errors import InstallationError, OptionError, OutputError
-from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, read_manifest, write_json
+from gguf2ir.folder.manifest import LANGUAGE_MODEL_NAME, MANIFEST_NAME, MODEL_NAME, read_manifest, write_json
 from gguf2ir.folder.staging import staging_for
 from gguf2ir.npu import properties as npu
 from gguf2ir.npu.properties import Properties, describe_platform
@@ -76,7 +76,7 @@ def compile(
         properties = npu.pipeline(limit) | choices | npu.needed_by(manifest["backends"])
         stage = f"Compiling for platform {describe_platform(target)}"
         try:
-            with worker.started(_write_blob, path / MODEL_NAME, properties, unfinished) as finish:
+            with worker.started(_write_blob, _model(path), properties, unfinished) as finish:
                 # The compiler tells nothing of its progress, so this only shows that time passes.
                 finish(meanwhile=lambda: Reporter(progress).progress(stage))
         except worker.RunError as error:
@@ -150,7 +150,7 @@ def _with_blob(manifest: Mapping[str, Any], blob: Blob) -> dict[str, Any]:
 
 
 def model_digest(folder: Path) -> str:
-    return hashlib.sha256((_digest_of(folder / MODEL_NAME) + _digest_of(_weights(folder))).encode()).hexdigest()
+    return hashlib.sha256((_digest_of(_model(folder)) + _digest_of(_weights(folder))).encode()).hexdigest()
 
 
 def _digest_of(path: Path) -> str:
@@ -158,5 +158,10 @@ def _digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _model(folder: Path) -> Path:
+    """Of a folder for VLMPipeline, only the language model runs on the NPU."""
+    return folder / (LANGUAGE_MODEL_NAME if (folder / LANGUAGE_MODEL_NAME).is_file() else MODEL_NAME)
+
+
 def _weights(folder: Path) -> Path:
-    return (folder / MODEL_NAME).with_suffix(".bin")
+    return _model(folder).with_suffix(".bin")

@@ -78,6 +78,11 @@ def for_absent_npu(platform: str, compressed_weights: bool = True) -> Properties
     return properties
 
 
+def for_vlm(device: str, properties: Properties) -> Properties:
+    """`VLMPipeline` runs only its language model on the NPU, and the other models would refuse the NPU's properties."""
+    return {"DEVICE_PROPERTIES": {device: properties}} if device.startswith("NPU") and properties else properties
+
+
 def needed_by(backends: Mapping[str, Any]) -> Properties:
     """Those without which this export does not load. `backends` is the manifest's."""
     return dict(backends.get("npu", {}).get("properties", {}))

@@ -1,13 +1,18 @@
 """The stages that `export`, `convert` and `inspect` share: from a loaded GGUF to an OpenVINO model."""
 
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gguf2ir.folder.manifest import LANGUAGE_MODEL_NAME, MODEL_NAME
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.settings import Settings
+from gguf2ir.pipeline.vision import Vision, plan_vision
 from gguf2ir.progress import Reporter
-from gguf2ir.results import BackendSupport, ExportFacts, Pooling
+from gguf2ir.results import BackendSupport, ExportFacts, Pooling, TensorRecord
 from gguf2ir.source import GgufModel
+from gguf2ir.vision.projector import Projector
 
 if TYPE_CHECKING:
     import openvino as ov
@@ -18,11 +23,18 @@ if TYPE_CHECKING:
 
 
 def plan_conversion(
-    model: GgufModel, llama: LlamaProcess, settings: Settings, reporter: Reporter, *, scale_for_f16: bool = True
+    model: GgufModel,
+    llama: LlamaProcess,
+    settings: Settings,
+    reporter: Reporter,
+    projector: Projector | None = None,
+    *,
+    scale_for_f16: bool = True,
 ) -> "Conversion":
     """Only `scale_for_f16` reads the matrices: for a GPU or NPU, llama.cpp runs the model once."""
     from gguf2ir.calibrate.peaks import fit_activations
     from gguf2ir.lift.lifting import lift
+    from gguf2ir.lower.inputs import PromptLayout
     from gguf2ir.lower.lowering import lower
     from gguf2ir.trace.model import TracedModel
     from gguf2ir.trace.tasks import stated_pooling, task_notices
@@ -30,21 +42,36 @@ def plan_conversion(
 
     device, profile = settings.target(reporter)
     adapters = (*map(Adapter, model.adapter_paths), *settings.adapters)
-    store = WeightStore(model, profile, merge_adapters(model, llama, adapters, reporter))
+    new_store = partial(WeightStore, model, profile, merge_adapters(model, llama, adapters, reporter))
+    store = new_store()
     reporter.progress("Translating the graph")
     context_length = settings.context_length_for(model, reporter)
     traced = TracedModel.of(model, llama, store.values, context_length)
-    graph = lift(traced)
+    if projector:
+        graph, vision = plan_vision(projector, model, traced, llama, new_store, reporter, scale_for_f16)
+        contract = projector.contract
+        layout = PromptLayout(contract.position_rows, contract.first_position, projector.token_range[1])
+    else:
+        graph, vision, layout = lift(traced), None, PromptLayout()
     pooling = stated_pooling(model) if graph.task == "embedding" else None
     is_scaled = scale_for_f16 and profile.device != "CPU"
     divisors = fit_activations(graph, llama, pooling, profile.device) if is_scaled else {}
-    lowered = lower(graph, store, settings.paged_attention)
+    lowered = lower(graph, store, settings.paged_attention, layout)
 
     reporter.notice(*task_notices(model, graph.task), *traced.notices(context_length), *lowered.notices)
     if device.startswith("NPU") and "npu" in lowered.backends and not lowered.backends["npu"].supported:
         reporter.notice("This model will not run on the NPU; load it on the CPU or GPU, or export it for one of them.")
     return Conversion(
-        device, adapters, store, graph, pooling, traced.context_length, divisors, lowered.model, lowered.backends
+        device,
+        adapters,
+        store,
+        graph,
+        pooling,
+        traced.context_length,
+        divisors,
+        lowered.model,
+        lowered.backends,
+        vision,
     )
 
 
@@ -59,6 +86,23 @@ class Conversion:
     activation_divisors: dict[str, float]  # by place, where the graph is scaled into the range of f16
     model: "ov.Model"  # Its matrices are placeholders until the store writes them.
     backends: "dict[Backend, Support]"
+    vision: Vision | None  # With it, all of the above describe the language model.
+
+    @property
+    def weight_bytes(self) -> int:
+        """With a projector, its graphs count too."""
+        others = self.vision.total_bytes() + bytes_beside_weights(self.vision.projector.file) if self.vision else 0
+        return self.store.plan().total_bytes + others
+
+    def records(self, plan: "Plan") -> list[TensorRecord]:
+        return plan.records() + (self.vision.records() if self.vision else [])
+
+    def save(self, folder: Path, reporter: Reporter, calibration: "Calibration | None") -> None:
+        self.store.save(
+            self.model, folder / (LANGUAGE_MODEL_NAME if self.vision else MODEL_NAME), reporter, calibration
+        )
+        if self.vision:
+            self.vision.save(folder, reporter)
 
     def calibration(self, llama: LlamaProcess, settings: Settings, reporter: Reporter) -> "Calibration | None":
         if settings.quality == "fast":

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from gguf2ir.errors import OptionError, OutputError
@@ -14,11 +14,13 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.conversion import Conversion, bytes_beside_weights, plan_conversion
 from gguf2ir.pipeline.loading import load_source
 from gguf2ir.pipeline.settings import Settings
+from gguf2ir.pipeline.vision import open_projector
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import ExportResult
 from gguf2ir.source import GgufModel
 from gguf2ir.system.arguments import PathLike
 from gguf2ir.system.installation import library_versions
+from gguf2ir.vision.projector import Projector
 
 if TYPE_CHECKING:
     import openvino as ov
@@ -38,6 +40,7 @@ def export(
     dataset: PathLike | None = None,
     lora: PathLike | Sequence[PathLike] | None = None,
     paged_attention: bool = False,
+    mmproj: PathLike | None = None,
     tokenizer: PathLike | None = None,
     chat_template: PathLike | None = None,
     tokenizer_only: bool = False,
@@ -53,9 +56,12 @@ def export(
     settings = Settings.checked(
         device=device, profile=profile, context_length=context_length, quality=quality, imatrix=imatrix,
         dataset=dataset, lora=lora, paged_attention=paged_attention, tokenizer=tokenizer, chat_template=chat_template,
+        mmproj=mmproj,
     )  # fmt: skip
-    if tokenizer_only and (settings.quality != "fast" or settings.adapters):
-        raise OptionError("--tokenizer-only writes no weights; leave out --quality, --imatrix, --dataset and --lora.")
+    if tokenizer_only and (settings.quality != "fast" or settings.adapters or settings.mmproj):
+        raise OptionError(
+            "--tokenizer-only writes no weights; leave out --quality, --imatrix, --dataset, --lora and --mmproj."
+        )
     reporter = Reporter(progress)
     with staging_for(output, overwrite) as staging:
         if not tokenizer_only:
@@ -64,7 +70,11 @@ def export(
             raise OutputError(f"--tokenizer-only would remove the model in {staging.output}; choose another folder.")
         with load_source(source, reporter, revision=revision, vocab_only=tokenizer_only, staging=staging) as loaded:
             job = _Export(*loaded, settings, staging, reporter)
-            result = job.write_tokenizer_only() if tokenizer_only else job.write_model(verify)
+            if tokenizer_only:
+                result = job.write_tokenizer_only()
+            else:
+                with open_projector(job.model, settings.mmproj, reporter) as projector:
+                    result = replace(job, projector=projector).write_model(verify)
         # Nothing is mapped or open any more, which Windows requires of a folder that is renamed.
         staging.publish()
     return result
@@ -106,9 +116,11 @@ class _Export:
     settings: Settings
     staging: Staging
     reporter: Reporter
+    projector: Projector | None = None
 
     def write_model(self, verify: bool) -> ExportResult:
-        conversion = plan_conversion(self.model, self.llama, self.settings, self.reporter)  # trace, lift, lower
+        self.staging.keep(self.projector.file.paths if self.projector else ())
+        conversion = plan_conversion(self.model, self.llama, self.settings, self.reporter, self.projector)
         self._require_tokenizer_and_room(conversion)
         tokenizer = self._write_weights_and_tokenizer(conversion)
         self._write_config(conversion, tokenizer)
@@ -130,7 +142,7 @@ class _Export:
 
         if self.settings.tokenizer is None:
             require_supported(self.model.metadata)
-        self._require_room(conversion.store.plan().total_bytes)
+        self._require_room(conversion.weight_bytes)
 
     def _require_room(self, weight_bytes: int) -> None:
         self.staging.require_room(weight_bytes + 2 * bytes_beside_weights(self.model))  # twice, as it is an estimate
@@ -141,7 +153,7 @@ class _Export:
             if self.settings.quality != "fast":
                 tokenizer.result()  # Its refusal should not wait for an hour of calibration.
             calibration = conversion.calibration(self.llama, self.settings, self.reporter)
-            conversion.store.save(conversion.model, self.staging.folder / MODEL_NAME, self.reporter, calibration)
+            conversion.save(self.staging.folder, self.reporter, calibration)
         return tokenizer.result()
 
     def _write_tokenizer(self, task: str, context_length: int | None) -> TokenizerRecord:
@@ -156,26 +168,30 @@ class _Export:
             context_length=context_length,
             tokenizer=self.settings.tokenizer,
             chat_template=self.settings.chat_template,
+            image_tokens=self.projector.contract.tokens if self.projector else (),
         )
 
     def _write_config(self, conversion: Conversion, tokenizer: TokenizerRecord) -> None:
         token_ids = {name: tokenizer[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         config = model_config(self.model, conversion.graph.task, conversion.context_length, token_ids)
-        write_json(self.staging.folder / CONFIG_NAME, config)
+        write_json(self.staging.folder / CONFIG_NAME, conversion.vision.config(config) if conversion.vision else config)
 
     def _describe(self, conversion: Conversion, tokenizer: TokenizerRecord) -> Manifest:
         plan = conversion.store.plan()  # only now, as a matrix whose scales overflow is widened while it is written
         self.reporter.notice(*plan.notices)
-        return {
+        manifest: Manifest = {
             **conversion.facts(plan),  # type: ignore[typeddict-item]
             "quality": self.settings.quality,
             "verification": None,
             "exact": plan.exact,
             "adapters": [{"name": adapter.path.name, "scale": adapter.scale} for adapter in conversion.adapters],
             "tokenizer": tokenizer,
-            "tensors": plan.records(),
+            "tensors": conversion.records(plan),
             "activation_divisors": conversion.activation_divisors,
         }
+        if conversion.vision:
+            manifest["projector"] = conversion.vision.facts()
+        return manifest
 
     def _verify(self, manifest: Manifest) -> None:
         """Adds the measured loss to the manifest, and the properties that the NPU pipeline turns out to need."""
@@ -183,7 +199,7 @@ class _Export:
         from gguf2ir.verification.quick import npu_check, quick_check
 
         export = ExportedModel.described_by(manifest, self.staging.folder)
-        manifest["verification"] = quick_check(self.model, self.llama, export, self.reporter)
+        manifest["verification"] = quick_check(self.model, self.llama, export, self.reporter, self.projector)
         if (npu := manifest["backends"].get("npu")) and npu["supported"]:
             npu["properties"] = npu_check(export, self.reporter)
 

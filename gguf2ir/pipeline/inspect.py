@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.conversion import Conversion, bytes_beside_weights, plan_conversion
 from gguf2ir.pipeline.loading import load_source
 from gguf2ir.pipeline.settings import Settings
+from gguf2ir.pipeline.vision import open_projector
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import Inspection, ProfileEstimate
 from gguf2ir.source import GgufModel
@@ -26,26 +28,29 @@ def inspect(
     profile: PathLike | None = None,
     context_length: int | None = None,
     compare: bool = False,
+    mmproj: PathLike | None = None,
     revision: str | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Inspection:
     """Describe a model and its export. A sound file that will not export is no error: see `Inspection.refusal`."""
-    settings = Settings.checked(device=device, profile=profile, context_length=context_length)
+    settings = Settings.checked(device=device, profile=profile, context_length=context_length, mmproj=mmproj)
     reporter = Reporter(progress)
     facts: dict[str, Any] = {}
     free = psutil.virtual_memory().available  # before this process takes its share
     try:
-        with load_source(source, reporter, revision=revision, preview=True) as (model, llama):
+        with load_source(source, reporter, revision=revision, preview=True) as (model, llama), ExitStack() as stack:
             chosen_device, chosen_profile = settings.target(reporter)
             facts = _describe(model) | {"device": chosen_device, "profile": chosen_profile.name}
-            conversion = plan_conversion(model, llama, settings, reporter, scale_for_f16=False)
+            projector = stack.enter_context(open_projector(model, settings.mmproj, reporter))
+            facts["projector"] = projector and projector.describe()
+            conversion = plan_conversion(model, llama, settings, reporter, projector, scale_for_f16=False)
             from gguf2ir.tokenizer import require_supported
 
             require_supported(model.metadata)
             plan = conversion.store.plan()
             reporter.notice(*plan.notices)
-            size = plan.total_bytes + bytes_beside_weights(model)
-            facts |= {**conversion.facts(plan), "size_bytes": size, "tensors": plan.records()}
+            size = conversion.weight_bytes + bytes_beside_weights(model)
+            facts |= {**conversion.facts(plan), "size_bytes": size, "tensors": conversion.records(plan)}
             if compare:
                 facts["free_memory_bytes"] = free
                 facts["profiles"] = _compare_profiles(model, llama, conversion, free, reporter)

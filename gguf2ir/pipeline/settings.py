@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gguf2ir.weights import Adapter, Profile
 
 Quality = Literal["fast", "good", "best"]
+Mmproj = Path | Literal["auto"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Settings:
     paged_attention: bool = False
     tokenizer: str | None = None
     chat_template: Path | None = None
+    mmproj: Mmproj | None = None
 
     @classmethod
     def checked(
@@ -44,6 +46,7 @@ class Settings:
         paged_attention: bool = False,
         tokenizer: PathLike | None = None,
         chat_template: PathLike | None = None,
+        mmproj: PathLike | None = None,
     ) -> Self:
         """Imports OpenVINO only where a file has to be checked, so that llama.cpp can usually start first."""
         if context_length is not None and not (isinstance(context_length, int) and 0 < context_length < 2**31):
@@ -59,6 +62,7 @@ class Settings:
             paged_attention,
             None if tokenizer is None else os.fspath(tokenizer),
             existing_file(chat_template, "--chat-template"),
+            parse_mmproj(mmproj),
         )
 
     def context_length_for(self, model: GgufModel, reporter: Reporter) -> int | None:
@@ -96,6 +100,10 @@ def _load_profile(name: PathLike) -> "Profile":
     from gguf2ir.weights import load_profile
 
     return load_profile(name)
+
+
+def parse_mmproj(name: PathLike | None) -> Mmproj | None:
+    return "auto" if isinstance(name, str) and name.lower() == "auto" else existing_file(name, "--mmproj")
 
 
 def parse_adapters(lora: PathLike | Sequence[PathLike]) -> "tuple[Adapter, ...]":

@@ -1,6 +1,7 @@
 """`verify`: check the arguments, load the source, and run the checks."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,8 @@ from gguf2ir.errors import OptionError, OutputError, VerificationError
 from gguf2ir.folder.manifest import MANIFEST_NAME, Manifest, SourceRecord, describe_source, read_manifest
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.loading import load_source
-from gguf2ir.pipeline.settings import parse_adapters
+from gguf2ir.pipeline.settings import parse_adapters, parse_mmproj
+from gguf2ir.pipeline.vision import open_projector
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import Verification
 from gguf2ir.source import GgufModel
@@ -33,6 +35,7 @@ def verify(
     layers: bool = False,
     report: PathLike | None = None,
     lora: PathLike | Sequence[PathLike] | None = None,
+    mmproj: PathLike | None = None,
     revision: str | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Verification:
@@ -50,12 +53,19 @@ def verify(
     folder = user_path(output).absolute()
     manifest = read_manifest(folder)
     export, reporter = described_export(manifest, folder), Reporter(progress)
-    with load_source(source, reporter, revision=revision) as (model, llama):
+    wanted = parse_mmproj(mmproj)
+    if wanted and not export.takes_images:
+        raise OptionError(f"{folder} was exported without --mmproj, and takes text only; leave the option out.")
+    with load_source(source, reporter, revision=revision) as (model, llama), ExitStack() as stack:
         from gguf2ir.verification.full import FullCheck
 
         require_same_model(model, llama, manifest, reporter)
         _apply_adapters(model, llama, adapters, manifest, reporter)
-        check = FullCheck(model, llama, export, content, tokens, reporter)
+        projector = None
+        if export.takes_images:
+            recorded = Path(manifest["projector"]["source"]).name
+            projector = stack.enter_context(open_projector(model, wanted or "auto", reporter, recorded))
+        check = FullCheck(model, llama, export, content, tokens, reporter, projector)
         result = check.result(
             device or export.device, manifest["tokenizer"], with_layers=layers or report_path is not None
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gguf2ir.ggml.types import F32
+from gguf2ir.reference.images import Image
 from gguf2ir.reference.rounding import EXACT, Arithmetic, Rounding, Substitute
 from gguf2ir.system.resources import usable_cores
 
@@ -31,6 +32,7 @@ class Request:
     watched: int = 0  # for how many of the last tokens to keep each matrix's input
     substitutes: Mapping[str, Substitute] = field(default_factory=dict)
     arithmetic: Arithmetic = EXACT
+    image: Image | None = None  # in place of some tokens of the one row
 
 
 @dataclass
@@ -65,12 +67,13 @@ def _outputs(
     outputs, batch_size = [], _batch_size(request)
     for row in request.rows:
         context.clear(zero=True)
+        done, shift = _decode_up_to_image_end(context, row, request.image) if request.image else (0, 0)
         # The last piece is the full one, so that it holds all the watched tokens.
-        for end in reversed(range(len(row), 0, -batch_size)):
-            piece = row[max(end - batch_size, 0) : end]
+        for end in reversed(range(len(row), done, -batch_size)):
+            piece = row[max(end - batch_size, done) : end]
             if observer:
                 observer.inputs.clear()
-            context.decode(piece[None], end - len(piece))
+            context.decode(piece[None], end - len(piece) + shift)
             if request.task != "text-generation":
                 outputs.append(_pooled(session, context, request.task)[None])
             elif (wanted := end - len(row) + request.scored) > 0:
@@ -78,9 +81,20 @@ def _outputs(
     return np.concatenate(outputs)
 
 
+def _decode_up_to_image_end(context: "Context", row: np.ndarray, image: Image) -> tuple[int, int]:
+    """Returns the number of tokens, and how far the positions of later ones lie from their places in the row."""
+    import llama_cpp as ll
+
+    context.decode(row[None, : image.start])
+    ll.llama_set_causal_attn(context.handle, not image.two_way)
+    context.decode_embeddings(image.embeddings, image.positions_of(len(row))[:, image.start : image.end])
+    ll.llama_set_causal_attn(context.handle, True)
+    return image.end, image.span - len(image.embeddings)
+
+
 def _batch_size(request: Request) -> int:
     length = max(map(len, request.rows))
-    return min(length, _TOKENS_AT_A_TIME) if request.task == "text-generation" else length
+    return min(length, _TOKENS_AT_A_TIME) if request.task == "text-generation" and not request.image else length
 
 
 def _settings(request: Request) -> dict[str, Any]:

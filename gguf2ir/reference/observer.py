@@ -18,7 +18,7 @@ from gguf2ir.ggml.abi import VIEW_OPS, Tensor, name_of, op_name, owner_of, tenso
 from gguf2ir.ggml.callback import EvalCallback
 from gguf2ir.ggml.compute import values_of
 from gguf2ir.ggml.types import F32, type_traits
-from gguf2ir.reference.rounding import EXACT, F32_BITS, Arithmetic, Rounding, Substitute, shorten
+from gguf2ir.reference.rounding import EXACT, F32_BITS, LOOKED_UP, Arithmetic, Rounding, Substitute, shorten
 
 _WEIGHTS_AT_A_TIME = 1 << 18  # as many as stay in a core's cache
 _LEAST_ROWS = 128  # Fewer would make BLAS spend its time on arranging the activations.
@@ -58,7 +58,8 @@ class Products:
         matrix, operand, choices = tensor_at(node).src[:3]
         x, result, stack = values_of(operand), values_of(node), tensor_at(matrix)
         name, rounding = _weight_of(node) or "", self.arithmetic.inputs
-        read = partial(self._read, name, stack, tensor_at(owner_of(matrix)))
+        own = self.substitutes.get(name + LOOKED_UP) if op_name(node) == "GET_ROWS" else None
+        read = partial(self._read, name, own or self.substitutes.get(name), stack, tensor_at(owner_of(matrix)))
         if rounding and name in self.arithmetic.integer_weights and x.dtype == np.float32:
             x = rounding.apply(x.copy().reshape(-1, x.shape[-1])).reshape(x.shape)
         match op_name(node):
@@ -78,10 +79,12 @@ class Products:
                     chosen, start = x[0, tokens, slots % x.shape[2]], stack.data + expert * stack.nb[2]
                     result[0, tokens, slots] = self._product(chosen, stack, start, read)
 
-    def _read(self, name: str, matrix: Tensor, owner: Tensor, start: int, count: int) -> np.ndarray:
+    def _read(
+        self, name: str, substitute: Substitute | None, matrix: Tensor, owner: Tensor, start: int, count: int
+    ) -> np.ndarray:
         rows = _rows(matrix, start, count)
-        if name in self.substitutes and (matrix.ne[0], matrix.nb[1]) == (owner.ne[0], owner.nb[1]):
-            self.substitutes[name].overwrite((start - owner.data) // owner.nb[1], rows)
+        if substitute and (matrix.ne[0], matrix.nb[1]) == (owner.ne[0], owner.nb[1]):
+            substitute.overwrite((start - owner.data) // owner.nb[1], rows)
         elif name.endswith(".lora_b") and name.removesuffix(".lora_b") in self.substitutes:
             rows.fill(0)
         return self.roundings[name].apply(rows) if name in self.roundings else rows

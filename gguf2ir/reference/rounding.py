@@ -24,6 +24,10 @@ class Rounding:
         return rows
 
 
+# Added to the name of a weight whose substitute for lookups is not that for products.
+LOOKED_UP = " as a table"
+
+
 class Substitute(Protocol):
     """Other values for a weight, with its adapters already in them."""
 

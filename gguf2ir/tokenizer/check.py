@@ -73,6 +73,14 @@ class TokenizerCheck:
                 reporter.notice(f"{subject} differs from llama.cpp on {share} hard texts: {example}.")
         return len(set().union(*findings.values()))
 
+    def require_single_tokens(self, texts: Sequence[str]) -> None:
+        for text in texts:
+            if self._genai.encode(text, add_special_tokens=False).input_ids.size != 1:
+                raise UnsupportedModelError(
+                    f"VLMPipeline needs {text} to be one token, and this tokenizer splits it; "
+                    "give --tokenizer one that has it, or export without --mmproj."
+                )
+
     def encoding(self, texts: list[str]) -> Differences:
         """With special tokens on and off."""
         bare = self._llama.call(tokenize, texts, parse_control=self._framing.parses_control)

@@ -3,6 +3,7 @@
 OpenVINO and transformers are imported late: the template's sandbox imports this package too.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,8 +30,9 @@ def write_tokenizer(
     context_length: int | None = None,
     tokenizer: str | None = None,
     chat_template: Path | None = None,
+    image_tokens: Sequence[str] = (),
 ) -> TokenizerRecord:
-    """`tokenizer` and `chat_template` replace those of the file."""
+    """`tokenizer` and `chat_template` replace those of the file. Each of `image_tokens` is made to encode to one id."""
     vocabulary = Vocabulary(model.metadata, llama.call(token_roles))
     is_comparable = bool(vocabulary.tokens)
     supplied = None
@@ -54,10 +56,12 @@ def write_tokenizer(
             recipe = None
             supplied.write(folder, vocabulary, framing)
         else:
-            _write_own(folder, vocabulary, recipe := recipe_for(vocabulary), framing)
+            written = vocabulary.with_control_tokens(image_tokens)
+            _write_own(folder, written, recipe := recipe_for(written), framing)
         write_json(folder / CONFIG_NAME, tokenizer_config(vocabulary, framing))
         texts = hard_texts(vocabulary, llama) if is_comparable else []
         check = TokenizerCheck(folder, llama, vocabulary, framing)
+        check.require_single_tokens(image_tokens)
         differing = check.review(texts, bool(supplied), reporter) if texts else 0
     return TokenizerRecord(
         kind=recipe.kind.value if recipe else "supplied",

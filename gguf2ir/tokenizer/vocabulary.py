@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntFlag, StrEnum, auto
 from functools import cached_property
@@ -89,6 +89,18 @@ class Vocabulary:
         self.model_name: str = self.setting("model", "none")
         self.kind = KINDS.get(self.model_name)
         self.tokens = _spellable(self.setting("tokens", []))
+
+    def with_control_tokens(self, texts: Sequence[str]) -> "Vocabulary":
+        """Those that are not special tokens become control tokens. New ones get ids beyond the model's."""
+        if not (changed := [text for text in texts if self.special_text(self.ids.get(text)) is None]):
+            return self
+        tokens = self.tokens + [text for text in changed if text not in self.ids]
+        attributes, scores = (
+            np.pad(each, (0, len(tokens) - len(each))) for each in (self.roles.attributes, self.scores)
+        )
+        attributes[list(map(tokens.index, changed))] = Attribute.CONTROL
+        metadata = {**self.metadata, "tokenizer.ggml.tokens": tokens, "tokenizer.ggml.scores": scores}
+        return Vocabulary(metadata, replace(self.roles, attributes=attributes))
 
     def setting(self, name: str, default: Any = None) -> Any:
         return self.metadata.get(f"tokenizer.ggml.{name}", default)

@@ -14,7 +14,7 @@ from gguf2ir.results import Task
 from gguf2ir.source import GgufModel
 from gguf2ir.trace.recorder import record
 from gguf2ir.trace.tasks import detect_task
-from gguf2ir.trace.traces import Probe, Trace
+from gguf2ir.trace.traces import Batch, Probe, Trace
 
 # Past any real context, yet exact as a float32, in which llama.cpp computes with positions.
 FAR_POSITION = 4_194_309
@@ -36,6 +36,7 @@ class TracedModel:
     weight_shapes: Mapping[str, tuple[int, ...]]
     read_weight: Callable[[str], np.ndarray]
     record: Callable[[Sequence[Probe]], list[Trace]]
+    batch: Batch = "text"  # what it is traced on
 
     @classmethod
     def of(
@@ -61,7 +62,7 @@ class TracedModel:
     def probe(self, count: int, start: int = 0) -> Probe:
         """A batch whose ids look nothing like its positions, after a near and a far token if it starts late."""
         tokens = tuple((37 * place * place + 11 * count + 5) % self.vocabulary_size for place in range(count))
-        return Probe(tokens, start, tuple(sorted({0, start - 1})) if start else ())
+        return Probe(tokens, start, tuple(sorted({0, start - 1})) if start else (), self.batch)
 
     def trace_near(self) -> list[Trace]:
         """Two lengths, to learn sizes from."""

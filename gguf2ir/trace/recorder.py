@@ -36,7 +36,13 @@ def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str],
             cached = probe.cached if context.memory else ()
             for position in cached:
                 _plant(context, position)
-            context.decode(np.array([probe.tokens]), probe.start, _SEQUENCE)
+            if probe.batch == "text":
+                context.decode(np.array([probe.tokens]), probe.start, _SEQUENCE)
+            else:
+                ll.llama_set_causal_attn(context.handle, probe.batch == "image")
+                context.decode_embeddings(
+                    probe.embeddings(ll.llama_model_n_embd_inp(session.model)), probe.position_rows
+                )
             traces.append(Trace(replace(probe, cached=cached), *read_graph(lister.nodes, weights)))
     return traces
 

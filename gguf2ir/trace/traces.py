@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+
+Batch = Literal["text", "image", "two-way image"]  # The last is decoded without causal attention.
 
 
 class Leaf(StrEnum):
@@ -32,15 +34,28 @@ class TracedTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """A batch to trace: `tokens` at consecutive positions from `start`, after tokens at the `cached` positions."""
+    """A batch to trace: `tokens` at consecutive positions from `start`, after tokens at the `cached` positions.
+
+    For an image, llama.cpp is given `embeddings` in place of the tokens.
+    """
 
     tokens: tuple[int, ...]
     start: int = 0
     cached: tuple[int, ...] = ()
+    batch: Batch = "text"
 
     @property
     def positions(self) -> np.ndarray:
         return self.start + np.arange(len(self.tokens))
+
+    @property
+    def position_rows(self) -> np.ndarray:
+        """M-RoPE's four: time, row, column and an unused one. An image's all differ, so that they can be told apart."""
+        rows = np.outer((1, 1, 1, 0), self.positions)
+        return rows if self.batch == "text" else rows + np.array([[0], [3], [8], [0]])
+
+    def embeddings(self, width: int) -> np.ndarray:
+        return np.add.outer(self.tokens, np.arange(width) / width).astype(np.float32)
 
     @property
     def keys(self) -> np.ndarray:

@@ -15,9 +15,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from gguf2ir.folder.manifest import MODEL_NAME, Manifest
+from gguf2ir.folder.manifest import MODEL_NAME, Manifest, model_name
 from gguf2ir.npu.properties import needed_by
-from gguf2ir.reference.rounding import F16_BITS, Rounding
+from gguf2ir.reference.rounding import F16_BITS, LOOKED_UP, Rounding
 from gguf2ir.results import TensorRecord
 
 if TYPE_CHECKING:
@@ -47,10 +47,13 @@ class ExportedModel:
     has_experts: bool
     has_adapters: bool
     activation_divisors: dict[str, float]  # by place, where the graph is scaled into the range of f16
+    model_name: str = MODEL_NAME
+    encoder_tensors: tuple[TensorRecord, ...] = ()  # All else describes the language model and its tables.
 
     @classmethod
     def described_by(cls, manifest: Manifest, folder: Path) -> Self:
-        origins = [(origin["tensor"], each) for each in manifest["tensors"] for origin in each["made_of"]]
+        tensors = [each for each in manifest["tensors"] if "encoder" not in each["roles"]]
+        origins = [(origin["tensor"], each) for each in tensors for origin in each["made_of"]]
         return cls(
             folder,
             manifest["task"],
@@ -60,12 +63,14 @@ class ExportedModel:
             manifest["profile"],
             tuple(name for name, backend in manifest["backends"].items() if backend["supported"]),
             needed_by(manifest["backends"]),
-            manifest["tensors"],
+            tensors,
             {tensor: _rounding(each["layout"]) for tensor, each in origins},
             {tensor: _rounding(each["layout"]) for tensor, each in origins if not each["exact"]},
             any("expert" in each["roles"] for each in manifest["tensors"]),
             bool(manifest["adapters"]),
             {place: float(divisor) for place, divisor in dict(manifest.get("activation_divisors", {})).items()},
+            model_name(manifest),
+            tuple(each for each in manifest["tensors"] if "encoder" in each["roles"]),
         )
 
     @property
@@ -73,8 +78,12 @@ class ExportedModel:
         return self.task == "text-generation"
 
     @property
+    def takes_images(self) -> bool:
+        return self.model_name != MODEL_NAME
+
+    @property
     def model_path(self) -> Path:
-        return self.folder / MODEL_NAME
+        return self.folder / self.model_name
 
     @property
     def weights_path(self) -> Path:
@@ -82,7 +91,15 @@ class ExportedModel:
 
     @property
     def weight_bytes(self) -> int:
-        return self.weights_path.stat().st_size
+        return sum(path.with_suffix(".bin").stat().st_size for path in self.files)
+
+    @property
+    def files(self) -> dict[Path, list[TensorRecord]]:
+        """The models that text passes through, the main one first, and the matrices of each."""
+        files: dict[Path, list[TensorRecord]] = {self.model_path: []}
+        for each in self.tensors:
+            files.setdefault(self.folder / each.get("file", self.model_name), []).append(each)
+        return files
 
 
 @dataclass(frozen=True)
@@ -95,12 +112,12 @@ class StoredFile:
     @classmethod
     def holding(cls, model_path: Path, tensors: Sequence[TensorRecord]) -> Self:
         """With those of the `tensors` that the file has."""
-        constants = _constants(cls(model_path, []))
+        constants = _constants(model_path)
         return cls(model_path, [each for each in tensors if each["name"] in constants])
 
     @property
-    def weights_path(self) -> Path:
-        return self.model_path.with_suffix(".bin")
+    def files(self) -> dict[Path, list[TensorRecord]]:
+        return {self.model_path: self.tensors}
 
 
 def _rounding(layout: str) -> Rounding:
@@ -174,10 +191,21 @@ class StoredTensor:
 
 def stored_tensors(model: "GgufModel", export: ExportedModel | StoredFile) -> dict[str, StoredTensor] | None:
     """The rounded ones. None if the IR was edited, or if it holds one row twice, rounded in two ways."""
-    constants = _constants(export)
+    stored: dict[str, StoredTensor] = {}
+    for path, entries in export.files.items():
+        if (found := _stored_in(path, entries, model)) is None:
+            return None
+        # A tied embedding is in two files, each with a rounding of its own.
+        stored |= {tensor + LOOKED_UP * (tensor in stored): each for tensor, each in found.items()}
+    rounded = {name.removesuffix(LOOKED_UP) for name, each in stored.items() if each.pieces}
+    return {name: each for name, each in stored.items() if name.removesuffix(LOOKED_UP) in rounded}
+
+
+def _stored_in(path: Path, entries: list[TensorRecord], model: "GgufModel") -> dict[str, StoredTensor] | None:
+    constants = _constants(path)
     pieces, uses = defaultdict(list), defaultdict(list)
     try:
-        for entry in export.tensors:
+        for entry in entries:
             for tensor, places in _places(entry, model):
                 uses[tensor].append(places >= 0)
                 if not entry["exact"]:
@@ -186,19 +214,20 @@ def stored_tensors(model: "GgufModel", export: ExportedModel | StoredFile) -> di
             return None
     except (LookupError, ValueError):
         return None
-    return {tensor: StoredTensor(export.weights_path, each) for tensor, each in pieces.items()}
+    return {tensor: StoredTensor(path.with_suffix(".bin"), pieces[tensor]) for tensor in uses}
 
 
 def mismatched_tensors(model: "GgufModel", export: ExportedModel | StoredFile) -> list[str]:
     """Those with a row that rounding the source does not explain. A sample is read, with a row of every expert."""
-    constants = _constants(export)
-    file, mismatched = np.asarray(np.memmap(export.weights_path, np.uint8, "r")), []
-    for entry in export.tensors:
-        with suppress(LookupError, ValueError):  # The IR was edited, or the source is another model.
-            for tensor, places in _places(entry, model):
-                piece = _Piece(places, entry["shape"][-2], *_parts(entry, constants))
-                if _is_mismatched(piece, file, model, tensor, _rounding(entry["layout"])):
-                    mismatched.append(tensor)
+    mismatched = []
+    for path, entries in export.files.items():
+        constants, file = _constants(path), np.asarray(np.memmap(path.with_suffix(".bin"), np.uint8, "r"))
+        for entry in entries:
+            with suppress(LookupError, ValueError):  # The IR was edited, or the source is another model.
+                for tensor, places in _places(entry, model):
+                    piece = _Piece(places, entry["shape"][-2], *_parts(entry, constants))
+                    if _is_mismatched(piece, file, model, tensor, _rounding(entry["layout"])):
+                        mismatched.append(tensor)
     return list(dict.fromkeys(mismatched))
 
 
@@ -216,10 +245,10 @@ def _is_mismatched(piece: _Piece, file: np.ndarray, model: "GgufModel", tensor: 
     return bool((lost > _TIMES_THE_ROUNDING * explained + _SHARE_OF_SIZE * np.maximum(sizes, sizes.mean())).any())
 
 
-def _constants(export: ExportedModel | StoredFile) -> dict[str, dict[str, str]]:
+def _constants(path: Path) -> dict[str, dict[str, str]]:
     return {
         layer.get("name", ""): data.attrib
-        for layer in ElementTree.parse(export.model_path).iterfind("layers/layer[@type='Const']")
+        for layer in ElementTree.parse(path).iterfind("layers/layer[@type='Const']")
         for data in layer.iterfind("data")
     }
 

@@ -10,6 +10,7 @@ from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.manifest import TokenizerRecord
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
+from gguf2ir.reference.images import lay_out
 from gguf2ir.reference.rounding import EXACT, Arithmetic
 from gguf2ir.results import BrokenRule, Continuation, ErrorAndLimit, Figures, RunRecord, TokenizerCounts, Verification
 from gguf2ir.source import GgufModel
@@ -19,11 +20,13 @@ from gguf2ir.system.resources import format_bytes
 from gguf2ir.tokenizer import compare_tokenizer
 from gguf2ir.verification import backends, report, rules, runners
 from gguf2ir.verification.backends import Backend
+from gguf2ir.verification.embeddings import EmbeddingCheck, compare_embeddings
 from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.layers import compare_layers, first_divergence
 from gguf2ir.verification.metrics import Comparison, compare, figures
 from gguf2ir.verification.passages import Passage, PassageBuilder
 from gguf2ir.verification.reference import Reference, Verdict
+from gguf2ir.vision.projector import Projector
 
 _LONGEST_PASSAGE, _SCORED_PAST_WINDOW = 512, 64
 _PROMPT_TOKENS, _NEW_TOKENS = 32, 16
@@ -70,7 +73,14 @@ def _error_and_limit(verdict: Verdict | None) -> ErrorAndLimit:
 
 class FullCheck:
     def __init__(
-        self, model: GgufModel, llama: LlamaProcess, export: ExportedModel, text: str, tokens: int, reporter: Reporter
+        self,
+        model: GgufModel,
+        llama: LlamaProcess,
+        export: ExportedModel,
+        text: str,
+        tokens: int,
+        reporter: Reporter,
+        projector: Projector | None = None,
     ) -> None:
         self._model, self._llama, self._export, self._reporter = model, llama, export, reporter
         self._reference = Reference(model, llama, export)
@@ -82,10 +92,13 @@ class FullCheck:
         self._cpu_outputs: list[np.ndarray] = []
         self._continued: dict[tuple[int, ...], Passage] = {}  # Most backends write the same tokens.
         self._problems: list[str] = []
+        self._projector = projector
+        self._encoder: EmbeddingCheck | None = None
 
     def result(self, device: str, tokenizer_record: TokenizerRecord, with_layers: bool) -> Verification:
         broken_rules = self._broken_rules(device)
         tokenizer = self._check_tokenizer(tokenizer_record)
+        embeddings = self._check_encoder(self._projector) if self._projector else None
         llama_cpp = self._measure_llama_cpp()
         self._check_backends(device)
         self._check_weights()
@@ -108,6 +121,7 @@ class FullCheck:
             runs=[run.record() for run in self._runs],
             llama_cpp=llama_cpp,
             tokenizer=tokenizer,
+            image_embeddings=embeddings,
             rules=broken_rules,
             layers=layers,
             first_divergence=first_divergence(layers, output_agrees=not first.problem),
@@ -183,6 +197,22 @@ class FullCheck:
             chat_differences=found.chat,
         )
 
+    def _check_encoder(self, projector: Projector) -> ErrorAndLimit:
+        """Its image then joins the passages."""
+        self._reporter.progress("Comparing an image's embeddings")
+        export = self._export
+        try:
+            encoder = self._encoder = compare_embeddings(export.folder, projector, self._llama, export.encoder_tensors)
+        except worker.RunError as error:
+            raise OutputError(
+                f"OpenVINO cannot run the image encoder in {export.folder} ({error}); export again."
+            ) from error
+        if encoder.problem:
+            self._problems.append(f"The export fails, as {encoder.problem}.")
+        image = self._llama.call(lay_out, projector.file.paths[0], encoder.pixels, encoder.expected)
+        self._passages += self._builder.around_image(image, projector.contract, 3 if export.has_experts else 1)
+        return {"error": encoder.error**0.5 if math.isfinite(encoder.error) else None, "limit": encoder.tolerance**0.5}
+
     def _measure_llama_cpp(self) -> Figures:
         comparisons = []
         for done, passage in enumerate(self._passages):
@@ -248,17 +278,25 @@ class FullCheck:
     def _compare_continuation(self, run: _Run) -> None:
         """llama.cpp reads what the pipeline wrote, so that one near tie does not spoil all tokens after it."""
         export, origin = self._export, self._passages[0]
-        prompt = origin.rows[0][: min(_PROMPT_TOKENS, export.context_length // 2)]
-        if not run.backend.shows_outputs:  # Nothing else tries this backend past the window.
-            origin = max(self._passages, key=lambda passage: passage.size)
-            prompt = origin.rows[0][: max(export.context_length - _NEW_TOKENS, len(prompt))]
-        count = min(_NEW_TOKENS, export.context_length - len(prompt))
-        written = worker.run(runners.continuation, export, run.backend, prompt, count)
-        passage = Passage((np.append(prompt, written[:-1]),), len(written))
+        if self._encoder:
+            origin = self._passages[-1]
+            [prompt] = origin.rows
+            written = worker.run(runners.answer, export, run.backend, origin, self._encoder.pixels, _NEW_TOKENS)
+        else:
+            prompt = origin.rows[0][: min(_PROMPT_TOKENS, export.context_length // 2)]
+            if not run.backend.shows_outputs:  # Nothing else tries this backend past the window.
+                origin = max(self._passages, key=lambda passage: passage.size)
+                prompt = origin.rows[0][: max(export.context_length - _NEW_TOKENS, len(prompt))]
+            count = min(_NEW_TOKENS, export.context_length - len(prompt))
+            written = worker.run(runners.continuation, export, run.backend, prompt, count)
+        passage = Passage((np.append(prompt, written[:-1]),), len(written), image=origin.image)
         passage = self._continued.setdefault(tuple(passage.rows[0]), passage)
-        prompt_text, text = self._builder.decode([prompt, written])
+        [text] = self._builder.decode([written])
+        prompt_text = origin.prompt or self._builder.decode([prompt])[0]
         same = int((self._reference.expected(passage).argmax(1) == written).sum())
         run.continuation = {"prompt": prompt_text, "text": text, "tokens": len(written), "same_tokens": same}
         closest = self._reference.same_weights or self._reference  # What int4 loses would excuse nearly any token.
         if not closest.would_write(passage, written, closest.tolerance(origin, run.arithmetic)):
-            run.problem = run.problem or f"LLMPipeline writes {text!r}, which llama.cpp would not"
+            run.problem = (
+                run.problem or f"{'VLM' if self._encoder else 'LLM'}Pipeline writes {text!r}, which llama.cpp would not"
+            )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import openvino as ov
@@ -12,6 +13,7 @@ from gguf2ir.system import worker
 from gguf2ir.verification import runners
 from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.verification.inputs import Embedder
 from gguf2ir.verification.metrics import mean_error, relative_errors
 from gguf2ir.verification.passages import Passage
 from gguf2ir.verification.reference import Inputs, Reference
@@ -29,7 +31,7 @@ class _Tap:
 
 def compare_layers(reference: Reference, passage: Passage) -> list[LayerError]:
     """In the order of computation. Outputs are not compared, as the export may have reordered a matrix's rows."""
-    passage = Passage(passage.rows[-1:], passage.scored)
+    passage = Passage(passage.rows[-1:], passage.scored, image=passage.image)
     with worker.started(_tapped_inputs, reference.export, passage) as tapped:
         expected = reference.inputs(passage, _WATCHED_TOKENS)
         found = tapped()
@@ -77,10 +79,11 @@ def _tapped_inputs(export: ExportedModel, passage: Passage) -> dict[_Tap, np.nda
     taps = _taps(model)
     ports = [model.add_outputs(source)[0] for source in taps]
     places = [next(n for n, result in enumerate(model.results) if result.output(0) == port) for port in ports]
-    request = runners.compiled(model, Backend.plain(export)).create_infer_request()
-    [tokens], start = passage.rows, 0
-    for end in reversed(range(len(tokens), 0, -runners.TOKENS_AT_A_TIME if export.generates else -len(tokens))):
-        results, start = runners.step(request, tokens[start:end], start), end
+    request, embedder = runners.compiled(model, Backend.plain(export)).create_infer_request(), Embedder(export, model)
+    ends = reversed(range(passage.size, 0, -runners.TOKENS_AT_A_TIME if export.generates else -passage.size))
+    cuts = [0, passage.image.end, passage.size] if passage.image else [0, *ends]
+    for start, end in pairwise(cuts):
+        results = runners.step_through(request, embedder, passage, start, end)
     values = (results[place] for place in places)
     return {tap: x.reshape(-1, x.shape[-1])[-_WATCHED_TOKENS:] for tap, x in zip(taps.values(), values, strict=True)}
 

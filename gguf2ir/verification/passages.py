@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from gguf2ir.errors import OptionError, OutputError, VerificationError
+from gguf2ir.reference.images import Image
 from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.vision.families import Contract
 
 SINGLE_STEPS = 2  # how many of a passage's last tokens are fed one at a time
 _SAMPLE = Path(__file__).with_name("sample.txt")
 _CHARACTERS_PER_TOKEN = 12  # More than any tokenizer packs into one, on average.
 _TEXTS_PER_BATCH, _WORDS_PER_TEXT, _WORDS_PER_QUERY = 8, (6, 9, 13, 18), 8
 _LEAST_TOKENS, _LEAST_PASSAGES = 8, 4
+_WORDS_AROUND_IMAGE = (4, 20)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,13 @@ class Passage:
     is_past_window: bool = False
     texts: tuple[str, ...] = ()  # of a batch
     query: str = ""  # that they are ranked for
+    image: Image | None = None  # whose placeholders are among the tokens
+    prompt: str = ""  # from which VLMPipeline makes those tokens
+
+    @property
+    def place(self) -> str:
+        """For a message, what sets its outputs apart."""
+        return " past the attention window" * self.is_past_window + " after an image" * bool(self.image)
 
     @property
     def size(self) -> int:
@@ -85,6 +95,19 @@ class PassageBuilder:
         starts = (len(words) * number // count for number in range(count))
         texts = (" ".join(islice(cycle(words), start, start + length)) for start in starts)
         return [self._of_length(text, length, scored) for text in texts]
+
+    def around_image(self, image: Image, contract: Contract, count: int) -> list[Passage]:
+        """`count` passages with the image early in the text."""
+        words, passages = cycle(self._text.split()), []
+        for _ in range(count):
+            before, after = (" ".join(islice(words, n))[: n * _CHARACTERS_PER_TOKEN] for n in _WORDS_AROUND_IMAGE)
+            framed = contract.before + contract.placeholder * len(image.embeddings) + contract.after
+            [row] = self._tokenizer.encode(before + framed + after).input_ids.data.copy()
+            placeholder = self._tokenizer.encode(contract.placeholder, add_special_tokens=False).input_ids.data[0, -1]
+            placed = replace(image, start=int((row == placeholder).argmax()))
+            prompt = f"{before}<ov_genai_image_0>{after}"
+            passages.append(Passage((row,), len(row) - placed.end, prompt=prompt, image=placed))
+        return passages
 
     def paragraphs(self) -> list[str]:
         return [paragraph for paragraph in self._text.split("\n\n") if paragraph]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -14,16 +13,20 @@ from gguf2ir.errors import UnsupportedModelError, VerificationError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.npu.properties import COMPRESSED_WEIGHTS, ON_THE_CPU, Properties, pipeline
 from gguf2ir.progress import Reporter
+from gguf2ir.reference.images import Image, lay_out
 from gguf2ir.results import MeasuredLoss
 from gguf2ir.source import GgufModel
 from gguf2ir.system import worker
 from gguf2ir.system.resources import format_bytes
 from gguf2ir.verification import report, runners
 from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
+from gguf2ir.verification.embeddings import compare_embeddings
 from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.verification.inputs import Embedder, image_row_width
 from gguf2ir.verification.metrics import Comparison, compare, counted_errors, figures, mean_error, step_error
 from gguf2ir.verification.passages import Passage, PassageBuilder, read_text
 from gguf2ir.verification.reference import LEAST_TOLERANCE, Reference
+from gguf2ir.vision.projector import Projector
 
 _LENGTH, _PASSAGES = 64, 4
 _SPARE_BYTES = 2**29
@@ -44,7 +47,7 @@ _WORKAROUNDS: tuple[Properties, ...] = ({}, _PLAIN_ATTENTION, _PLAIN_ATTENTION |
 
 
 def quick_check(
-    model: GgufModel, llama: LlamaProcess, export: ExportedModel, reporter: Reporter
+    model: GgufModel, llama: LlamaProcess, export: ExportedModel, reporter: Reporter, projector: Projector | None = None
 ) -> MeasuredLoss | None:
     """None if memory is short. A mismatch raises `VerificationError`."""
     reference = Reference(model, llama, export)
@@ -62,9 +65,20 @@ def quick_check(
     passages, outputs = builder.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES], dict[Passage, np.ndarray]()
     bits = min((rounding.bits for rounding in export.roundings.values()), default=32)
     try:
-        loss = figures(export.task, _check(passages, reference, outputs, _USUAL_ERRORS.get(bits, LEAST_TOLERANCE)))
+        kinds = [passages]
+        if projector:
+            reporter.progress("Comparing an image with llama.cpp")
+            encoder = compare_embeddings(export.folder, projector, llama, export.encoder_tensors)
+            if encoder.problem:
+                raise _failure(encoder.problem)
+            image = llama.call(lay_out, projector.file.paths[0], encoder.pixels, encoder.expected)
+            kinds.append(builder.around_image(image, projector.contract, _PASSAGES))
+        _run([kind[0] for kind in kinds], reference, outputs)
+        compared = [_check(kind, reference, outputs, _USUAL_ERRORS.get(bits, LEAST_TOLERANCE)) for kind in kinds]
+        loss = figures(export.task, compared[0])
         if reference.same_weights:
-            _check(passages, reference.same_weights, outputs, LEAST_TOLERANCE)
+            for kind in kinds:
+                _check(kind, reference.same_weights, outputs, LEAST_TOLERANCE)
         elif export.roundings:
             reporter.notice(report.NO_SAME_WEIGHTS)
     except MemoryError:
@@ -96,13 +110,17 @@ def _check(
     return comparisons
 
 
-def _compare(passages: Sequence[Passage], reference: Reference, outputs: dict[Passage, np.ndarray]) -> list[Comparison]:
+def _run(passages: Sequence[Passage], reference: Reference, outputs: dict[Passage, np.ndarray]) -> None:
     """`outputs` keeps the export's, so that it runs once on a passage for both references."""
     if new := [passage for passage in passages if passage not in outputs]:
         with worker.started(runners.outputs, reference.export, Backend.plain(reference.export), new) as found:
             for passage in new:  # while the worker compiles
                 reference.expected(passage)
             outputs.update(zip(new, found(), strict=True))
+
+
+def _compare(passages: Sequence[Passage], reference: Reference, outputs: dict[Passage, np.ndarray]) -> list[Comparison]:
+    _run(passages, reference, outputs)
     comparisons = [reference.compare(passage, outputs[passage]) for passage in passages]
     if not all(comparison.is_finite for comparison in comparisons):
         raise _failure(report.NOT_FINITE)
@@ -137,19 +155,18 @@ def npu_check(export: ExportedModel, reporter: Reporter) -> Properties:
 
 
 def _first_workaround(export: ExportedModel) -> Properties:
-    tokens = np.random.default_rng(0).integers(0, 256, _NPU_PROMPT + _NPU_STEPS)
-    expected, faults = None, []
+    passage, expected, faults = _npu_passage(export), None, []
     for workaround in _WORKAROUNDS:
         needed = export.npu_properties | workaround
         settings = [pipeline(_LENGTH, _LENGTH) | ON_THE_CPU | each | needed for each in _PREFILLS]
         try:
             if expected is None:
-                [expected] = worker.run(_last_logits, export.model_path, tokens, "CPU", [Backend("sdpa").properties])
-            found = worker.run(_last_logits, export.model_path, tokens, "NPU", settings)
+                [expected] = worker.run(_last_logits, export, passage, "CPU", [Backend("sdpa").properties])
+            found = worker.run(_last_logits, export, passage, "NPU", settings)
         except worker.RunError as failure:
             faults.append(f"cannot run it ({failure})")
             continue
-        errors = [np.nan_to_num(compare(export.task, Passage((tokens,)), expected, x).errors, nan=1) for x in found]
+        errors = [np.nan_to_num(compare(export.task, passage, expected, x).errors, nan=1) for x in found]
         if (error := max(counted_errors(each, export.has_experts).max() for each in errors)) <= _NPU_TOLERANCE:
             return needed
         faults.append(f"changes its logits by {math.sqrt(error):.0%}")
@@ -159,11 +176,23 @@ def _first_workaround(export: ExportedModel) -> Properties:
     )
 
 
-def _last_logits(model_path: Path, tokens: np.ndarray, device: str, settings: list[Properties]) -> list[np.ndarray]:
+def _npu_passage(export: ExportedModel) -> Passage:
+    """Random tokens, and for VLMPipeline a random image that lies across the end of the first chunk."""
+    noise, image = np.random.default_rng(0), None
+    tokens = noise.integers(0, 256, _NPU_PROMPT + _NPU_STEPS)
+    if export.takes_images:
+        rows, columns = np.indices((3, 4)).reshape(2, -1)
+        embeddings = noise.normal(size=(len(rows), worker.run(image_row_width, export))).astype(np.float32)
+        image = Image(embeddings, np.array([0 * rows, rows, columns, 0 * rows]), span=4, two_way=False, start=26)
+    return Passage((tokens,), image=image)
+
+
+def _last_logits(export: ExportedModel, passage: Passage, device: str, settings: list[Properties]) -> list[np.ndarray]:
     """After the prompt and after each further token, once for each setting. This runs in the worker."""
-    core, results, spans = ov.Core(), [], list(pairwise([0, *range(_NPU_PROMPT, len(tokens) + 1)]))
+    core, results, spans = ov.Core(), [], list(pairwise([0, *range(_NPU_PROMPT, passage.size + 1)]))
     for properties in settings:
-        request = core.compile_model(core.read_model(model_path), device, properties).create_infer_request()
-        results.append(np.array([runners.step(request, tokens[a:b], a)[0][0, -1] for a, b in spans]))
+        embedder = Embedder(export, model := core.read_model(export.model_path))
+        request = core.compile_model(model, device, properties).create_infer_request()
+        results.append(np.array([runners.step_through(request, embedder, passage, *span)[0][0, -1] for span in spans]))
         del request
     return results

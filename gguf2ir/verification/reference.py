@@ -53,7 +53,7 @@ class Verdict:
 
     @property
     def problem(self) -> str | None:
-        place = " past the attention window" * self.passage.is_past_window + " for single tokens" * self.is_of_steps
+        place = self.passage.place + " for single tokens" * self.is_of_steps
         text = (
             f"{'with the same weights, ' * self.has_same_weights}its outputs{place} differ from llama.cpp's "
             f"by {percent(self.error**0.5)}, above the tolerance of {percent(self.tolerance**0.5)}"
@@ -124,7 +124,7 @@ class Reference:
         """The verdict on the passage that decides. The comparisons must be finite.
 
         A tie between experts early in a passage moves all that follows, whereas a fault shows in every passage. So with
-        experts the best passage of each length decides, as it always does for the few single steps.
+        experts the best passage of each kind decides, as it always does for the few single steps.
         """
         whole, steps, is_same, has_experts = [], [], bool(self._weights), self.export.has_experts
         for comparison in comparisons:
@@ -134,8 +134,8 @@ class Reference:
             if self.export.generates:
                 tolerance = max(tolerance, self.tolerance(passage, arithmetic, last=SINGLE_STEPS))
                 steps.append(Verdict(passage, step_error(errors), tolerance, is_same, is_of_steps=True))
-        verdict = max(_best_of_each_length(whole) if has_experts else whole, key=lambda each: each.excess)
-        return next((each for each in (verdict, *_best_of_each_length(steps)) if each.problem), verdict)
+        verdict = max(_best_of_each_kind(whole) if has_experts else whole, key=lambda each: each.excess)
+        return next((each for each in (verdict, *_best_of_each_kind(steps)) if each.problem), verdict)
 
     def would_write(self, passage: Passage, written: np.ndarray, tolerance: float) -> bool:
         """Whether each token of a greedy continuation is llama.cpp's first choice, or within the tolerance of it."""
@@ -174,9 +174,12 @@ class Reference:
         arithmetic: Arithmetic = EXACT,
     ) -> Evaluation:
         inputs = self.export.task, self.export.pooling, passage.rows, passage.scored, self._least_context
-        return self._llama.call(evaluate, Request(*inputs, roundings, watched, self._weights, arithmetic))
+        return self._llama.call(
+            evaluate, Request(*inputs, roundings, watched, self._weights, arithmetic, passage.image)
+        )
 
 
-def _best_of_each_length(verdicts: Sequence[Verdict]) -> list[Verdict]:
-    kinds = ([each for each in verdicts if each.passage.is_past_window is kind] for kind in (False, True))
-    return [min(kind, key=lambda each: each.excess) for kind in kinds if kind]
+def _best_of_each_kind(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    places = dict.fromkeys(each.passage.place for each in verdicts)
+    kinds = ([each for each in verdicts if each.passage.place == place] for place in places)
+    return [min(kind, key=lambda each: each.excess) for kind in kinds]

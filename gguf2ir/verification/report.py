@@ -129,6 +129,8 @@ def findings(result: Verification) -> Iterator[tuple[str, str]]:
     if tokenizer["conversations"]:
         verdict = "differ from the source's" if tokenizer["chat_differences"] else "the same as the source's"
         yield "Chat", f"prompts {verdict} ({tokenizer['conversations']} conversations)"
+    if (embeddings := result.image_embeddings) and embeddings["error"] is not None:
+        yield "Images", f"embeddings differ from llama.cpp's by {percent(embeddings['error'])}, with the same weights"
     if continuation := result.runs[0]["continuation"]:
         yield "Continues", f"{continuation['prompt'][-40:]!r} with {continuation['text']!r}"
     broken = ", ".join(dict.fromkeys(rule["rule"] for rule in result.rules))

@@ -102,6 +102,8 @@ def _unshaped_states(model: ov.Model) -> list[str]:
 
 def _unknown_ports(model: ov.Model) -> list[str]:
     inputs = {"input_ids", "attention_mask"} | ({"position_ids", "beam_idx"} if model.get_variables() else set())
+    if any("inputs_embeds" in port.names for port in model.inputs):
+        inputs |= {"inputs_embeds", "token_type_ids", "per_layer_inputs", "visual_pos_masks", "deepstack_visual_embeds"}
     unknown = [port for port in model.inputs if not port.names & inputs]
     unknown += [port for port in model.outputs[:1] if not port.names & {"logits", "last_hidden_state"}]
     return [min(port.names, default=port.get_node().get_friendly_name()) for port in unknown]

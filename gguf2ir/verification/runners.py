@@ -8,12 +8,14 @@ import numpy as np
 import openvino as ov
 from openvino._offline_transformations import paged_attention_transformation
 
-from gguf2ir.npu.properties import SIZE_STEP, Properties, pipeline, rounded_limit
+from gguf2ir.npu.properties import SIZE_STEP, Properties, for_vlm, pipeline, rounded_limit
+from gguf2ir.reference.images import cuts_outside
 from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.verification.inputs import Embedder
 from gguf2ir.verification.passages import SINGLE_STEPS, Passage
 
-Feed = Callable[[np.ndarray, int], np.ndarray]  # (new tokens, how many came before) -> their logits
+Feed = Callable[[Passage, int, int], np.ndarray]  # the logits of its tokens from one place up to another
 TOKENS_AT_A_TIME = 256
 _NPU_STEPS = 16
 _BLOCK_SIZE = 32  # tokens in a block of PagedAttention's cache, on the CPU
@@ -31,10 +33,12 @@ def outputs(export: ExportedModel, backend: Backend, passages: Sequence[Passage]
         return [_pooled(request, passage, export) for passage in passages]
     # Other text runs first, so that a recurrent state which is not reset spoils every passage, even the first.
     earlier = [Passage((passages[0].rows[0][::-1].copy(),), 1)] if has_recurrent_state(model) else []
+    embedder, longest = Embedder(export, model), max(passage.size for passage in passages)
     if backend.name == "npu":
-        return _static_logits(model, backend, [*earlier, *passages], export.npu_properties)[len(earlier) :]
-    longest = max(passage.size for passage in passages)
-    feed = _paged_feed(model, backend, longest) if backend.name == "pa" else _feed(compiled(model, backend))
+        properties = pipeline(rounded_limit(longest), SIZE_STEP) | export.npu_properties
+        return _static_logits(compiled(model, backend, **properties), embedder, [*earlier, *passages])[len(earlier) :]
+    is_paged = backend.name == "pa"
+    feed = _paged_feed(model, embedder, backend, longest) if is_paged else _feed(compiled(model, backend), embedder)
     return [_logits(feed, passage, _cuts(passage.size)) for passage in (*earlier, *passages)][len(earlier) :]
 
 
@@ -42,21 +46,46 @@ def continuation(export: ExportedModel, backend: Backend, prompt: np.ndarray, co
     """The `count` tokens that `LLMPipeline` writes greedily."""
     import openvino_genai as genai
 
-    if backend.name == "npu":
-        properties: dict[str, Any] = {"MAX_PROMPT_LEN": rounded_limit(len(prompt)), "MIN_RESPONSE_LEN": SIZE_STEP}
-        properties |= export.npu_properties
-    else:  # Left to itself, GenAI falls back to SDPA without a word.
-        properties = {"ATTENTION_BACKEND": backend.name.upper()}
-    pipeline = genai.LLMPipeline(export.folder, backend.plugin, **backend.properties | properties)
+    pipeline = genai.LLMPipeline(export.folder, backend.plugin, **_pipeline_properties(export, backend, len(prompt)))
     config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
     return np.array(pipeline.generate(ov.Tensor(prompt[None].copy()), config).tokens[0], np.int64)
+
+
+def answer(export: ExportedModel, backend: Backend, passage: Passage, pixels: np.ndarray, count: int) -> np.ndarray:
+    """The `count` tokens that `VLMPipeline` writes greedily after a passage with an image."""
+    import openvino_genai as genai
+
+    tokens: list[int] = []
+
+    class Collector(genai.StreamerBase):  # The pipeline returns only text.
+        def write(self, token: int | list[int]) -> Any:
+            tokens.extend(np.ravel(token))
+            return genai.StreamingStatus.RUNNING
+
+        def end(self) -> None:
+            pass
+
+    properties = for_vlm(backend.plugin, _pipeline_properties(export, backend, passage.size))
+    if backend.name == "npu" and backend.is_f32:  # The encoder then runs on this device, which might choose bf16.
+        properties["DEVICE_PROPERTIES"]["AUTO"] = {"EXECUTION_MODE_HINT": "ACCURACY"}
+    pipeline = genai.VLMPipeline(export.folder, backend.plugin, **properties)
+    config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, apply_chat_template=False)
+    pipeline.generate(passage.prompt, images=[ov.Tensor(pixels)], generation_config=config, streamer=Collector())
+    return np.array(tokens, np.int64)
+
+
+def _pipeline_properties(export: ExportedModel, backend: Backend, prompt_length: int) -> Properties:
+    if backend.name != "npu":  # Left to itself, GenAI falls back to SDPA without a word.
+        return backend.properties | {"ATTENTION_BACKEND": backend.name.upper()}
+    limits = {"MAX_PROMPT_LEN": rounded_limit(prompt_length), "MIN_RESPONSE_LEN": SIZE_STEP}
+    return backend.properties | limits | export.npu_properties
 
 
 def has_recurrent_state(model: ov.Model) -> bool:
     return any(variable.get_info().variable_id.startswith("cache_params.") for variable in model.get_variables())
 
 
-def step(request: ov.InferRequest, tokens: np.ndarray, past: int) -> Any:
+def step(request: ov.InferRequest, tokens: np.ndarray, past: int, **embedded: np.ndarray) -> Any:
     """Run the next tokens of one sequence."""
     if not past:
         request.reset_state()
@@ -65,21 +94,26 @@ def step(request: ov.InferRequest, tokens: np.ndarray, past: int) -> Any:
         "attention_mask": np.ones((1, past + len(tokens)), np.int64),
         "position_ids": np.arange(past, past + len(tokens), dtype=np.int64)[None],
         "beam_idx": np.zeros(1, np.int32),
+        **embedded,
     }
     names = {port.any_name for port in request.model_inputs}
     return request.infer({name: value for name, value in inputs.items() if name in names})
+
+
+def step_through(request: ov.InferRequest, embedder: Embedder, passage: Passage, start: int, end: int) -> Any:
+    return step(request, passage.rows[0][start:end], start, **embedder.stateful(passage, start, end))
 
 
 def compiled(model: ov.Model, backend: Backend, **more: Any) -> ov.CompiledModel:
     return ov.Core().compile_model(model, backend.plugin, backend.properties | more)
 
 
-def _feed(model: ov.CompiledModel, rows: slice = slice(None)) -> Feed:
+def _feed(model: ov.CompiledModel, embedder: Embedder, rows: slice = slice(None)) -> Feed:
     request = model.create_infer_request()
-    return lambda tokens, past: step(request, tokens, past)[0][0, rows]
+    return lambda passage, start, end: step_through(request, embedder, passage, start, end)[0][0, rows]
 
 
-def _paged_feed(model: ov.Model, backend: Backend, length: int) -> Feed:
+def _paged_feed(model: ov.Model, embedder: Embedder, backend: Backend, length: int) -> Feed:
     """GenAI's pipeline shows no logits, so this does its scheduler's work for one sequence of up to `length` tokens."""
     paged_attention_transformation(model)
     request = compiled(model, backend).create_infer_request()
@@ -91,17 +125,17 @@ def _paged_feed(model: ov.Model, backend: Backend, length: int) -> Feed:
             tables.append(ov.Tensor(port.element_type, [blocks, *(x.get_length() for x in port.partial_shape[1:])]))
             request.set_tensor(name, tables[-1])
 
-    def feed(tokens: np.ndarray, past: int) -> np.ndarray:
-        end = past + len(tokens)
+    def feed(passage: Passage, past: int, end: int) -> np.ndarray:
         blocks = -(-end // _BLOCK_SIZE)
         for table in tables if not past else ():
             table.data[...] = 0
         inputs = {
-            "input_ids": tokens,
+            "input_ids": passage.rows[0][past:end],
             "position_ids": range(past, end),
+            **embedder.paged(passage, past, end),
             "max_context_len": end,
             "past_lens": [past],
-            "subsequence_begins": [0, len(tokens)],
+            "subsequence_begins": [0, end - past],
             "block_indices": range(blocks),
             "block_indices_begins": [0, blocks],
             # Convolutions and recurrent layers read their state from one block, and write it back there.
@@ -111,7 +145,7 @@ def _paged_feed(model: ov.Model, backend: Backend, length: int) -> Feed:
             "la.cache_interval": [length],  # With 0, the state space kernel would write nothing back.
         }
         for name in inputs.keys() & ports.keys():
-            request.set_tensor(name, ov.Tensor(np.array(inputs[name], ports[name].element_type.to_dtype())))
+            request.set_tensor(name, ov.Tensor(np.array(inputs[name], ports[name].element_type.to_dtype(), order="C")))
         return request.infer()[0][:, 0]
 
     return feed
@@ -125,20 +159,17 @@ def _cuts(length: int) -> Iterator[int]:
 
 
 def _logits(feed: Feed, passage: Passage, cuts: Iterable[int]) -> np.ndarray:
-    [tokens], parts = passage.rows, []
-    for start, end in pairwise(cuts):
-        logits = feed(tokens[start:end], start)
-        if (wanted := end - len(tokens) + passage.scored) > 0:
+    parts = []
+    for start, end in pairwise(cuts_outside(passage.image, cuts)):
+        logits = feed(passage, start, end)
+        if (wanted := end - passage.size + passage.scored) > 0:
             parts.append(logits[-wanted:].copy())
     return np.concatenate(parts)
 
 
-def _static_logits(
-    model: ov.Model, backend: Backend, passages: Sequence[Passage], needed: Properties
-) -> list[np.ndarray]:
+def _static_logits(model: ov.CompiledModel, embedder: Embedder, passages: Sequence[Passage]) -> list[np.ndarray]:
     """The NPU pipeline gives only the last token's logits, so fewer tokens are compared, one at a time."""
-    properties = pipeline(rounded_limit(max(passage.size for passage in passages)), SIZE_STEP) | needed
-    feed = _feed(compiled(model, backend, **properties), rows=slice(-1, None))
+    feed = _feed(model, embedder, rows=slice(-1, None))
     return [_logits(feed, each, [0, *range(max(each.size - _NPU_STEPS + 1, 2), each.size + 1)]) for each in passages]
 
 

@@ -29,6 +29,7 @@ class Family:
     merge: int = 1  # patches along a token's side, unless the file says otherwise
     frame: tuple[str, ...] = ()  # tokens that the model was trained to see around an image
     notice: str = ""
+    most_tiles: int = 1  # that GenAI cuts an image into, with the thumbnail
 
 
 def _framed(before: str, placeholder: str, after: str, *others: str) -> Contract:
@@ -41,7 +42,7 @@ _GEMMA4 = replace(_framed("<|image>", "<|image|>", "<image|>", "<|video|>"), tok
 
 CONTRACTS = {
     "llava": Contract("", "<image>", "\n", ("<image>",)),
-    "internvl_chat": _framed("<img>", "<IMG_CONTEXT>", "</img>"),
+    "internvl_chat": _framed("<img>", "<IMG_CONTEXT>", "</img>\n"),
     "gemma3": replace(_GEMMA3, first_position=1, token_types=True),
     "qwen2_vl": _QWEN,
     "qwen2_5_vl": _QWEN,
@@ -57,7 +58,9 @@ _QWEN3 = {"qwen3vl": "qwen3_vl", "qwen3vlmoe": "qwen3_vl", "qwen35": "qwen3_5", 
 
 FAMILIES = {
     "gemma3": Family({"gemma3": "gemma3"}, "tiles", ("mm.input_projection.weight",), output_axis=1, merge=4),
-    "internvl": Family({"*": "internvl_chat"}, "tiles", ("mm.model.mlp.3.weight",), frame=("<img>", "</img>")),
+    "internvl": Family(
+        {"*": "internvl_chat"}, "tiles", ("mm.model.mlp.3.weight",), frame=("<img>", "</img>"), most_tiles=13
+    ),
     "mlp": Family({"*": "llava"}, "tiles", ("mm.3.weight", "mm.2.weight"), notice=_CROPPED),
     "idefics3": Family(
         {"*": "llava"},

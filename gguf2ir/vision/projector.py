@@ -121,6 +121,15 @@ class Projector:
         }
 
 
+def most_tokens(facts: ProjectorFacts, height: int, width: int) -> int:
+    """An upper bound on the tokens that GenAI makes of an image, without those that frame it."""
+    fewest, most = facts["tokens"]
+    if fewest == most:
+        return most * FAMILIES[facts["type"]].most_tiles
+    side = facts["patch_size"] * FAMILIES[facts["type"]].merge
+    return min(max(math.ceil(height / side) * math.ceil(width / side), 4 * fewest), most)
+
+
 def describe_projector(file: GgufModel, model: GgufModel) -> Projector:
     """`file` as the projector of `model`. Only headers are read."""
     kind = _supported_kind(file)

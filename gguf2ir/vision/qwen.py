@@ -17,7 +17,7 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.build import places
 from gguf2ir.graph.nodes import Graph, Node
 from gguf2ir.lift.image import PATCHES
-from gguf2ir.lower.tensors import Value, cut, floats, ints, output_of, reshape, transpose, unsqueeze
+from gguf2ir.lower.tensors import Value, cut, floats, ints, output_of, rank_of, reshape, transpose, unsqueeze
 from gguf2ir.trace.images import ImageProbe
 from gguf2ir.vision.adapter import (
     EMBEDDINGS_FILE,
@@ -91,7 +91,7 @@ class QwenAdapter(Adapter):
         if has_table:
             ids = parameter("input", ov.Type.i64, 4, -1)
             rows = files.stores[POSITIONS_FILE].lookup(output_of(ids), Matrix(_TABLE, Role.encoder))
-            files.add(POSITIONS_FILE, [ids], rows)
+            files.add(POSITIONS_FILE, [ids], _padded(_padded(rows, stream.size, 0), 0, 1, value=1))
 
     def embed(self, pixels: np.ndarray, infer: Infer) -> np.ndarray:
         rows, columns = np.array(pixels.shape[:2]) // self.patch
@@ -137,12 +137,14 @@ class QwenAdapter(Adapter):
         frames = reshape(given, (-1, 3, _FRAMES, self.patch**2))
         first, second = (reshape(cut(frames, 2, frame, frame + 1), (1, -1, patches.size)) for frame in range(_FRAMES))
         embedded = files.lower(EMBEDDINGS_FILE, graph, {PATCHES: first, "next_frame": second})
-        files.add(EMBEDDINGS_FILE, [given], reshape(embedded, (-1, graph.output.size)))
+        rows = reshape(embedded, (-1, graph.output.size))
+        files.add(EMBEDDINGS_FILE, [given], _padded(rows, 0, graph.output.size + 1) if self.table_rows else rows)
 
     def _add_merger(self, graph: Graph, features: int, files: Files) -> None:
         names = ["attention_mask", "window_attention_mask"] if self.window else ["attention_mask"]
         masks = {name: parameter(name, ov.Type.f32, 1, -1, -1) for name in names}
-        hidden = parameter("hidden_states", ov.Type.f32, -1, features)
+        hidden = parameter("hidden_states", ov.Type.f32, -1, 2 * features + 1 if self.table_rows else features)
+        rows = _with_positions_once(hidden, features) if self.table_rows else hidden
         angles = parameter("rotary_pos_emb", ov.Type.f32, -1, self.head_size // 2)
         window_index = [parameter("window_index", ov.Type.i64, -1)] if self.window else []
 
@@ -154,7 +156,7 @@ class QwenAdapter(Adapter):
         # The first frequency is 1, so those angles are the row and the column.
         whole = _whole_numbers(angles)
         row, column = (by_window(cut(whole, 1, first, first + 1), 1) for first in (0, self.head_size // 4))
-        inputs = {"hidden_states": by_window(hidden, features), "row": row, "column": column}
+        inputs = {"hidden_states": by_window(rows, features), "row": row, "column": column}
         joined = files.lower(MERGER_FILE, graph, inputs | {name: unsqueeze(mask, 1) for name, mask in masks.items()})
         joined = reshape(joined, (-1, graph.output.size))
         for index in window_index:
@@ -176,3 +178,17 @@ def _whole_numbers(given: ov.op.Parameter) -> Value:
     high = opset.round(opset.divide(opset.subtract(given, low), base), "half_to_even")
     low, high = (opset.convert(digit, ov.Type.i32) for digit in (low, high))
     return opset.add(opset.multiply(high, np.full((1, 1), 256, np.int32)), low)
+
+
+def _with_positions_once(hidden: Value, features: int) -> Value:
+    """GenAI adds the positions in place to the patches that it keeps of an image, and again in each turn of a chat.
+
+    So a row holds the patch, the sum of its positions, and how many there are, side by side.
+    """
+    count = opset.round(cut(hidden, 1, 2 * features), "half_to_even")
+    return opset.add(cut(hidden, 1, 0, features), opset.divide(cut(hidden, 1, features, 2 * features), count))
+
+
+def _padded(rows: Value, before: int, after: int, value: float = 0) -> Value:
+    outer = [0] * (rank_of(rows) - 1)
+    return opset.pad(rows, ints([*outer, before]), ints([*outer, after]), "constant", floats(value))

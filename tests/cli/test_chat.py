@@ -83,7 +83,7 @@ def test_no_think_reaches_the_template_and_stats_count_the_tokens(templated, tin
 def test_a_seed_repeats_sampled_answers_and_commands_are_not_sent(tiny_export):
     def answers(*options):
         result = succeed("chat", tiny_export, "--max-new-tokens", "16", *options, typed="/help\n/quit\nHello\n")
-        assert result.stderr.count("/clear  Start a new") == 2
+        assert result.stderr.count("Start a new conversation") == 2
         return result.stdout
 
     first, again, other = (answers("--temperature", "2", "--seed", seed) for seed in "112")

@@ -26,18 +26,23 @@ _SETTINGS = {
 }
 
 
-def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False, repeat=1, settings=None, tensors=None):
+def write_tiny_model(
+    path, kind="llama", file_type="F32", *, seed=0, tied=False, repeat=1, settings=None, tensors=None, special=()
+):
     """Write a model of a kind in `ARCHITECTURES`, in any of llama-quantize's types, and return its path.
 
     `repeat` multiplies the layers. `settings` adds or replaces metadata, without the architecture's prefix.
     `tensors` adds or replaces tensors by their whole names: an array, a shape to fill, or None to leave it out.
+    `special` are further control tokens, which take the places of the last merged ones.
     """
     if file_type != "F32":
         from examples.sample_model import quantize
 
         floats = path.with_suffix(".f32")
         quantize(
-            write_tiny_model(floats, kind, seed=seed, tied=tied, repeat=repeat, settings=settings, tensors=tensors),
+            write_tiny_model(
+                floats, kind, seed=seed, tied=tied, repeat=repeat, settings=settings, tensors=tensors, special=special
+            ),
             path,
             file_type,
         )
@@ -52,7 +57,7 @@ def write_tiny_model(path, kind="llama", file_type="F32", *, seed=0, tied=False,
     for key, value in settings.items():
         value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{kind}.{key}", value, value_type)
-    _add_vocabulary(writer)
+    _add_vocabulary(writer, [*special, *_CONTROL_TOKENS])
     for name, content in (_shapes(kind, tied, repeat) | (tensors or {})).items():
         if content is not None:
             writer.add_tensor(name, _noise(name, content, seed) if isinstance(content, tuple) else content)
@@ -88,17 +93,17 @@ def _noise(name, shape, seed):
     return values.astype(np.float32)
 
 
-def _add_vocabulary(writer):
+def _add_vocabulary(writer, control):
     """Byte-level BPE, in which token i below 256 is the byte i."""
     stand_ins = map(chr, range(256, 512))
     alphabet = [chr(byte) if chr(byte).isprintable() and byte != 32 else next(stand_ins) for byte in range(256)]
     merges = [(first, second) for first in alphabet[32] + "etai" for second in "tehnor"]
-    merges = merges[: VOCABULARY - len(alphabet) - len(_CONTROL_TOKENS)]
+    merges = merges[: VOCABULARY - len(alphabet) - len(control)]
     plain = alphabet + ["".join(pair) for pair in merges]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(plain + _CONTROL_TOKENS)
-    writer.add_token_types([gguf.TokenType.NORMAL] * len(plain) + [gguf.TokenType.CONTROL] * len(_CONTROL_TOKENS))
+    writer.add_token_list(plain + control)
+    writer.add_token_types([gguf.TokenType.NORMAL] * len(plain) + [gguf.TokenType.CONTROL] * len(control))
     writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_type_count(2)
     writer.add_bos_token_id(VOCABULARY - 3)

@@ -79,7 +79,8 @@ def _get_rows(site: Site) -> Node:
     if data.geometry.token_axis == 2 and data.geometry.sizes[2] == 1:
         return _choose_tokens(site)
     matrix = _weight_rows(data)
-    if matrix and data.geometry.sizes[:2] == (1, 1) and site.operand(1).per_token:
+    is_one_id_for_an_image = site.lifter.model.batch != "text" and ids.op == Leaf.INPUT and ids.tensor.sizes[0] == 1
+    if matrix and data.geometry.sizes[:2] == (1, 1) and (site.operand(1).per_token or is_one_id_for_an_image):
         count = site.operand(1).size
         chosen = site.operand(1, () if count == 1 else (count,))
         if chosen.op == ops.Positions() and site.lifter.model.context_length > (learned := data.tensor.sizes[1]):

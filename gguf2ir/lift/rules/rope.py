@@ -1,6 +1,7 @@
 """Rotary positions. Every scaling (linear, YaRN, Llama 3, LongRoPE, M-RoPE) comes down to a table of frequencies."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,7 +36,10 @@ def _rope(site: Site) -> Node:
             f"the metadata's RoPE settings give no angles (frequency base {rope.base:g}, scale {rope.scale:g})"
         ) from None
     frequencies *= _moves_with_position(rope, site.source(1)) * (-1 if site.op == "ROPE_BACK" else 1)
-    return build.apply(ops.Rope(tuple(frequencies.tolist()), magnitude, rope.offset, rope.mode == _INTERLEAVED), x)
+    op = ops.Rope(tuple(frequencies.tolist()), magnitude, rope.offset, rope.mode == _INTERLEAVED)
+    if site.lifter.model.batch != "text" and rope.mode in (_SECTIONS, _ALTERNATING_SECTIONS):
+        op = replace(op, position_rows=tuple((_position_rows(rope) % 3).tolist()))  # The fourth row does not rotate.
+    return build.apply(op, x)
 
 
 def _scaled_frequencies(rope: params.Rope, factors: np.ndarray) -> tuple[np.ndarray, float]:
@@ -74,10 +78,10 @@ def _moves_with_position(rope: params.Rope, positions: Site) -> np.ndarray:
     if rope.mode in (_INTERLEAVED, _HALVES):
         if build.reshape(positions.value(), ()).op == ops.Positions():
             return np.ones(rope.dimensions // 2)
-    else:
-        for rows in ((1, 1, 1, 0), (1, 1, 1, 1)):
-            if holds(positions, lambda probe, rows=rows: np.outer(rows, probe.positions)):  # type: ignore[misc]
-                return np.array(rows)[_position_rows(rope)]
+    elif holds(positions, lambda probe: probe.position_rows):
+        return np.array((1, 1, 1, 0))[_position_rows(rope)]
+    elif holds(positions, lambda probe: [probe.positions] * 4):
+        return np.ones(rope.dimensions // 2)
     raise UntranslatableError(f"it rotates by {positions.describe()}, which is not the tokens' positions")
 
 

@@ -24,6 +24,10 @@ def build_mask(mask: ops.Mask, slopes: tuple[float, ...] | None, inputs: Inputs)
         opset.select(compare(key_slot, query_slot), floats(_HIDDEN), floats(0))
         for compare in (opset.greater, opset.less)
     )
+    if mask.two_way_images:
+        before_query, up_to_key = inputs.text_counts
+        text_between = opset.negative(_difference(unsqueeze(before_query, (1, 3)), as_keys(up_to_key), unit=1))
+        later = opset.multiply(later, opset.clamp(text_between, 0, 1))
     # Padding sees itself, so that no row is empty.
     is_padding = opset.subtract(floats(1, rank=4), opset.convert(as_keys(inputs.attention_mask), ov.Type.f32))
     added = opset.add(later, opset.multiply(earlier, is_padding))

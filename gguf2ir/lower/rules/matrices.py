@@ -31,9 +31,13 @@ from gguf2ir.weights import Role
 @lower_op.register
 def _lookup(op: ops.Lookup, node: Node, context: Context) -> Value:
     [ids] = context.operands(node)
-    rows = context.store.lookup(ids, context.names.matrix(op.matrix, Role.embedding))
+    return as_embeddings(context.store.lookup(ids, context.names.matrix(op.matrix, Role.embedding)), node, context)
+
+
+def as_embeddings(rows: Value, node: Node, context: Context) -> Value:
+    """The same values, tied to whatever must be computed before the first layer."""
     layers = context.npu_layers
-    if context.for_npu_pipeline and layers.attention and context.once(_lookup, lambda: node) is node:
+    if context.for_npu_pipeline and layers.attention and context.once(as_embeddings, lambda: node) is node:
         masks = {(each.mask, each.slopes): context.mask(each) for each in layers.attention.values()}
         rows = opset.multiply(rows, one_after(list(masks.values()), context.inputs))
         if layers.are_few:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import openvino as ov
@@ -10,7 +11,8 @@ import openvino.opset13 as opset
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node, Shape
 from gguf2ir.lower.context import Context, axis_of, leading, lower_op
-from gguf2ir.lower.tensors import Value, cut, ints, repeat_to, reshape, transpose
+from gguf2ir.lower.rules.matrices import as_embeddings
+from gguf2ir.lower.tensors import Value, cut, floats, ints, repeat_to, reshape, transpose
 
 _MAX_AXES = 4  # With batch and tokens, the six that every plugin takes.
 
@@ -18,7 +20,27 @@ _MAX_AXES = 4  # With batch and tokens, the six that every plugin takes.
 @lower_op.register
 def _input(op: ops.Input, node: Node, context: Context) -> Value:
     value = context.inputs.named[op.name]
+    if op.name == "inputs_embeds":
+        return as_embeddings(value, node, context)
     return opset.convert(value, ov.Type.i32) if node.integer else value
+
+
+@lower_op.register
+def _image_features(op: ops.ImageFeatures, node: Node, context: Context) -> Value:
+    """The NPU pipeline knows this scatter of a sum, and would silently drop the features of any other form."""
+    inputs = context.inputs
+    features = context.once(ops.ImageFeatures, lambda: inputs.add_image_features(op.count, node.size))
+    zeros = context.once(_image_features, lambda: opset.multiply(inputs.new_tokens, floats(0, rank=3)))
+    rows = opset.add(opset.gather_nd(zeros, inputs.image_places), opset.gather(features, ints(op.number), ints(0)))
+    return opset.scatter_nd_update(zeros, inputs.image_places, rows)
+
+
+@lower_op.register
+def _replace_ids(op: ops.ReplaceIds, node: Node, context: Context) -> Value:
+    [ids] = context.operands(node)
+    size, by, *listed = (np.full((1, 1), number, np.int32) for number in (op.size, op.by, *op.ids))
+    is_replaced = reduce(opset.logical_or, [opset.equal(ids, each) for each in listed], opset.greater_equal(ids, size))
+    return opset.select(is_replaced, by, ids)
 
 
 @lower_op.register

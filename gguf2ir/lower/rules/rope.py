@@ -9,7 +9,7 @@ import openvino.opset13 as opset
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, lower_op
-from gguf2ir.lower.tensors import Value, cut, floats, ints, swap_heads_and_tokens, unsqueeze
+from gguf2ir.lower.tensors import Value, cut, floats, ints, rank_of, swap_heads_and_tokens, unsqueeze
 
 _BASE, _DIGITS = 256, 3  # 16 million positions
 
@@ -48,16 +48,20 @@ def _tables(op: ops.Rope, context: Context) -> list[Value]:
     Position times frequency is far off in the 16-bit floats of GPUs and NPUs. So each digit of the position looks up
     its own turn, and the turns are composed.
     """
-    turns = []
-    for place, digit in enumerate(context.once("digits of the position", lambda: _digits(context))):
+    turns, positions = [], context.inputs.position_rows if op.position_rows else context.inputs.positions
+    for place, digit in enumerate(context.once((_digits, bool(op.position_rows)), lambda: _digits(positions))):
         angles = np.outer(np.arange(_BASE) * _BASE**place, op.frequencies)
         magnitude = 1 if place else op.magnitude
         turns.append([opset.gather(floats(magnitude * wave(angles)), digit, ints(0)) for wave in (np.cos, np.sin)])
-    return [unsqueeze(opset.concat([table, table], -1), 1) for table in reduce(_compose, turns)]
+    tables = reduce(_compose, turns)
+    if op.position_rows:  # [3, B, T, pairs], of which each pair keeps its own row
+        own = floats(np.equal.outer(range(3), op.position_rows)[:, None, None])
+        tables = [opset.reduce_sum(opset.multiply(table, own), ints([0]), keep_dims=False) for table in tables]
+    return [unsqueeze(opset.concat([table, table], -1), 1) for table in tables]
 
 
-def _digits(context: Context) -> list[Value]:
-    rest, base, digits = context.inputs.positions, ints([[_BASE]]), []
+def _digits(positions: Value) -> list[Value]:
+    rest, base, digits = positions, ints(np.full((1,) * rank_of(positions), _BASE)), []
     for _ in range(_DIGITS - 1):
         higher = opset.divide(rest, base)
         digits.append(opset.subtract(rest, opset.multiply(higher, base)))

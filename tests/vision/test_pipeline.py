@@ -1,0 +1,69 @@
+"""Each family through a stock VLMPipeline: it writes libmtmd's tokens, with libmtmd's probabilities."""
+
+import openvino_genai as genai
+import pytest
+
+from gguf2ir.npu.properties import for_vlm
+from tests.lower.harness import EXACT, NPU_ON_CPU
+from tests.vision.pairs import FAMILIES, generate, write_pair
+
+# In log probability. A wrong position or mask causes 0.1 or more.
+ON_THE_CPU, WITH_F16_CACHE = 1e-3, 2e-2
+TWO_IMAGES = "Look at this one <ov_genai_image_0> and at <ov_genai_image_1> too"
+EXACT_FOR_NPU = 'version = 1\nextends = "cpu"\ndevice = "NPU"\n'
+
+
+def answers(pipeline, pair, *prompts):
+    for prompt in prompts:
+        images = [pair.image(number) for number in range(prompt.count("<ov_genai_image"))]
+        yield prompt, images, *generate(pipeline, prompt, images, apply_chat_template=False)
+
+
+def chat(pipeline, pair):
+    """An image, a question about it, and another image in a later turn."""
+    history, tokenizer, images = genai.ChatHistory(), pipeline.get_tokenizer(), [pair.image(0), pair.image(1)]
+    for text, new in (("See <ov_genai_image_0>.", images[:1]), ("Why?", []), ("And <ov_genai_image_1>?", images[1:])):
+        history.append({"role": "user", "content": text})
+        tokens, log_probability = generate(pipeline, history, new, count=4)
+        yield tokenizer.apply_chat_template(history, add_generation_prompt=True), images, tokens, log_probability
+        history.append({"role": "assistant", "content": tokenizer.decode(tokens)})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_the_default_backend(tmp_path, family):
+    pair = write_pair(tmp_path, family)
+    pipeline = genai.VLMPipeline(pair.export(verify=False).output, "CPU", **EXACT)
+    found = list(answers(pipeline, pair, "Only some text", TWO_IMAGES))
+    if family not in ("smolvlm", "qwen2.5-vl", "gemma4-unified"):  # GenAI's chat is that of a sibling.
+        found += chat(pipeline, pair)
+    pair.assert_as_libmtmd(*found, tolerance=ON_THE_CPU)
+
+
+@pytest.mark.parametrize("family", ["internvl", "qwen3-vl"])
+def test_an_image_across_the_chunks_of_a_scheduler(tmp_path, family):
+    pair, scheduler = write_pair(tmp_path, family), genai.SchedulerConfig()
+    scheduler.max_num_batched_tokens = 24
+    pipeline = genai.VLMPipeline(pair.export(verify=False).output, "CPU", scheduler_config=scheduler, **EXACT)
+    pair.assert_as_libmtmd(*answers(pipeline, pair, TWO_IMAGES), tolerance=ON_THE_CPU)
+
+
+def test_a_window_shorter_than_an_image_leaves_paged_attention_out(tmp_path):
+    """Gemma 3 then runs on SDPA, where GenAI gives its first new token the position of the prompt's last."""
+    pair = write_pair(tmp_path, "gemma3", settings={"attention.sliding_window": 8})
+    result = pair.export(verify=False)
+    assert "shorter than an image" in result.backends["pa"]["note"]
+    pipeline = genai.VLMPipeline(result.output, "CPU", **EXACT)
+    pair.assert_as_libmtmd(*answers(pipeline, pair, TWO_IMAGES), *chat(pipeline, pair), tolerance=ON_THE_CPU)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3-vl", "qwen3.5", "gemma4"])
+def test_in_the_npu_pipeline_with_a_prompt_longer_than_a_chunk(tmp_path, family):
+    (profile := tmp_path / "exact.toml").write_text(EXACT_FOR_NPU)
+    pair = write_pair(tmp_path, family)
+    result = pair.export(profile=profile, verify=False)
+    sizes = {"MAX_PROMPT_LEN": 640 if family == "gemma4" else 192, "NPUW_LLM_PREFILL_CHUNK_SIZE": 32}
+    properties = for_vlm("NPU", NPU_ON_CPU | sizes | result.backends["npu"]["properties"])
+    properties["DEVICE_PROPERTIES"]["AUTO"] = {"EXECUTION_MODE_HINT": "ACCURACY"}  # The encoder might use bf16.
+    pipeline = genai.VLMPipeline(result.output, "NPU", **properties)
+    found = list(answers(pipeline, pair, "Only some text", TWO_IMAGES))
+    pair.assert_as_libmtmd(*found, *(chat(pipeline, pair) if family != "gemma4" else ()), tolerance=WITH_F16_CACHE)
