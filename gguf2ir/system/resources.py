@@ -36,7 +36,8 @@ def private_memory(process_id: int | None = None) -> int:
     import psutil
 
     memory = psutil.Process(process_id).memory_info()
-    return memory.private if psutil.WINDOWS else memory.rss - getattr(memory, "shared", 0)
+    # On Windows, `vms` is the commit charge.
+    return memory.vms if psutil.WINDOWS else memory.rss - getattr(memory, "shared", 0)
 
 
 def address_space_limit() -> int | None:
