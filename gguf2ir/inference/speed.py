@@ -100,8 +100,9 @@ def genai_engine(loading: "Loading", pooling: str | None = None, longest: int = 
     pipeline = load_pipeline(loading, **options)
 
     def generate(prompt: Prompt, steps: int) -> Speed:
-        config = genai.GenerationConfig(max_new_tokens=1 + steps, ignore_eos=True)
-        metrics = pipeline.generate(ov.Tensor(np.array([prompt.tokens], np.int64)), config).perf_metrics
+        config = genai.GenerationConfig(max_new_tokens=1 + steps, ignore_eos=True, apply_chat_template=False)
+        request = prompt.text if loading.takes_images else ov.Tensor(np.array([prompt.tokens], np.int64))
+        metrics = pipeline.generate(request, generation_config=config).perf_metrics
         return Speed(1000 * metrics.get_num_input_tokens() / metrics.get_ttft().mean, 1000 / metrics.get_tpot().mean)
 
     def encode(prompt: Prompt) -> Speed:

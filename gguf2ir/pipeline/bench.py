@@ -70,6 +70,8 @@ def bench(
             f"The NPU is set up for a prompt of {loading.max_prompt:,} tokens, and {loading.max_total:,} with the "
             f"answer; pass --max-prompt {length + new_tokens}, or fewer tokens."
         )
+    if export.takes_images:
+        reporter.notice("The prompts hold only text, so the image encoder is loaded but not timed.")
     prompts = _prompts(export, length, 1 + runs)
     longest = max(len(prompt.tokens) for prompt in prompts)
 
@@ -118,5 +120,5 @@ def _token_counts(export: ExportedModel, prompt: int | None, new: int | None, np
 def _prompts(export: ExportedModel, length: int, count: int) -> list[Prompt]:
     """Real text, which experts are routed by. Each starts elsewhere in it, so that no prefix cache can serve it."""
     builder = PassageBuilder(export, read_text(None, 0), vocabulary_size=2**31)
-    passages = builder.of_length(length, count)
+    passages = builder.of_length(length, count, as_text=export.takes_images)  # VLMPipeline takes no token ids.
     return [Prompt(each.rows[0].tolist(), "".join(each.texts), each.query) for each in passages]

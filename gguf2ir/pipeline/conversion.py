@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from gguf2ir.graph.nodes import Graph
     from gguf2ir.lower.backends import Backend, Support
+    from gguf2ir.lower.inputs import PromptLayout
     from gguf2ir.weights import Adapter, Calibration, Plan, WeightStore
 
 
@@ -72,6 +73,7 @@ def plan_conversion(
         lowered.model,
         lowered.backends,
         vision,
+        layout,
     )
 
 
@@ -87,6 +89,7 @@ class Conversion:
     model: "ov.Model"  # Its matrices are placeholders until the store writes them.
     backends: "dict[Backend, Support]"
     vision: Vision | None  # With it, all of the above describe the language model.
+    layout: "PromptLayout"
 
     @property
     def weight_bytes(self) -> int:

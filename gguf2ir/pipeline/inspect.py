@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -85,13 +86,14 @@ def _compare_profiles(
     deltas, conversions = merge_adapters(model, llama, chosen.adapters, reporter), []
     for done, name in enumerate(names := profile_names()):
         reporter.progress("Comparing the profiles", done, len(names))
-        store = WeightStore(model, load_profile(name), deltas)
+        new_store = partial(WeightStore, model, load_profile(name), deltas)
         try:
-            lowered = lower(chosen.graph, store)
+            lowered = lower(chosen.graph, store := new_store(), layout=chosen.layout)
+            vision = chosen.vision.for_profile(new_store) if chosen.vision else None
         except UnsupportedModelError as error:
             reporter.notice(f"It will not export with the profile {name}. {error}")
             continue
-        conversions.append(replace(chosen, store=store, model=lowered.model, backends=lowered.backends))
+        conversions.append(replace(chosen, store=store, model=lowered.model, backends=lowered.backends, vision=vision))
     if all(each.store.profile != chosen.store.profile for each in conversions):
         conversions.append(chosen)
     if any("pa" in each.backends and not each.backends["pa"].supported for each in conversions):
@@ -109,11 +111,12 @@ def _estimate(model: GgufModel, conversion: Conversion, free: int) -> ProfileEst
     profile, plan, tokens = conversion.store.profile, conversion.store.plan(), conversion.context_length
     facts = conversion.facts(plan)
     is_paged = "pa" in conversion.backends and conversion.backends["pa"].supported
-    cache, loaded = Cache.of(conversion.model, conversion.graph, profile, is_paged), plan.total_bytes + RUNTIME_BYTES
+    cache = Cache.of(conversion.model, conversion.graph, profile, is_paged)
+    loaded = conversion.weight_bytes + RUNTIME_BYTES
     return ProfileEstimate(
         profile=profile.name,
         device=profile.device,
-        size_bytes=plan.total_bytes + bytes_beside_weights(model),
+        size_bytes=conversion.weight_bytes + bytes_beside_weights(model),
         bits_per_weight=facts["bits_per_weight"],
         exact=plan.exact,
         cache_bytes=cache.bytes_at(tokens),

@@ -58,6 +58,11 @@ class Vision:
     projector: Projector
     encoder: "Encoder"
     tables: "dict[str, tuple[WeightStore, ov.Model]]"  # the models that look tokens up, by the name of their file
+    table_graphs: "dict[str, Graph]"
+
+    def for_profile(self, new_store: "Callable[[], WeightStore]") -> "Vision":
+        encoder = self.encoder.for_profile(self.projector, new_store().profile)
+        return Vision(self.projector, encoder, _lower_tables(self.table_graphs, new_store), self.table_graphs)
 
     def facts(self) -> ProjectorFacts:
         return self.projector.describe() | {"source": describe_source(self.projector.file)["origin"]}
@@ -94,7 +99,6 @@ def plan_vision(
 ) -> "tuple[Graph, Vision]":
     """The graph of the language model, which takes embeddings, and all that feeds it."""
     from gguf2ir.lift.split import lift_split
-    from gguf2ir.lower.lowering import lower_table
     from gguf2ir.vision.encoder import plan_encoder
 
     if traced.task != "text-generation":
@@ -112,10 +116,19 @@ def plan_vision(
     _require_inputs_from_genai(split, projector)
 
     graphs = {TEXT_EMBEDDINGS_NAME: split.text_embeddings, PER_LAYER_NAME: split.per_layer_embeddings}
-    tables = {name: (store := new_store(), lower_table(graph, store)) for name, graph in graphs.items() if graph}
+    table_graphs = {name: graph for name, graph in graphs.items() if graph}
+    tables = _lower_tables(table_graphs, new_store)
     reporter.notice(*projector.notices)
-    encoder = plan_encoder(projector, llama, store.profile, reporter, scale_for_f16=scale_for_f16)
-    return split.language, Vision(projector, encoder, tables)
+    encoder = plan_encoder(projector, llama, new_store().profile, reporter, scale_for_f16=scale_for_f16)
+    return split.language, Vision(projector, encoder, tables, table_graphs)
+
+
+def _lower_tables(
+    graphs: "dict[str, Graph]", new_store: "Callable[[], WeightStore]"
+) -> "dict[str, tuple[WeightStore, ov.Model]]":
+    from gguf2ir.lower.lowering import lower_table
+
+    return {name: (store := new_store(), lower_table(graph, store)) for name, graph in graphs.items()}
 
 
 def _require_inputs_from_genai(split: "Split", projector: Projector) -> None:

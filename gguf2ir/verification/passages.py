@@ -89,12 +89,12 @@ class PassageBuilder:
     def past_window(self, length: int, scored: int, count: int) -> list[Passage]:
         return [replace(passage, is_past_window=True) for passage in self.of_length(length, count, scored)]
 
-    def of_length(self, length: int, count: int, scored: int = 0) -> list[Passage]:
+    def of_length(self, length: int, count: int, scored: int = 0, as_text: bool = False) -> list[Passage]:
         """`count` passages, each from another place in the text. A text that is too short is repeated."""
         words = self._text.split(" ")
         starts = (len(words) * number // count for number in range(count))
         texts = (" ".join(islice(cycle(words), start, start + length)) for start in starts)
-        return [self._of_length(text, length, scored) for text in texts]
+        return [self._of_length(text, length, scored, as_text) for text in texts]
 
     def around_image(self, image: Image, contract: Contract, count: int) -> list[Passage]:
         """`count` passages with the image early in the text."""
@@ -115,11 +115,12 @@ class PassageBuilder:
     def decode(self, rows: Iterable[np.ndarray]) -> list[str]:
         return [self._tokenizer.decode(row.tolist(), skip_special_tokens=False) for row in rows]
 
-    def _of_length(self, text: str, length: int, scored: int) -> Passage:
+    def _of_length(self, text: str, length: int, scored: int, as_text: bool) -> Passage:
         text = text[: length * _CHARACTERS_PER_TOKEN]
-        if self._export.generates:
+        if self._export.generates and not as_text:
             return Passage((np.resize(self._encode([text])[0], length),), scored)
         end = bisect_left(range(len(text)), length, key=lambda end: self._batch([text[:end]]).size)
+        end -= as_text and self._batch([text[:end]]).size > length  # One character may add several tokens.
         return self._batch([text[:end]])
 
     def _opening_and_body(self) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,9 @@
 """From a projector to the files of its encoder."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +48,17 @@ def probe_image(projector: Projector, variant: int = 0) -> np.ndarray:
 class Encoder:
     adapter: Adapter
     files: Files
+    lift: Callable[[], Graph]  # anew from the traces, as an adapter may change the graph
 
     @property
     def config(self) -> dict[str, Any]:
         """Its part of config.json."""
         return self.adapter.config()
+
+    def for_profile(self, projector: Projector, profile: Profile) -> "Encoder":
+        """Lowered again, without scaling for f16."""
+        self.adapter.build(self.lift(), files := Files(projector, profile, {}))
+        return Encoder(self.adapter, files, self.lift)
 
     def plan(self) -> Plan:
         return WeightStore.joint_plan(list(self.files.stores.values()))
@@ -67,18 +75,19 @@ def plan_encoder(
     """Trace, lift and lower. With `scale_for_f16`, libmtmd runs once for a GPU; beside an NPU, the CPU encodes."""
     reporter.progress("Translating the image encoder")
     adapter, peaks = adapter_for(projector), {}
-    graph = _lift(projector, adapter, llama, WeightStore(projector.file, profile))
+    lift = _trace(projector, adapter, llama, WeightStore(projector.file, profile))
+    graph = lift()
     if scale_for_f16 and profile.device == "GPU":
         peaks = named_peaks(llama.call(measure_peaks, projector.file.paths[0], probe_image(projector)))
     adapter.build(graph, files := Files(projector, profile, peaks))
     require_within_f16(peaks, files.divisors, profile.device)
-    return Encoder(adapter, files)
+    return Encoder(adapter, files, lift)
 
 
-def _lift(projector: Projector, adapter: Adapter, llama: LlamaProcess, store: WeightStore) -> Graph:
+def _trace(projector: Projector, adapter: Adapter, llama: LlamaProcess, store: WeightStore) -> Callable[[], Graph]:
     file, noise = projector.file, np.random.default_rng(0)
     images = [noise.integers(256, size=(*size, 3), dtype=np.uint8) for size in adapter.traced_sizes()]
     with tempfile.TemporaryDirectory(prefix="gguf2ir-", ignore_cleanup_errors=True) as folder:
         write_outline(file, outline := Path(folder, "mmproj.gguf"))
         traces = llama.call(record_images, outline, images, frozenset(file.tensors))
-    return lift_encoder([adapter.probe(image) for image in images], traces, store.values)
+    return partial(lift_encoder, [adapter.probe(image) for image in images], traces, store.values)

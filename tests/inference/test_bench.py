@@ -13,6 +13,7 @@ from gguf2ir.system import worker
 from gguf2ir.system.resources import peak_memory
 from tests.support.command import refuse, succeed
 from tests.support.tiny_encoders import EMBEDDERS, RERANKERS, write_tiny_encoder
+from tests.vision.pairs import write_pair
 
 BRIEFLY = ("--prompt-tokens=40", "--new-tokens=3", "--runs=1")
 
@@ -50,6 +51,15 @@ def test_a_model_that_does_not_generate_is_timed_on_one_text(tmp_path, encoder):
     assert all(part in printed for part in ("One text", "llama.cpp, CPU", "Ratio"))
     assert "Generation" not in printed
     assert "writes no tokens" in refuse("bench", folder, "--new-tokens=8")
+
+
+def test_a_folder_for_vlm_pipeline_is_timed_on_text(tmp_path):
+    pair = write_pair(tmp_path, "llava")
+    folder = pair.export(verify=False).output
+    printed = json.loads(succeed("bench", folder, "--source", pair.model, *BRIEFLY, "--json").stdout)
+    assert printed["prompt_tokens"] == 40
+    assert all(0 < each["tokens_per_second"] < math.inf for each in printed["results"])
+    assert "image encoder is loaded but not timed" in printed["notices"][0]
 
 
 def test_what_cannot_be_timed(tiny_export, tmp_path):

@@ -15,6 +15,7 @@ from gguf2ir.verification.runners import step
 from gguf2ir.weights import profile_names
 from tests.support.command import succeed
 from tests.support.tiny_models import write_tiny_model
+from tests.vision.pairs import write_pair
 
 TOKENS = 100
 NUMBERS = 2 * 2 * 2 * 64  # for each token of the tiny Llama: layers, keys and values, heads, and their size
@@ -35,6 +36,12 @@ def test_one_trace_gives_each_profile_the_size_that_it_has_alone(tmp_path, monke
     assert rows["own"]["bits_per_weight"] == pytest.approx(16, abs=0.1)  # Routers stay in f32.
     for name in ("cpu", "gpu", "npu"):
         assert rows[name]["size_bytes"] == gguf2ir.inspect(source, profile=name).size_bytes
+
+
+def test_a_projector_counts_in_the_layouts_of_each_profile(tmp_path):
+    pair = write_pair(tmp_path, "qwen3-vl")
+    rows = rows_of(pair.model, mmproj=pair.mmproj)
+    assert rows["npu"]["size_bytes"] == gguf2ir.inspect(pair.model, mmproj=pair.mmproj, profile="npu").size_bytes
 
 
 def test_each_device_has_its_own_cache_and_the_free_memory_decides_what_fits(tiny_gguf, monkeypatch):
