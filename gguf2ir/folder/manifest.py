@@ -6,7 +6,7 @@ Later releases read every earlier format, so keys may be added but never change 
 import json
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from gguf2ir.errors import OutputError
 from gguf2ir.results import BackendSupport, MeasuredLoss, Pooling, ProjectorFacts, Task, TensorRecord
@@ -42,6 +42,7 @@ class TokenizerRecord(TypedDict):
     bos_token_id: int | None
     eos_token_id: int | None
     pad_token_id: int
+    preserved_token_ids: NotRequired[list[int]]  # control tokens that decoding keeps
     checked_texts: int
     differing_texts: int
     chat_templates: dict[str, str]  # by name: "unchanged", "rewritten" or "left out"

@@ -29,6 +29,7 @@ class ModelFacts:
     vocabulary_size: int
     has_encoder_and_decoder: bool
     is_diffusion: bool
+    notices: tuple[str, ...] = ()  # what llama.cpp warned of, while loading, that lowers the quality of answers
 
 
 class LlamaProcess:

@@ -17,7 +17,13 @@ from gguf2ir.ggml.callback import EvalCallback, NodeLister
 from gguf2ir.llama.process import ModelFacts
 from gguf2ir.system.resources import physical_cores
 
-_LOG_ERROR = 4
+_LOG_WARNING, _LOG_ERROR = 3, 4
+# Its other warnings are about speed, or about faults in the file that it mends.
+_ABOUT_QUALITY = re.compile(r"suboptimal|degraded|bad special token|token (is )?missing in vocab|reconvert|not valid")
+_NO_PRE_TOKENIZER = (
+    "This BPE vocabulary does not name its pre-tokenizer (tokenizer.ggml.pre), so the default is used, and llama.cpp "
+    "warns that the quality of answers will be degraded; convert the model again, or pass --tokenizer DIR_OR_REPO."
+)
 
 
 class Session:
@@ -27,6 +33,7 @@ class Session:
         self.kept: dict[str, Any] = {}
         self._adapters: list[tuple[Any, float]] = []
         self._errors: deque[str] = deque(maxlen=8)
+        self._notices: dict[str, None] = {}
         self.log_callback = ll.llama_log_callback(self._log)
         ll.llama_log_set(self.log_callback, ctypes.c_void_p(0))
         ll.llama_backend_init()
@@ -50,6 +57,7 @@ class Session:
             vocabulary_size=ll.llama_vocab_n_tokens(self.vocab),
             has_encoder_and_decoder=ll.llama_model_has_encoder(self.model) and ll.llama_model_has_decoder(self.model),
             is_diffusion=ll.llama_model_is_diffusion(self.model),
+            notices=tuple(self._notices),
         )
 
     @contextmanager
@@ -106,8 +114,15 @@ class Session:
             raise OptionError(f"llama.cpp cannot apply the adapters: {self.first_error()}.")
 
     def _log(self, level: int, text: bytes, _user_data: object) -> None:
+        if level not in (_LOG_WARNING, _LOG_ERROR):
+            return
+        line = " ".join(text.decode(errors="replace").split())
         if level == _LOG_ERROR:
-            self._errors.append(" ".join(text.decode(errors="replace").split()))
+            self._errors.append(line)
+        elif "missing pre-tokenizer type" in line:  # A banner of several lines follows.
+            self._notices[_NO_PRE_TOKENIZER] = None
+        elif _ABOUT_QUALITY.search(line):
+            self._notices[f"llama.cpp warns: {line.split(': ', 1)[-1].rstrip('.!')}."] = None
 
     def _load_failure(self) -> Gguf2irError:
         cause = self.first_error()

@@ -1,7 +1,7 @@
 """What llama.cpp makes of a vocabulary. These functions run in the child, through `LlamaProcess.call`."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import compress, repeat
 from typing import TYPE_CHECKING
@@ -72,13 +72,15 @@ def tokenize(
     return rows
 
 
-def spell(session: "Session", rows: Sequence[Sequence[int]], keep_control: bool = False) -> list[bytes]:
-    """The text that llama.cpp shows for each row of tokens while it generates them."""
+def spell(
+    session: "Session", rows: Sequence[Sequence[int]], keep_control: bool = False, preserved: Collection[int] = ()
+) -> list[bytes]:
+    """The text that llama.cpp shows for each row of tokens while it generates them. `preserved` always show."""
     import llama_cpp as ll
 
     def piece(token: int, size: int = 64) -> bytes:
         buffer = ctypes.create_string_buffer(size)
-        count = ll.llama_token_to_piece(session.vocab, token, buffer, size, 0, keep_control)
+        count = ll.llama_token_to_piece(session.vocab, token, buffer, size, 0, keep_control or token in preserved)
         return buffer.raw[:count] if count >= 0 else piece(token, -count)
 
     return [b"".join(map(piece, row)) for row in rows]

@@ -45,6 +45,7 @@ def plan_conversion(
     adapters = (*map(Adapter, model.adapter_paths), *settings.adapters)
     new_store = partial(WeightStore, model, profile, merge_adapters(model, llama, adapters, reporter))
     store = new_store()
+    reporter.notice(*llama.facts.notices)
     reporter.progress("Translating the graph")
     context_length = settings.context_length_for(model, reporter)
     traced = TracedModel.of(model, llama, store.values, context_length)

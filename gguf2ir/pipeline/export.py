@@ -133,6 +133,7 @@ class _Export:
         from gguf2ir.trace.tasks import detect_task
 
         self._require_room(weight_bytes=0)
+        self.reporter.notice(*self.llama.facts.notices)
         context_length = self.settings.context_length_for(self.model, self.reporter)
         tokenizer = self._write_tokenizer(detect_task(self.model, self.llama), context_length)
         return self._finish({"tokenizer": tokenizer})

@@ -52,10 +52,13 @@ Differences = dict[str, str]  # For each text, a description of its first differ
 
 
 class TokenizerCheck:
-    def __init__(self, folder: Path, llama: LlamaProcess, vocabulary: Vocabulary, framing: Framing) -> None:
+    def __init__(
+        self, folder: Path, llama: LlamaProcess, vocabulary: Vocabulary, framing: Framing, preserved: Sequence[int]
+    ) -> None:
         import openvino_genai
 
         self._folder, self._llama, self._vocabulary, self._framing = folder, llama, vocabulary, framing
+        self._preserved = preserved
         self._genai = openvino_genai.Tokenizer(folder, add_second_input=framing.takes_pairs)
 
     def review(self, texts: list[str], is_supplied: bool, reporter: Reporter) -> int:
@@ -92,16 +95,17 @@ class TokenizerCheck:
         return differences | _differences(texts, bare, unpadded(self._genai.encode(texts, add_special_tokens=False)))
 
     def decoding(self, texts: list[str]) -> Differences:
-        """With control tokens kept and dropped. A space that encoding puts before a text may be dropped too."""
+        """With control tokens kept and dropped."""
         differences: Differences = {}
         if self._vocabulary.setting("pre") == "whitespace":  # llama.cpp decodes this kind as if it were byte-level.
             return differences
         rows = self._llama.call(tokenize, texts)
         for keep_control in (True, False):
-            shown = [text.decode(errors="replace") for text in self._llama.call(spell, rows, keep_control)]
+            shown = [
+                text.decode(errors="replace") for text in self._llama.call(spell, rows, keep_control, self._preserved)
+            ]
             found = [self._genai.decode(row, skip_special_tokens=not keep_control) if row else "" for row in rows]
-            restored = [right if right == f" {ours}" else ours for right, ours in zip(shown, found, strict=True)]
-            differences |= _differences(texts, shown, restored)
+            differences |= _differences(texts, shown, found)
         return differences
 
     def _json_encoding(self, texts: list[str]) -> Differences:
@@ -153,10 +157,12 @@ def compare_tokenizer(
         return TokenizerComparison(0, [], [], 0, {})
     everyday, *hard = hard_texts(vocabulary, llama)
     ordinary = [everyday, *spellable(texts, vocabulary)]
-    check = TokenizerCheck(folder, llama, vocabulary, framing_for(vocabulary, task, None))
+    check = TokenizerCheck(
+        folder, llama, vocabulary, framing_for(vocabulary, task, None), record.get("preserved_token_ids", ())
+    )
     rare = [*check.encoding(hard).values(), *check.decoding(hard).values()]
     was_replaced = bool(record.get("chat_template_replaced"))
-    outcome = check_written_template(folder, vocabulary, was_replaced) if task == GENERATION else None
+    outcome = check_written_template(folder, model, vocabulary, was_replaced) if task == GENERATION else None
     return TokenizerComparison(
         texts=len(ordinary) + len(hard),
         wrong=list(check.encoding(ordinary).values()),

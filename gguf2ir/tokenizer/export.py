@@ -9,15 +9,15 @@ from pathlib import Path
 
 from gguf2ir.folder.manifest import TokenizerRecord, write_json
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.llama.vocabulary import token_roles
+from gguf2ir.llama.vocabulary import spell, token_roles
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
-from gguf2ir.tokenizer.chat.templates import write_templates
+from gguf2ir.tokenizer.chat.templates import WrittenTemplates, write_templates
 from gguf2ir.tokenizer.check import TokenizerCheck, hard_texts
-from gguf2ir.tokenizer.generation import generation_config
+from gguf2ir.tokenizer.generation import generation_config, preserved_tokens
 from gguf2ir.tokenizer.huggingface import CONFIG_NAME, tokenizer_config, write_tokenizer_json
-from gguf2ir.tokenizer.recipe import Recipe, recipe_for
-from gguf2ir.tokenizer.vocabulary import GENERATION, Framing, Vocabulary, framing_for
+from gguf2ir.tokenizer.recipe import recipe_for
+from gguf2ir.tokenizer.vocabulary import GENERATION, Vocabulary, framing_for
 
 
 def write_tokenizer(
@@ -33,6 +33,8 @@ def write_tokenizer(
     image_tokens: Sequence[str] = (),
 ) -> TokenizerRecord:
     """`tokenizer` and `chat_template` replace those of the file. Each of `image_tokens` is made to encode to one id."""
+    from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models, tokenizer_model
+
     vocabulary = Vocabulary(model.metadata, llama.call(token_roles))
     is_comparable = bool(vocabulary.tokens)
     supplied = None
@@ -45,39 +47,40 @@ def write_tokenizer(
     framing = framing_for(vocabulary, task, context_length)
 
     with ThreadPoolExecutor(1) as pool:
-        templates = None
+        writing = None
         if task == GENERATION:
-            templates = pool.submit(write_templates, folder, vocabulary, chat_template, reporter)
+            writing = pool.submit(write_templates, folder, model, vocabulary, chat_template, reporter)
             config = generation_config(vocabulary, context_length, model.generation_overrides, reporter)
             write_json(folder / "generation_config.json", config)
         elif chat_template:
             reporter.notice(f"The model's task is {task}, which has no use for --chat-template.")
-        if supplied:
-            recipe = None
-            supplied.write(folder, vocabulary, framing)
-        else:
-            written = vocabulary.with_control_tokens(image_tokens)
-            _write_own(folder, written, recipe := recipe_for(written), framing)
-        write_json(folder / CONFIG_NAME, tokenizer_config(vocabulary, framing))
-        texts = hard_texts(vocabulary, llama) if is_comparable else []
-        check = TokenizerCheck(folder, llama, vocabulary, framing)
-        check.require_single_tokens(image_tokens)
-        differing = check.review(texts, bool(supplied), reporter) if texts else 0
+        written = vocabulary if supplied else vocabulary.with_control_tokens(image_tokens)
+        recipe = None if supplied else recipe_for(written)
+        encoder = recipe and tokenizer_model(written, recipe, framing)
+    templates = writing.result() if writing else WrittenTemplates({}, "")
+    preserved = preserved_tokens(vocabulary, templates.answer_markup, model.generation_overrides) if writing else []
+    shown = written.showing(preserved)
+
+    if recipe:
+        save_models(encoder, detokenizer_model(shown, shown.pieces(recipe.spelling)), folder, shown)
+        write_tokenizer_json(folder, shown, recipe, framing)
+    elif supplied:
+        rows = [[token] for token in range(len(shown.tokens))] if is_comparable else []
+        supplied.write(folder, shown, framing, llama.call(spell, rows, keep_control=True))
+    write_json(folder / CONFIG_NAME, tokenizer_config(vocabulary, framing))
+
+    texts = hard_texts(vocabulary, llama) if is_comparable else []
+    check = TokenizerCheck(folder, llama, vocabulary, framing, preserved)
+    check.require_single_tokens(image_tokens)
     return TokenizerRecord(
         kind=recipe.kind.value if recipe else "supplied",
         pre_tokenizer=recipe.pre_tokenizer if recipe else None,
         bos_token_id=vocabulary.roles.bos,
         eos_token_id=vocabulary.roles.eos,
         pad_token_id=vocabulary.pad,
+        preserved_token_ids=preserved,
         checked_texts=len(texts),
-        differing_texts=differing,
-        chat_templates=templates.result() if templates else {},
+        differing_texts=check.review(texts, bool(supplied), reporter) if texts else 0,
+        chat_templates=templates.states,
         chat_template_replaced=chat_template is not None,
     )
-
-
-def _write_own(folder: Path, vocabulary: Vocabulary, recipe: Recipe, framing: Framing) -> None:
-    from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models, tokenizer_model
-
-    save_models(tokenizer_model(vocabulary, recipe, framing), detokenizer_model(vocabulary, recipe), folder, vocabulary)
-    write_tokenizer_json(folder, vocabulary, recipe, framing)

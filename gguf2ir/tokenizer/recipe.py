@@ -66,7 +66,7 @@ class Recipe:
     pre_tokenizer: str | None = None
     spelling: Spelling = Spelling.MARKED_SPACES
     marks_start: bool = False  # A space goes before the whole input, unless it starts with one or a special token.
-    strips_first_space: bool = False  # In decoding.
+    strips_first_space: bool = False  # When tokenizer.json decodes.
     merges: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.int64))  # See `_stored_merges`.
     whole_words: list[int] = field(default_factory=list)
     has_unknown_token: bool = False

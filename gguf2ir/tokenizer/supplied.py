@@ -13,7 +13,7 @@ from gguf2ir.errors import OptionError
 from gguf2ir.llama.vocabulary import TokenRoles
 from gguf2ir.system.arguments import user_path
 from gguf2ir.tokenizer.huggingface import JSON_NAME
-from gguf2ir.tokenizer.ir.graphs import save_models
+from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models
 from gguf2ir.tokenizer.recipe import wordpiece_spelling
 from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Attribute, Framing, Kind, Vocabulary
 
@@ -61,7 +61,8 @@ class SuppliedTokenizer:
                 )
         return own
 
-    def write(self, folder: Path, vocabulary: Vocabulary, framing: Framing) -> None:
+    def write(self, folder: Path, vocabulary: Vocabulary, framing: Framing, pieces: list[bytes]) -> None:
+        """`pieces` is what llama.cpp decodes each token to, if the GGUF has a vocabulary."""
         tokenizer = self._tokenizer
         tokenizer.padding_side = "right" if framing.pad_right else "left"
         tokenizer.model_max_length = framing.max_length or tokenizer.model_max_length
@@ -76,7 +77,7 @@ class SuppliedTokenizer:
                 )
         except Exception as error:  # It has no error type of its own.
             raise OptionError(f"openvino-tokenizers cannot convert {self._name} ({_first_line(error)}).") from error
-        save_models(encoder, decoder, folder, vocabulary)
+        save_models(encoder, detokenizer_model(vocabulary, pieces) if pieces else decoder, folder, vocabulary)
 
     def _vocabulary(self, own: Vocabulary, tokens: list[str]) -> Vocabulary:
         """This tokenizer as llama.cpp would describe it."""

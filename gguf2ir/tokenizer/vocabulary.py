@@ -1,6 +1,7 @@
 """A GGUF's vocabulary as llama.cpp reads it, and the special tokens that it puts around a text."""
 
 import codecs
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -130,6 +131,15 @@ class Vocabulary:
             SpecialToken(token, self.tokens[token], *(bool(attributes & flag) for flag in flags))
             for token, attributes in zip(ids, self.roles.attributes[ids].tolist(), strict=True)
         ]
+
+    def showing(self, tokens: Sequence[int]) -> "Vocabulary":
+        """A copy in which decoding keeps these control tokens."""
+        attributes = self.roles.attributes.copy()
+        attributes[list(tokens)] = attributes[list(tokens)] & ~int(HIDDEN) | int(Attribute.USER_DEFINED)
+        shown = copy.copy(self)
+        shown.roles = replace(self.roles, attributes=attributes)
+        vars(shown).pop("special_tokens", None)
+        return shown
 
     def special_text(self, token: int | None) -> str | None:
         """The text of a token, if that text in a prompt always gives this token."""

@@ -5,6 +5,7 @@ import os
 import stat
 
 import numpy as np
+import openvino_genai
 import pytest
 
 import gguf2ir
@@ -77,6 +78,16 @@ def test_ollama_with_its_parameters_and_an_image_encoder(store, tiny_gguf, expor
     assert (config["stop_strings"], config["temperature"], config["do_sample"]) == (["END"], 0.25, True)
     assert "layout of Ollama's converter" in result.notices[0]
     assert gguf2ir.inspect("ollama:tiny:1b").bits_per_weight == result.bits_per_weight
+
+
+def test_ollamas_system_prompt_and_stop_token_serve_a_plain_pipeline(store, tmp_path, tiny_gguf):
+    add_ollama_model(store, PLACE, model=tiny_gguf.read_bytes(), system=b"Be brief.", params={"stop": ["<|im_start|>"]})
+    folder = gguf2ir.export("ollama:tiny:1b", tmp_path / "out", verify=False).output
+    pipeline = openvino_genai.LLMPipeline(folder, "CPU")
+    prompt = "<|im_start|>system: Be brief.<|im_end|><|im_start|>user: Hi<|im_end|><|im_start|>assistant:"
+    (ids,) = pipeline.get_tokenizer().encode(prompt, add_special_tokens=False).input_ids.data
+    assert pipeline.generate(["Hi"], max_new_tokens=1).perf_metrics.get_num_input_tokens() == len(ids)
+    assert ids[0] in pipeline.get_generation_config().stop_token_ids
 
 
 def test_ollamas_gpt_oss_gives_the_export_of_llama_cpps(store, tmp_path):

@@ -42,6 +42,7 @@ class Exported:
         self.llama, self.folder, reporter = llama, folder, Reporter()
         with open_gguf(llama.path) as model:
             model.generation_overrides = options.pop("overrides", {})
+            model.system_prompt, model.chat_format = options.pop("system", None), options.pop("chat_format", None)
             self.report = write_tokenizer(model, folder, llama, reporter, **options)
         self.notices = [notice for notice in reporter.notices if "has no chat template" not in notice]
 
@@ -55,6 +56,16 @@ class Exported:
         from gguf2ir.tokenizer.check import unpadded
 
         return unpadded(self.genai.encode(texts, **options))
+
+    def stream(self, row):
+        import openvino_genai
+
+        chunks = []
+        streamer = openvino_genai.TextStreamer(self.genai, chunks.append)
+        for token in row:
+            streamer.write(token)
+        streamer.end()
+        return chunks
 
     def encode_with_transformers(self, texts, **options):
         from transformers import AutoTokenizer

@@ -1,5 +1,6 @@
 import json
 
+import gguf
 import numpy as np
 import openvino_genai
 import pytest
@@ -58,6 +59,26 @@ def test_sampling_defaults(settings, overrides, expected, oracle, export):
 def test_a_sampler_that_genai_lacks_gives_a_notice(oracle, export):
     (notice,) = export(oracle(bpe(), **{"general.sampling.mirostat": 2})).notices
     assert "mirostat" in notice
+
+
+def test_an_ordinary_character_as_a_stop_token_gives_a_notice(oracle, export):
+    (notice,) = export(oracle(bpe(), eos_token_id=bpe()["tokens"].index(","))).notices
+    assert notice.startswith("The ordinary token ',' ends generation")
+
+
+def test_the_warnings_of_llama_cpp_about_quality_reach_the_user(tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf.GGUFWriter, "add_tokenizer_pre", lambda writer, _: writer.add_pad_token_id(10**6))
+    source = write_tiny_model(tmp_path / "model.gguf")
+    with pytest.warns(UserWarning, match="llama.cpp") as caught:
+        gguf2ir.convert(source)
+    results = [
+        gguf2ir.inspect(source),
+        gguf2ir.export(source, tmp_path / "whole", verify=False),
+        gguf2ir.export(source, tmp_path / "part", tokenizer_only=True),
+    ]
+    for first, second in ([str(warning.message) for warning in caught], *(result.notices for result in results)):
+        assert "tokenizer.ggml.pre" in first
+        assert second.startswith("llama.cpp warns: bad special token: 'tokenizer.ggml.padding_token_id' = 1000000")
 
 
 def test_a_model_without_an_end_token_gives_a_notice_and_a_limit(oracle, export):

@@ -1,8 +1,8 @@
 import re
 
-import openvino_genai
 import pytest
 
+from gguf2ir.llama.vocabulary import token_roles
 from tests.tokenizer.harness import mismatches
 from tests.tokenizer.random_text import random_texts
 from tests.tokenizer.vocabularies import BOS, EOS, SEP, SPECIAL_TOKENS, bpe, sentencepiece, unigram, wordpiece
@@ -94,13 +94,23 @@ def test_decoding_drops_control_tokens_and_keeps_tags(vocabulary, oracle, export
     assert exported.genai.decode(ids) == "<think>a</think> <tool_call>b"
 
 
+def test_every_entry_is_decoded_as_by_llama_cpp(exported):
+    if exported.report["pre_tokenizer"] != "whitespace":  # llama.cpp garbles this kind.
+        rows = [[token] for token in range(len(exported.llama.call(token_roles).attributes))]
+        expected = exported.llama.decode(rows)
+        assert mismatches(expected, exported.genai.decode(rows), expected) == []
+
+
+def test_streaming_keeps_the_indents_of_a_sentencepiece_model(oracle, export):
+    exported, code = export(oracle(sentencepiece())), "def f(x):\n    if x:\n        return 1\n a"
+    (ids,) = exported.encode([code])
+    assert "".join(exported.stream(ids)) == exported.genai.decode(ids) == exported.llama.decode([ids])[0] == f" {code}"
+
+
 @pytest.mark.parametrize("vocabulary", [bpe, sentencepiece])
 def test_streaming_keeps_characters_whole(vocabulary, oracle, export):
-    exported, text, chunks = export(oracle(vocabulary())), "Grüße 🦙🦙 aus 東京\nund 𝄞!", []
-    streamer = openvino_genai.TextStreamer(exported.genai, chunks.append)
-    for token in exported.encode([text])[0]:
-        streamer.write(token)
-    streamer.end()
+    exported, text = export(oracle(vocabulary(), add_space_prefix=False)), "Grüße 🦙🦙 aus 東京\nund 𝄞!"
+    chunks = exported.stream(exported.encode([text])[0])
     assert "".join(chunks) == text
     assert len(chunks) > 5
 

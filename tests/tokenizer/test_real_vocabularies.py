@@ -19,9 +19,9 @@ def test_ids_and_text_equal_llama_cpp(path, llama_process, export):
     assert mismatches(texts, exported.encode(texts, add_special_tokens=False), expected) == []
     assert mismatches(texts, exported.encode_with_transformers(texts, add_special_tokens=False), expected) == []
 
-    lossless = exported.report["kind"] != "WordPiece"
     decoded = [exported.genai.decode(row) if row else "" for row in expected]
-    assert decoded == (texts if lossless else exported.llama.decode(expected))
+    assert decoded == exported.llama.decode(expected)
+    assert ["".join(exported.stream(row)) for row in expected] == decoded
 
     texts = [text.replace("▁", "") for text in random_texts(300)]
     assert mismatches(texts, exported.encode(texts), exported.llama.encode(texts, True)) == []

@@ -1,10 +1,14 @@
 """Each construct, rewritten, must render in both engines as the original does in Jinja2."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gguf2ir.tokenizer.chat.check import rewrite
 from gguf2ir.tokenizer.chat.conversations import Conversation
 from gguf2ir.tokenizer.chat.engines import GenAI, Jinja, RenderError
+from tests.support.fuzzing import fuzzed
+from tests.tokenizer import random_template
 
 VARIABLES = {
     "text": "a-b c-B  é\n\nend\n",
@@ -48,6 +52,7 @@ text.find('c'), text.find('?'), 'a-b-c'.rfind('-'), text.count('-'), numbers.cou
 text.startswith(('x', 'a')), text.endswith(('x', 'y')), text.removeprefix('a-'), text.removesuffix('d\\n')
 text.partition('-')|list, text.rpartition('?')|list, '12'.isdigit(), 'a'.isdigit(), ' '.isspace(), data.values()|list
 '{} and {name}{{}}'.format(1.5, name=text), '{1}{0}'.format('a', 'b'), '%s%% of %d' % ('x', 2), '%s!'|format(text)
+2 ** 3, -1 // 2, -1 % 3, 0 in numbers, '' not in ['', 'a'], rows[1] == rows[-2], numbers != numbers[:]
 dict(a=1), range(3)[1], ('a',)|length
 """.strip().splitlines()
 STATEMENTS = [
@@ -62,6 +67,7 @@ STATEMENTS = [
     "{% macro m(x) %}[{{ x }}]{% endmacro %}{% for k, v in data|items %}{{ m(data[k]) }}{{ v }}{% endfor %}",
     "{% set ns = namespace() %}{% set ns.x %}a{% endset %}{% set y | upper | reverse %}bc{% endset %}{{ ns.x }}{{ y }}",
     "{% set x = data.get('B') %}{{ x }}{{ {'default': none}.default }}",
+    "{% if (text if data.empty else 0) %}a{% elif data.B == numbers %}b{% else %}c{% endif %}",
     "{% filter replace('a', 'b') %}banana{% endfilter %}",
     "{% set seen = [] %}{% do seen.append(1) %}{{ seen }}",
     "{% generation %}{% for x in numbers if x is odd %}{{ x }}{% break %}{% endfor %}{% endgeneration %}",
@@ -84,6 +90,16 @@ def test_the_rewritten_form_renders_alike(source, tmp_path):
     rewritten, _ = rewrite(source)
     assert in_genai(rewritten, tmp_path) == expected
     assert Jinja(rewritten, {}).render(CONVERSATION) == expected
+
+
+@fuzzed
+@given(seed=st.integers(0, 2**32))
+def test_a_random_template_renders_alike_when_rewritten(seed, tmp_path):
+    source = random_template.random_template(seed)
+    conversation = Conversation("", CONVERSATION.messages, (), variables=random_template.VARIABLES)
+    expected, (rewritten, _) = Jinja(source, {}).render(conversation), rewrite(source)
+    assert Jinja(rewritten, {}).render(conversation) == expected, source
+    assert GenAI(rewritten, {}, tmp_path).render(conversation) == expected, source
 
 
 @pytest.mark.parametrize(

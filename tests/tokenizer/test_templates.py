@@ -1,5 +1,7 @@
 import json
+import os
 
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
@@ -123,6 +125,7 @@ def test_a_missing_template_gives_a_notice(oracle, tmp_path):
     [
         ("mine.jinja", "\ufeff{% if true %}\r\né{% endif %}" + PLAIN + "\r\n \r\n\r\n"),
         ("tokenizer_config.JSON", json.dumps({"chat_template": "é" + PLAIN})),
+        pytest.param("long.json", json.dumps({"n": 7, "chat_template": "é" + PLAIN}).replace("7", "7" * 5000), id="n"),
         ("named.json", json.dumps({"chat_template": [{"name": "default", "template": "é" + PLAIN}]})),
     ],
 )
@@ -137,6 +140,7 @@ def test_a_file_replaces_the_template(name, content, with_template, tmp_path):
         ("ollama.txt", b"{{ .Prompt }}", "line 1"),
         ("empty.jinja", b"", "fixed text"),
         ("wide.jinja", PLAIN.encode("utf-16"), "not UTF-8"),
+        pytest.param("deep.json", b"[" * 100_000, "nested too deeply", id="deep"),
         ("config.json", b"{}", "chat_template"),
     ],
 )
@@ -147,23 +151,44 @@ def test_a_file_that_is_no_template_is_refused(name, content, cause, with_templa
 
 
 @pytest.mark.parametrize(
-    ("source", "limit", "cause"),
+    ("source", "cause"),
     [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", {"CPU_SECONDS": 1}, "1 s"),
-        ("{% set x = messages|string * 9999999 %}{{ x|upper|length }}", {"MEMORY_BYTES": 2**28}, "256 MiB"),
-        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() if missing is none }}", {}, "crashes"),
-        ("{% for %}", {}, "line 1"),
-        ("{{ '\\ud800' if x is undefined }}", {}, "causes"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "steps"),
+        ("{% set x = messages|string * 9999999 %}", "steps"),
+        ("{{ 9 ** (9 ** 9) }}", "steps"),
+        ("{% set x = namespace(s='x') %}{% for _ in range(30) %}{% set x.s = x.s + x.s %}{% endfor %}", "400 MiB"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "calls itself"),
+        ("{% macro m() %}{{ n() }}{% endmacro %}{% macro n() %}{{ m() }}{% endmacro %}{{ m() if tools }}", "itself"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() if missing is none }}", "crashes"),
+        ("{% for %}", "line 1"),
+        pytest.param("{{ " + "[" * 5000 + "]" * 5000 + " }}", "nested too deeply", id="deep"),
+        pytest.param("{{ " + "7" * 5000 + " }}", "5000 digits", id="long"),
+        ("{{ '\\ud800' if x is undefined }}", "causes"),
     ],
 )
-def test_a_template_that_runs_away_or_is_broken_is_left_out(source, limit, cause, with_template, monkeypatch):
-    for name, value in limit.items():
-        monkeypatch.setattr(sandbox, name, value)
+def test_a_template_that_runs_away_or_is_broken_is_left_out(source, cause, with_template, monkeypatch):
+    monkeypatch.setattr(sandbox, "MEMORY_BYTES", 400 * 2**20)
     exported = with_template(source + PLAIN)
     (notice,) = exported.notices
     assert "was left out" in notice
     assert cause in notice
     assert exported.genai.chat_template == ""
+
+
+def test_a_template_is_kept_whatever_processor_time_the_system_reports(with_template, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: (1e9, 1e9))
+    assert with_template(PLAIN).report["chat_templates"] == {"default": "unchanged"}
+
+
+def leave_at_once(*_):
+    os._exit(1)
+
+
+@pytest.mark.parametrize(("name", "value"), [("WAIT_POLLS", -1), ("_check", leave_at_once)])
+def test_a_check_that_the_machine_cuts_short_stops_the_export(name, value, with_template, monkeypatch):
+    monkeypatch.setattr(sandbox, name, value)
+    with pytest.raises(gguf2ir.Gguf2irError, match=r"did not finish.*try again"):
+        with_template(PLAIN)
 
 
 def test_a_template_cannot_reach_python(with_template, tmp_path):

@@ -1,7 +1,7 @@
 """The conversations on which a chat template is checked."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Json = dict[str, Any]
@@ -17,6 +17,7 @@ class Conversation:
     tools: list[Json] | None = None
     variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
+    parsed: list[Json] | None = None  # The messages as llama.cpp's server gives them to a template, if they differ.
 
 
 def _tool(name: str, description: str, properties: Json, required: list[str]) -> Json:
@@ -38,7 +39,6 @@ _SYSTEM = {"role": "system", "content": "Be brief.\nUse 'metric' units. "}
 _QUESTION = {"role": "user", "content": ' How warm is it in "Zürich" <today>?\n'}
 _ANSWER = {"role": "assistant", "content": "Mild, I'd say.\n\nTake a coat 🧥"}
 _FOLLOW_UP = {"role": "user", "content": "And in 東京?"}
-_THOUGHT_INSIDE = _ANSWER | {"content": "<think>\nIt is spring.\n</think>\n\nMild."}
 _THOUGHT_APART = _ANSWER | dict.fromkeys(("reasoning_content", "thinking"), "It is spring.")
 _TURNS = [_QUESTION, _ANSWER, _FOLLOW_UP]
 
@@ -50,30 +50,51 @@ _WEATHER_PARAMETERS = {
     "windChill": {"type": "boolean", "description": "Whether to allow for wind.", "default": None},
     "area": {"type": "object", "description": "Where.", "properties": {"km": {"type": "integer"}}, "required": ["km"]},
 }
-_TOOLS = [
+TOOLS = [
     _tool("get_weather", "Look up a city's weather.\nIt may be <1 h old.", _WEATHER_PARAMETERS, ["city"]),
     _tool("get_time", "The time now.", {}, []),
 ]
 _ONE_CALL = {"get_weather": {"city": "Bern", "hours": [9, 12], "margin": 1.5, "windChill": True, "area": {"km": 5}}}
 _TWO_CALLS = {"get_weather": {"city": "Genève", "unit": None}, "get_time": {}}
 
-PLAIN_CHAT, TOOL_CALLS = "a plain chat", "tool calls"
+PLAIN_CHAT, TOOL_CALLS, NULL_CONTENT, FED_BACK = "a plain chat", "tool calls", "null content", "the model's own answers"
+THINKING = {state: dict.fromkeys(("enable_thinking", "thinking"), state == "on") for state in ("on", "off")}
 _ASKED, _BRIEFED, _CALLED = ("How warm",), ("How warm", "Be brief"), ("Bern", "18 °C")
 
+
+def _with_null(conversation: Conversation) -> Conversation:
+    """OpenAI's clients send null for empty content."""
+    messages = [message | {"content": message["content"] or None} for message in conversation.messages]
+    return replace(conversation, feature=NULL_CONTENT, messages=messages, parsed=conversation.messages)
+
+
+WITH_SYSTEM_PROMPT = Conversation("a system prompt", [_SYSTEM, _QUESTION], _BRIEFED)
 CONVERSATIONS = (
     Conversation(PLAIN_CHAT, [_QUESTION], _ASKED),
     Conversation("several turns", _TURNS, _ASKED),
     Conversation("several turns", [*_TURNS, _ANSWER], _ASKED, add_generation_prompt=False),
-    Conversation("a system prompt", [_SYSTEM, _QUESTION], _BRIEFED),
+    WITH_SYSTEM_PROMPT,
     Conversation("a system prompt", [_SYSTEM, *_TURNS], _BRIEFED),
     *(
-        Conversation(f"thinking {state}", messages, _ASKED, variables={"enable_thinking": on, "thinking": on})
-        for state, on in (("on", True), ("off", False))
-        for messages in ([_QUESTION], [_QUESTION, _THOUGHT_INSIDE, _FOLLOW_UP, _THOUGHT_APART, _QUESTION])
+        Conversation(f"thinking {state}", messages, _ASKED, variables=variables)
+        for state, variables in THINKING.items()
+        for messages in ([_QUESTION], [*_TURNS, _THOUGHT_APART, _QUESTION])
     ),
-    Conversation("tools", [_QUESTION], ("get_time",), _TOOLS),
-    Conversation("tools", [_SYSTEM, *_TURNS], ("get_time", *_BRIEFED), _TOOLS),
+    _with_null(Conversation("", [_QUESTION, _ANSWER | {"content": ""}, _FOLLOW_UP], _ASKED)),
+    Conversation("tools", [_QUESTION], ("get_time",), TOOLS),
+    Conversation("tools", [_SYSTEM, *_TURNS], ("get_time", *_BRIEFED), TOOLS),
 )
+# For a template that looks for reasoning in the content, and has no key for it.
+_THOUGHT_INSIDE = _ANSWER | {"content": "<think>\nIt is spring.\n</think>\n\nMild."}
+REASONING_IN_CONTENT = tuple(
+    Conversation(f"thinking {state}", [_QUESTION, _THOUGHT_INSIDE, _FOLLOW_UP], _ASKED, variables=variables)
+    for state, variables in THINKING.items()
+)
+
+
+def tool_calls() -> list[Json]:
+    """Answers that call one tool or two, with their arguments in either form."""
+    return [_tool_turns(calls, as_text)[0] for calls in (_ONE_CALL, _TWO_CALLS) for as_text in (False, True)]
 
 
 def tool_conversations(arguments_as_text: bool) -> tuple[Conversation, ...]:
@@ -81,6 +102,7 @@ def tool_conversations(arguments_as_text: bool) -> tuple[Conversation, ...]:
     one, two = (_tool_turns(calls, arguments_as_text) for calls in (_ONE_CALL, _TWO_CALLS))
     return (
         Conversation(TOOL_CALLS, [_QUESTION, *one], _CALLED),
-        Conversation(TOOL_CALLS, [_QUESTION, *one], ("get_time", *_CALLED), _TOOLS),
-        Conversation(TOOL_CALLS, [_QUESTION, *one, _ANSWER, _FOLLOW_UP, *two], ("The time now", *_CALLED), _TOOLS),
+        Conversation(TOOL_CALLS, [_QUESTION, *one], ("get_time", *_CALLED), TOOLS),
+        Conversation(TOOL_CALLS, [_QUESTION, *one, _ANSWER, _FOLLOW_UP, *two], ("The time now", *_CALLED), TOOLS),
+        _with_null(Conversation("", [_QUESTION, *one], _CALLED)),
     )

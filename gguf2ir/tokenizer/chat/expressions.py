@@ -49,10 +49,15 @@ class ExpressionRewriter(NodeTransformer):
                 return _operator("divide", node.left, node.right)
             case nodes.Mod(left=nodes.Const(value=str(form))):
                 return self._formatted(_percent_fields(form), _spread(node.right), [])
-            case nodes.Compare(ops=[_, _, *_]):
+            case nodes.Mod() | nodes.FloorDiv() if not _is_count(node.left):
+                return _operator("modulo" if isinstance(node, nodes.Mod) else "floor_divide", node.left, node.right)
+            case nodes.Pow():
+                return _operator("power", node.left, node.right)
+            case nodes.Compare(ops=[operand]):
+                return _comparison(node.expr, operand)
+            case nodes.Compare():
                 lefts = [node.expr, *(operand.expr for operand in node.ops)]
-                comparisons: list[nodes.Expr] = [nodes.Compare(x, [y]) for x, y in zip(lefts, node.ops, strict=False)]
-                return reduce(nodes.And, comparisons)
+                return reduce(nodes.And, map(_comparison, lefts, node.ops))
             case nodes.Getitem():
                 return _subscript(node)
             case nodes.Test():
@@ -141,6 +146,28 @@ def _definition_test(name: str, value: nodes.Expr) -> nodes.Expr:
     if owner_and_key := _member(value):
         return _operator(f"member_{name}", value, *owner_and_key)
     return nodes.Test(value, name, [], [], None, None)
+
+
+def _comparison(left: nodes.Expr, operand: nodes.Operand) -> nodes.Expr:
+    """minja compares rightly with a constant, and finds a true constant in a list."""
+    right = operand.expr
+    if operand.op in ("eq", "ne"):
+        is_right = isinstance(right, nodes.Const) or _is_count(left) or _is_count(right)
+    elif operand.op in ("in", "notin"):
+        is_right = any(all(isinstance(x, nodes.Const) and x.value for x in side) for side in ([left], _entries(right)))
+    else:
+        is_right = True
+    return nodes.Compare(left, [operand]) if is_right else _operator(operand.op, left, right)
+
+
+def _entries(node: nodes.Expr) -> list[nodes.Expr]:
+    return node.items if isinstance(node, nodes.List | nodes.Tuple) else [node]
+
+
+def _is_count(node: nodes.Expr) -> bool:
+    if isinstance(node, nodes.Getattr):
+        return node.node == nodes.Name("loop", "load") and node.attr in ("index", "index0", "length")
+    return isinstance(node, nodes.Filter) and node.name == "length"
 
 
 def _subscript(node: nodes.Getitem) -> nodes.Expr | None:

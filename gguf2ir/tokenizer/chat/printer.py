@@ -43,6 +43,10 @@ def print_template(body: Iterable[nodes.Node]) -> str:
     return "\n".join(line if number % _LINES_PER_PARSER_HINT else f"{line}\n{_PARSER_HINT}" for number, line in lines)
 
 
+def string_literal(text: str) -> str:
+    return f"'{text.translate(_ESCAPES)}'"
+
+
 def _block(body: Iterable[nodes.Node], depth: int = 1) -> Iterator[str]:
     return (" " * depth + line for node in body for line in _statement(node))
 
@@ -61,13 +65,13 @@ def _statement(node: nodes.Node) -> Iterator[str]:
         case nodes.Output():
             yield from ("{{- " + _expression(part) + " }}" for part in node.nodes)
         case nodes.If():
-            yield from (tag(f"if {_expression(node.test)}"), *_block(node.body))
+            yield from (tag(f"if {_expression(node.test, _Binding.OR)}"), *_block(node.body))
             for branch in node.elif_:
-                yield from (tag(f"elif {_expression(branch.test)}"), *_block(branch.body))
+                yield from (tag(f"elif {_expression(branch.test, _Binding.OR)}"), *_block(branch.body))
             yield from (tag("else"), *_block(node.else_)) if node.else_ else ()
             yield tag("endif")
         case nodes.For(recursive=False):
-            condition = f" if {_expression(node.test)}" if node.test else ""
+            condition = f" if {_expression(node.test, _Binding.OR)}" if node.test else ""
             opening = f"for {_target(node.target)} in {_expression(node.iter, _Binding.SUM)}{condition}"
             yield from enclosed(opening, node.body, node.else_)
         case nodes.Assign():
@@ -133,7 +137,7 @@ def _atom(node: nodes.Node) -> str:
         case nodes.Name():
             return node.name
         case nodes.Const(value=str(text)) | nodes.TemplateData(data=text):
-            return f"'{text.translate(_ESCAPES)}'"
+            return string_literal(text)
         case nodes.Const():
             return repr(node.value)
         case nodes.List() | nodes.Tuple():

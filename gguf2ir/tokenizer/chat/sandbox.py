@@ -1,19 +1,29 @@
-"""Check a template in a process of its own. Neither engine limits the time or memory that a template takes."""
+"""Check a template in a process of its own, since it may crash minja or never end.
+
+A template is given up only for what it does itself: its steps, its memory, a crash. Where the machine may be the cause,
+the export stops with an error, since a folder without its template would answer badly.
+"""
 
 import contextlib
-import faulthandler
+import itertools
+import signal
 import tempfile
 from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import psutil
 
-from gguf2ir.errors import InstallationError
+from gguf2ir.errors import Gguf2irError, InstallationError
 from gguf2ir.system.child import Child, ChildDiedError
 
-CPU_SECONDS = 10  # Not by the clock, so that a busy machine does not fail a sound template.
 MEMORY_BYTES = 2**30
-_ORPHAN_SECONDS = 120
+# For work that the count of steps does not see. Polls are counted, ten a second, since clocks jump in a suspended
+# laptop and Wine misreports processor time.
+WAIT_POLLS = 3000
+_WINDOWS_CRASHES = (0xC0000005, 0xC00000FD, 0xC0000094, 0xC0000409)  # Bad access, stack overflow, division by 0, abort.
+_CRASHES = (*_WINDOWS_CRASHES, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -getattr(signal, "SIGBUS", 11))
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,8 @@ class Request:
     source: str
     tokens: dict[str, str]
     add_bos: bool  # Every prompt must start with a BOS token.
+    stops: tuple[str, ...] = ()  # The texts of the tokens that end generation.
+    system_prompt: str | None = None  # For conversations that have none.
     form: str | None = None  # Check this form of the source, instead of looking for the best.
 
 
@@ -33,43 +45,57 @@ class Outcome:
     failures: dict[str, str] = field(default_factory=dict)
     unchecked: str | None = None  # The error that the template raises on every conversation.
     unusable: str | None = None  # Why it is no chat template at all, or must not be run.
+    answer_markup: str = ""  # Holds the tags that belong inside an answer.
 
 
-class _LimitError(Exception):
+class _MemoryLimitError(Exception):
     pass
 
 
 def check_in_sandbox(request: Request, scratch: Path | None = None) -> Outcome:
     """The process works in a folder of its own inside `scratch`, by default the system's."""
     folder = tempfile.TemporaryDirectory(prefix="gguf2ir-", dir=scratch, ignore_cleanup_errors=True)
-    with folder, Child(limit=_beyond_limits) as child:
+    with folder, Child(limit=partial(_beyond_limits, itertools.count())) as child:
+        has_started = False
         try:
+            has_started = child.call(_start)
             return child.call(_check, request, Path(folder.name))
-        except _LimitError as excess:
-            return Outcome(request.source, unusable=str(excess))
-        except ChildDiedError:
-            return Outcome(request.source, unusable="it crashes the template engine")
+        except _MemoryLimitError:
+            return Outcome(request.source, unusable=f"it takes more than {MEMORY_BYTES >> 20} MiB")
+        except ChildDiedError as death:
+            if has_started and death.status in _CRASHES:
+                return Outcome(request.source, unusable="it crashes the template engine")
+            raise _interrupted("its process was killed" if death.was_killed else death.last_words) from None
+        except MemoryError:
+            raise _interrupted("memory ran out") from None
         except (ImportError, OSError) as error:
             raise InstallationError(f"Cannot check the chat template ({error}).") from error
 
 
-def _beyond_limits(pid: int) -> _LimitError | None:
-    with contextlib.suppress(psutil.NoSuchProcess):
+def _interrupted(cause: str) -> Gguf2irError:
+    return Gguf2irError(
+        f"The check of the chat template did not finish ({cause or 'its process ended'}); close other programs and "
+        "try again, or pass another template with --chat-template FILE."
+    )
+
+
+def _beyond_limits(polls: "itertools.count[int]", pid: int) -> Exception | None:
+    if next(polls) > WAIT_POLLS:
+        return _interrupted(f"it was stopped after {WAIT_POLLS // 10} s")
+    with contextlib.suppress(psutil.Error):
         child = psutil.Process(pid)
         family = [*child.children(), child]  # On Windows the interpreter runs behind a launcher.
-        if sum(sum(process.cpu_times()[:2]) for process in family) > CPU_SECONDS:
-            return _LimitError(f"it takes more than {CPU_SECONDS} s")
         if sum(process.memory_info().rss for process in family) > MEMORY_BYTES:
-            return _LimitError(f"it takes more than {MEMORY_BYTES >> 20} MiB")
+            return _MemoryLimitError()
     return None
+
+
+def _start() -> bool:
+    """A crash in loading the libraries is not the template's."""
+    return bool(import_module("gguf2ir.tokenizer.chat.check"))
 
 
 def _check(request: Request, folder: Path) -> Outcome:
     from gguf2ir.tokenizer.chat.check import check_template
 
-    # In case the parent is killed. A Python thread could not do this: minja never lets go of the interpreter's lock.
-    faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)
-    try:
-        return check_template(request, folder)
-    except Exception as error:  # A template can provoke any error in the engines.
-        return Outcome("", unusable=f"it causes {type(error).__name__}")
+    return check_template(request, folder)

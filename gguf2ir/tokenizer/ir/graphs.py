@@ -76,16 +76,14 @@ def _fixed(tokens: list[int], count: ov.Output | ov.Node) -> list[ov.Output | ov
     return [value for token in tokens for value in (integers(0), count, integers([token]))]
 
 
-def detokenizer_model(vocabulary: Vocabulary, recipe: Recipe) -> ov.Model:
+def detokenizer_model(vocabulary: Vocabulary, pieces: list[bytes]) -> ov.Model:
+    """A space that starts the text stays, as in llama.cpp's server: GenAI's streamer decodes each line on its own."""
     ids = op.parameter([-1, -1], ov.Type.i64, "input_ids")
     hidden = integers(vocabulary.having(HIDDEN) or [-1])
     skipped = op.slice(hidden, integers([0]), integers([2**31 - 1]), integers([1]))
-    pieces = byte_strings(vocabulary.pieces(recipe.spelling))
-    *bounds, data = extension("VocabDecoder", op.convert(ids, "i32"), *pieces, skipped)
+    *bounds, data = extension("VocabDecoder", op.convert(ids, "i32"), *byte_strings(pieces), skipped)
     # GenAI's streamer holds text back while it ends in U+FFFD, so a character split over tokens arrives whole.
     texts = Strings(*extension("UTF8Validate", *extension("FuzeRagged", *bounds), data, replace_mode=True))
-    if recipe.strips_first_space:
-        texts = replaced(texts, r"\A ", "")
     return ov.Model([named(op.string_tensor_pack(*texts), "string_output")], [ids], "detokenizer")
 
 
