@@ -10,6 +10,7 @@ from gguf2ir.source import GgufModel
 from gguf2ir.vision.families import CONTRACTS, FAMILIES, Contract, Family
 
 _TEXT_ONLY = "the text model still exports without --mmproj"
+_LARGEST = {"image_size": 4096, "patch_size": 56, "projector.scale_factor": 16}  # Test images are made from these.
 _QWEN_TOKENS = (8, 4096)  # libmtmd's limits where a file states none. At the upper one, GenAI's mask takes 1 GB.
 _GEMMA4_GRIDS = ((14, 20), (28, 10))  # GenAI scales every image to fill 280 tokens, which these do exactly.
 _CAUSAL_GEMMA4_WIDTHS = (1536, 2560)  # libmtmd knows E2B and E4B by these, and keeps their images causal.
@@ -37,7 +38,8 @@ class Projector:
         value = self.file.integer(f"clip.vision.{key}")
         if value is None:
             value = default
-        if value is None or value < (0 if key == "block_count" else 1):
+        least = 0 if key == "block_count" else 1
+        if value is None or not least <= value <= _LARGEST.get(key, value):
             raise _damaged(self.file, f"clip.vision.{key}")
         return value
 

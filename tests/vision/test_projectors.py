@@ -100,7 +100,14 @@ def test_refusals_name_the_cause_and_the_way_out(describe, kind, architecture, o
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("patch_size", 0), ("image_size", "big"), ("image_std", [0.0, 1.0, 1.0]), ("image_mean", [0.5])]
+    ("key", "value"),
+    [
+        ("patch_size", 0),
+        ("image_size", "big"),
+        ("image_size", 2**31),
+        ("image_std", [0.0, 1.0, 1.0]),
+        ("image_mean", [0.5]),
+    ],
 )
 def test_a_damaged_header(describe, key, value):
     with pytest.raises(SourceError, match=rf"no valid clip\.vision\.{key}"):
