@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
 Task = Literal["text-generation", "embedding", "rerank"]
+DraftKind = Literal["model", "eagle3"]
 Pooling = Literal["MEAN", "CLS", "LAST_TOKEN"]  # the members of TextEmbeddingPipeline.PoolingType
 
 
@@ -78,6 +79,22 @@ class ProjectorFacts(TypedDict):
     tokens: list[int]  # the fewest and the most, for an image or a tile
 
 
+class DraftTrial(TypedDict):
+    """A short greedy generation during the export."""
+
+    tokens: int
+    accepted_tokens: int  # that the draft supplied
+
+
+class DraftFacts(TypedDict):
+    kind: DraftKind
+    source: str
+    folder: str  # within the export
+    size_bytes: int  # of its weights
+    backends: dict[str, BackendSupport]
+    trial: DraftTrial | None  # None where the check did not run
+
+
 class ExportFacts(TypedDict):
     """What the manifest, `ExportResult` and `Inspection` all say, under the same names."""
 
@@ -108,6 +125,7 @@ class ExportResult:
     bits_per_weight: float | None = None
     backends: dict[str, BackendSupport] = field(default_factory=dict)
     projector: ProjectorFacts | None = None  # with it, the folder is for VLMPipeline
+    draft: DraftFacts | None = None
     verification: MeasuredLoss | None = None  # None where the check did not run
     notices: list[str] = field(default_factory=list)
 

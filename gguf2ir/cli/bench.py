@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 @click.option("--prompt-tokens", type=click.IntRange(1), metavar="N", help="The length of each prompt. Default: 512.")
 @click.option("--new-tokens", type=click.IntRange(2), metavar="N", help="The length of each answer. Default: 64.")
 @click.option("--runs", type=click.IntRange(1, 100), default=3, metavar="N", help="Runs after the warm-up. Default: 3.")
+@options.no_draft_option
 @options.max_prompt_option
 @options.property_option
 @options.json_option
@@ -61,4 +62,6 @@ def _echo_result(result: "Benchmark") -> None:
         if ours is not None:
             table.append([label, *map(show, values), *(f"{ours / peer:.2f}x" for peer in peers)])
     echo_table(table)
+    if (accepted := results[0]["accepted_tokens"]) is not None:
+        echo(f"\nOf the {result['new_tokens']:,} tokens of an answer, {accepted:g} were accepted from the draft.")
     echo_notices(result["notices"])

@@ -53,6 +53,12 @@ _tell = partial(echo, err=True)
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="The seed for sampling. Default: random.")
 @click.option("--no-think", is_flag=True, help="Switch reasoning off, if the chat template can.")
 @click.option("--stats", is_flag=True, help="Show the load time, and the speed and peak memory after each answer.")
+@click.option(
+    "--prompt-lookup",
+    is_flag=True,
+    help="Draft tokens by copying from the conversation, for answers that quote it. It needs no draft model.",
+)
+@options.no_draft_option
 @options.max_prompt_option
 @options.property_option
 def chat_command(
@@ -61,6 +67,8 @@ def chat_command(
     prompt: str | None,
     image_names: tuple[str, ...],
     stats: bool,
+    prompt_lookup: bool,
+    no_draft: bool,
     max_prompt: int | None,
     properties: dict[str, Any],
     **choices: Any,
@@ -76,18 +84,26 @@ def chat_command(
     folder = user_path(folder).absolute()
     manifest = _manifest_of_chat_model(folder)
     from gguf2ir.inference.conversation import ChatOptions, Conversation
+    from gguf2ir.inference.drafts import require_prompt_lookup, usable_draft
     from gguf2ir.inference.loading import choose_device, load_pipeline, load_tokenizer, plan_loading
     from gguf2ir.vision.projector import most_tokens
 
     images = [_image(name, manifest) for name in image_names]
     chat, tokenizer, tokens = ChatOptions(**choices), None, 0
     device = choose_device(manifest, device, properties, _tell)
+    if prompt_lookup:
+        require_prompt_lookup(manifest, device)
+        properties = properties | {"prompt_lookup": True}
+    draft = None if no_draft or prompt_lookup else usable_draft(folder, manifest, device, _tell, chat.temperature)
     if device.startswith("NPU"):  # It is sized for the first prompt.
         tokenizer = load_tokenizer(folder)
         tokens = chat.count_tokens(tokenizer, chat.messages([], prompt or "Hello"))
         tokens += sum(most_tokens(manifest["projector"], *image.shape[:2]) for image in images)
     sizes = {"max_prompt": max_prompt, "prompt_tokens": tokens, "new_tokens": choices["max_new_tokens"]}
-    loading, start = plan_loading(folder, manifest, device, properties, _tell, **sizes), time.perf_counter()
+    loading, start = (
+        plan_loading(folder, manifest, device, properties, _tell, draft=draft, **sizes),
+        time.perf_counter(),
+    )
     with ProgressDisplay() as display:
         display(Progress(loading.stage))
         conversation = Conversation(load_pipeline(loading, tokenizer), loading, chat, _tell)
@@ -127,13 +143,17 @@ def _converse(conversation: "Conversation", manifest: Manifest, stats: bool) -> 
 
 
 def _answer(conversation: "Conversation", text: str, stats: bool) -> None:
-    metrics = conversation.answer(text, lambda piece: echo(piece.replace("\r", ""), newline=False))
+    result = conversation.answer(text, lambda piece: echo(piece.replace("\r", ""), newline=False))
     if stats:
+        from gguf2ir.inference.drafts import accepted_tokens
+
+        metrics = result.perf_metrics
         count = metrics.get_num_generated_tokens()
+        drafted = f", {accepted_tokens(result):,} of them accepted from the draft" if conversation.has_draft else ""
         speed = f" at {1000 / metrics.get_tpot().mean:.1f} tokens/s" if count > 1 else ""
         _tell(
             f"Prompt: {metrics.get_num_input_tokens():,} tokens. First token: {metrics.get_ttft().mean / 1000:.2f} s. "
-            f"Answer: {count:,} tokens{speed}. Peak memory: {format_bytes(peak_memory())}."
+            f"Answer: {count:,} tokens{speed}{drafted}. Peak memory: {format_bytes(peak_memory())}."
         )
 
 

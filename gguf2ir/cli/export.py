@@ -10,8 +10,10 @@ from gguf2ir.cli import options
 from gguf2ir.cli.summary import (
     QUESTION,
     as_python,
+    describe_draft,
     describe_projector,
     describe_task,
+    drafted_call,
     echo_backends,
     echo_notices,
     pipeline_call,
@@ -33,6 +35,12 @@ _NPU_EMBEDDING_TOKENS = 512
 @options.profile_option
 @options.context_length_option
 @options.mmproj_option
+@click.option(
+    "--draft",
+    metavar="FILE|auto",
+    help="Also export a draft for speculative decoding: an EAGLE-3 head, or a small model with the same vocabulary. "
+    "auto finds the head that comes with SOURCE.",
+)
 @click.option(
     "--quality",
     metavar="fast|good|best",
@@ -92,6 +100,8 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
         echo_row("Task", describe_task(result.task, result.pooling, result.context_length))
         if result.projector:
             echo_row("Images", describe_projector(result.projector))
+        if result.draft:
+            echo_row("Draft", describe_draft(result.draft))
         echo_row("Profile", f"{result.profile}, for the {result.device}")
         echo_row("Size", f"{format_bytes(result.size_bytes)}, {result.bits_per_weight:.2f} bits per weight")
         echo_row("Loss", result.verification["summary"] if result.verification else "not measured")
@@ -120,6 +130,9 @@ def _echo_npu_advice(result: ExportResult) -> None:
     echo_row("Prompts", f"up to {DEFAULT_PROMPT:,} tokens on the NPU, including the chat history")
     echo_row("", "for more, give LLMPipeline MAX_PROMPT_LEN=4096, or give chat and compile --max-prompt 4096")
     echo_row("Loading", "the NPU compiles the model on loading, which can take minutes for each billion weights")
+    if result.draft:
+        echo_row("", "`gguf2ir compile` makes a blob of the model alone, which is not used with the draft")
+        return
     echo_row("", 'to compile only once, give LLMPipeline CACHE_DIR="cache", or run `gguf2ir compile`')
 
 
@@ -140,6 +153,10 @@ def _usage(result: ExportResult, folder: Path) -> str:
             if is_for_npu:  # This pipeline cannot make its shapes static.
                 arguments = f'{path}, "CPU"'
             call = f'TextRerankPipeline({arguments}).rerank({QUESTION}, ["It is Paris.", "Cats purr."])'
+        case _ if result.draft:
+            call = drafted_call(
+                folder, str(result.device), needed_by(result.backends) if is_for_npu else {}, result.draft
+            )
         case _ if _runs_on_npu(result):
             call = pipeline_call(folder, str(result.device), needed_by(result.backends), bool(result.projector))
         case _:

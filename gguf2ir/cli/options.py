@@ -38,6 +38,7 @@ mmproj_option = click.option(
     metavar="FILE|auto",
     help="The model's projector, to take images with VLMPipeline. auto finds the one that comes with SOURCE.",
 )
+no_draft_option = click.option("--no-draft", is_flag=True, help="Run without the export's draft.")
 max_prompt_option = click.option(
     "--max-prompt",
     type=int,

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from gguf2ir.cli.terminal import echo_row
-from gguf2ir.npu.properties import for_vlm
-from gguf2ir.results import BackendSupport, ProjectorFacts
+from gguf2ir.npu.properties import for_vlm, needed_by
+from gguf2ir.results import BackendSupport, DraftFacts, ProjectorFacts
+from gguf2ir.system.resources import format_bytes
 
 _BACKEND_NAMES = {"pa": "PagedAttention", "sdpa": "stateful SDPA", "npu": "NPU"}
 QUESTION = '"What is the capital of France?"'
@@ -24,10 +25,22 @@ def as_python(value: Path | str | int | dict[str, Any]) -> str:
 
 def pipeline_call(folder: Path, device: str, properties: dict[str, Any], takes_images: bool) -> str:
     properties = for_vlm(device, properties) if takes_images else properties
-    arguments = [as_python(folder), as_python(device), *(f"{key}={as_python(x)}" for key, x in properties.items())]
     if takes_images:
-        return f'VLMPipeline({", ".join(arguments)}).generate("What is in this picture?", image=image)'
-    return f"LLMPipeline({', '.join(arguments)}).generate({QUESTION})"
+        return (
+            f'VLMPipeline({_arguments(folder, device, properties)}).generate("What is in this picture?", image=image)'
+        )
+    return f"LLMPipeline({_arguments(folder, device, properties)}).generate({QUESTION})"
+
+
+def drafted_call(folder: Path, device: str, properties: dict[str, Any], draft: DraftFacts) -> str:
+    on_npu = device.startswith("NPU")
+    drafts = _arguments(folder / draft["folder"], device, needed_by(draft["backends"]) if on_npu else {})
+    pipeline = f"LLMPipeline({_arguments(folder, device, properties)}, draft_model=genai.draft_model({drafts}))"
+    return f"{pipeline}.generate({QUESTION}{', do_sample=False' * (draft['kind'] == 'eagle3')})"
+
+
+def _arguments(folder: Path, device: str, properties: dict[str, Any]) -> str:
+    return ", ".join([as_python(folder), as_python(device), *(f"{k}={as_python(x)}" for k, x in properties.items())])
 
 
 def program(call: str, takes_images: bool) -> str:
@@ -39,6 +52,12 @@ def describe_projector(facts: ProjectorFacts) -> str:
     size = f"{facts['image_size']} x {facts['image_size']} pixels" if facts["image_size"] else "an image"
     tokens = f"{fewest:,} to {most:,}" if fewest < most else f"{most:,}"
     return f"{facts['source']} ({facts['type']}), {tokens} tokens for {size}"
+
+
+def describe_draft(facts: DraftFacts) -> str:
+    kind, trial = "an EAGLE-3 head" if facts["kind"] == "eagle3" else "a model", facts["trial"]
+    result = f"; it supplied {trial['accepted_tokens']} of {trial['tokens']} tokens in a trial" if trial else ""
+    return f"{facts['source']}, {kind} of {format_bytes(facts['size_bytes'])}{result}"
 
 
 def describe_task(task: str, pooling: str | None, context_length: int | None) -> str:

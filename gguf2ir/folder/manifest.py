@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from gguf2ir.errors import OutputError
-from gguf2ir.results import BackendSupport, MeasuredLoss, Pooling, ProjectorFacts, Task, TensorRecord
+from gguf2ir.results import BackendSupport, DraftFacts, MeasuredLoss, Pooling, ProjectorFacts, Task, TensorRecord
 
 if TYPE_CHECKING:
     from gguf2ir.source import GgufModel
@@ -21,6 +21,7 @@ MODEL_NAME = "openvino_model.xml"
 LANGUAGE_MODEL_NAME = "openvino_language_model.xml"
 TEXT_EMBEDDINGS_NAME = "openvino_text_embeddings_model.xml"
 PER_LAYER_NAME = "openvino_text_embeddings_per_layer_model.xml"
+DRAFT_FOLDER = "draft"
 MAIN_MODEL_NAMES = (MODEL_NAME, LANGUAGE_MODEL_NAME)
 
 
@@ -72,6 +73,7 @@ class Manifest(TypedDict, total=False):
     tensors: list[TensorRecord]
     activation_divisors: dict[str, float]
     projector: ProjectorFacts  # only in a folder for VLMPipeline
+    draft: DraftFacts  # only with --draft
 
 
 def model_name(manifest: Mapping[str, Any]) -> str:

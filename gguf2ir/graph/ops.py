@@ -12,6 +12,7 @@ UnaryFunction = Literal[
     "neg", "relu", "round", "sgn", "sigmoid", "silu", "sin", "softplus", "sqr", "sqrt", "step", "tanh",
 ]  # fmt: skip
 BinaryFunction = Literal["add", "sub", "mul", "div"]
+HIDDEN_STATES = "hidden_states"  # the input through which a draft head reads its model
 
 
 class Op:

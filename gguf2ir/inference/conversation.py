@@ -14,6 +14,7 @@ import openvino as ov
 import openvino_genai as genai
 
 from gguf2ir.errors import OptionError
+from gguf2ir.inference.drafts import PROMPT_LOOKUP
 from gguf2ir.inference.loading import ROOM_FOR_ANSWER, Loading, Tell, cause_of
 from gguf2ir.npu.properties import rounded_limit
 
@@ -51,6 +52,8 @@ class Conversation:
         self.clear()
         self._pipeline, self._loading, self._options, self._tell = pipeline, loading, options, tell
         self._tokenizer, self._config = pipeline.get_tokenizer(), pipeline.get_generation_config()
+        if loading.properties.get("prompt_lookup"):
+            self._config.update_generation_config(**PROMPT_LOOKUP)
         if options.max_new_tokens:
             self._config.max_new_tokens = options.max_new_tokens
         if options.temperature is not None:
@@ -63,13 +66,17 @@ class Conversation:
         elif options.no_think and not self._has_thinking_switch():
             tell("This model's chat template has no switch for reasoning, so --no-think changes nothing.")
 
+    @property
+    def has_draft(self) -> bool:
+        return self._loading.draft is not None
+
     def clear(self) -> None:
         self.history: Messages = []
         self.images: list[np.ndarray] = []  # They go with the next message that gets an answer.
         self._chat = genai.ChatHistory()  # GenAI keeps the images of earlier turns in this very object.
 
     def answer(self, text: str, write: Callable[[str], None]) -> Any:
-        """Streams the answer to `write`, and returns GenAI's `PerfMetrics`. One that fails is forgotten."""
+        """Streams the answer to `write`, and returns GenAI's result. One that fails is forgotten."""
         messages, limits, seed = self._options.messages(self.history, text), self._loading, self._options.seed
         if limits.max_prompt and (tokens := self._options.count_tokens(self._tokenizer, messages)) > limits.max_prompt:
             raise OptionError(
@@ -78,16 +85,17 @@ class Conversation:
             )
         self._config.rng_seed = random.getrandbits(32) if seed is None else seed
         try:
-            reply, metrics = self._stream(self._request(messages), write)
+            reply, result = self._stream(self._request(messages), write)
         except RuntimeError as error:
             advice = "; start again with a higher --max-prompt" * ("MAX_PROMPT_LEN" in str(error))
             raise OptionError(f"The model could not answer: {cause_of(error)}{advice}.") from error
         finally:
             write("\n")
+        metrics = result.perf_metrics
         if limits.max_total and metrics.get_num_input_tokens() + metrics.get_num_generated_tokens() >= limits.max_total:
             self._tell(f"The answer was cut off, as the NPU holds {limits.max_total:,} tokens; raise --max-prompt.")
         self.history, self.images = [*messages, _message("assistant", reply)], []
-        return metrics
+        return result
 
     def _request(self, messages: Messages) -> Any:
         if not self._tokenizer.chat_template:
@@ -125,7 +133,7 @@ class Conversation:
                         write(piece)
             finally:
                 cancelled.set()
-        return reply, generation.result().perf_metrics
+        return reply, generation.result()
 
 
 def _message(role: str, text: str) -> dict[str, str]:

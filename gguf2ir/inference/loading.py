@@ -16,6 +16,7 @@ import platformdirs
 
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.manifest import Manifest
+from gguf2ir.inference.drafts import DraftLoading
 from gguf2ir.npu import properties as npu
 from gguf2ir.npu.compiling import Blob, listed_blobs, model_digest
 from gguf2ir.npu.properties import DEFAULT_PROMPT, DEFAULT_RESPONSE, Properties
@@ -35,6 +36,7 @@ class Loading:
     max_prompt: int | None = None  # on the NPU
     max_total: int | None = None  # with the answer
     takes_images: bool = False
+    draft: DraftLoading | None = None
 
     @property
     def stage(self) -> str:
@@ -70,9 +72,10 @@ def plan_loading(
     max_prompt: int | None = None,
     prompt_tokens: int = 0,
     new_tokens: int | None = None,
+    draft: DraftLoading | None = None,
 ) -> Loading:
     """The user's own properties, `given`, override all others. Without `max_prompt`, the two counts size the NPU."""
-    loading = Loading(folder, manifest["task"], device, given, takes_images="projector" in manifest)
+    loading = Loading(folder, manifest["task"], device, given, takes_images="projector" in manifest, draft=draft)
     if not device.startswith("NPU") or loading.task != "text-generation":
         return loading
     try:
@@ -88,8 +91,12 @@ def plan_loading(
         with_answer = least + max((new_tokens or ROOM_FOR_ANSWER) - DEFAULT_RESPONSE, 0)
         limit = npu.rounded_limit(max(min(with_answer, manifest["context_length"]), DEFAULT_PROMPT))
 
+    if draft:  # GenAI changes the model for its draft, so a blob or cache of the model alone would not fit.
+        properties = npu.needed_by(manifest["backends"]) | {"MAX_PROMPT_LEN": limit} | given
+        drafts = draft.npu_properties | {"MAX_PROMPT_LEN": limit} | given
+        loading = replace(loading, draft=replace(draft, npu_properties=drafts))
     # A blob has its properties built in, and would ignore the user's.
-    if not given.keys() - {"MAX_PROMPT_LEN"} and (blob := _fitting_blob(folder, manifest, digest, least, tell)):
+    elif not given.keys() - {"MAX_PROMPT_LEN"} and (blob := _fitting_blob(folder, manifest, digest, least, tell)):
         properties, limit = blob.properties(folder), blob.max_prompt
     else:
         # Each model has a folder of its own, so that a new export never meets what was compiled from an old one.
@@ -111,6 +118,9 @@ def load_pipeline(loading: Loading, tokenizer: genai.Tokenizer | None = None, **
             if blob and not blob.isascii():  # On Windows, GenAI does not find it by such a path.
                 stack.enter_context(chdir(Path(blob).parent))
                 properties["BLOB_PATH"] = Path(blob).name
+            if draft := loading.draft:  # Off the NPU it has no properties, and so takes the model's.
+                drafts = draft.npu_properties if device.startswith("NPU") else {}
+                properties["draft_model"] = genai.draft_model(draft.folder, device, **drafts)
             if loading.takes_images:
                 return genai.VLMPipeline(folder, device, **npu.for_vlm(device, properties))
             return genai.LLMPipeline(folder, *([tokenizer] if tokenizer else []), device, **properties)

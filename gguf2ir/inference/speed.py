@@ -39,10 +39,13 @@ class Speed:
 
     prefill: float
     decode: float = 0
+    accepted: float | None = None  # how many of the answer's tokens a draft supplied
 
     @classmethod
     def median(cls, runs: Sequence["Speed"]) -> "Speed":
-        return cls(statistics.median(run.prefill for run in runs), statistics.median(run.decode for run in runs))
+        prefill, decode = statistics.median(run.prefill for run in runs), statistics.median(run.decode for run in runs)
+        accepted = [run.accepted for run in runs if run.accepted is not None]
+        return cls(prefill, decode, statistics.median(accepted) if accepted else None)
 
 
 Engine = Callable[[Prompt, int], Speed]  # from a prompt and the number of decoding steps after it
@@ -58,6 +61,7 @@ class Measurement(TypedDict):
     first_token_seconds: float
     prompt_tokens_per_second: float
     tokens_per_second: float | None  # None if the model does not generate
+    accepted_tokens: float | None  # of an answer, from the draft; None without one
     peak_memory_bytes: int  # with mapped files, so weights that are repacked count twice
     private_memory_bytes: int  # after the last run, without mapped files
 
@@ -80,6 +84,7 @@ def measure(
         first_token_seconds=length / speed.prefill,
         prompt_tokens_per_second=speed.prefill,
         tokens_per_second=speed.decode if steps else None,
+        accepted_tokens=speed.accepted,
         peak_memory_bytes=peak_memory(),
         private_memory_bytes=private_memory(),
     )
@@ -90,6 +95,7 @@ def genai_engine(loading: "Loading", pooling: str | None = None, longest: int = 
     import openvino as ov
     import openvino_genai as genai
 
+    from gguf2ir.inference.drafts import accepted_tokens
     from gguf2ir.inference.loading import cause_of, load_pipeline
 
     options: dict[str, Any] = {}
@@ -102,8 +108,10 @@ def genai_engine(loading: "Loading", pooling: str | None = None, longest: int = 
     def generate(prompt: Prompt, steps: int) -> Speed:
         config = genai.GenerationConfig(max_new_tokens=1 + steps, ignore_eos=True, apply_chat_template=False)
         request = prompt.text if loading.takes_images else ov.Tensor(np.array([prompt.tokens], np.int64))
-        metrics = pipeline.generate(request, generation_config=config).perf_metrics
-        return Speed(1000 * metrics.get_num_input_tokens() / metrics.get_ttft().mean, 1000 / metrics.get_tpot().mean)
+        result = pipeline.generate(request, generation_config=config)
+        metrics, accepted = result.perf_metrics, accepted_tokens(result) if loading.draft else None
+        prefill = 1000 * metrics.get_num_input_tokens() / metrics.get_ttft().mean
+        return Speed(prefill, 1000 / metrics.get_tpot().mean, accepted)
 
     def encode(prompt: Prompt) -> Speed:
         start, texts = time.perf_counter(), [prompt.text]

@@ -27,10 +27,15 @@ def lift_unoptimized(model: TracedModel) -> Graph:
     return _lift_traces(model, near + far)
 
 
-def _lift_traces(model: TracedModel, traces: list[Trace]) -> Graph:
+def lift_product(model: TracedModel, weight: str) -> Graph:
+    """The graph up to the product with `weight`, as its logits. No passes are run."""
+    return _lift_traces(model, model.trace_near() + model.trace_far(), weight)
+
+
+def _lift_traces(model: TracedModel, traces: list[Trace], last_weight: str | None = None) -> Graph:
     _require_one_graph(traces)
     lifter = Lifter(model, traces)
-    result = _find_result(lifter)
+    result = _find_product(lifter, last_weight) if last_weight else _find_result(lifter)
     # In order, so that no rule recurses deeply. Cache plumbing fails here, which only counts if the result needs it.
     for index in range(result.index):
         site = Site(lifter, index)
@@ -51,6 +56,11 @@ def _require_one_graph(traces: list[Trace]) -> None:
             raise UnsupportedModelError(
                 f"Cannot translate op {op}: llama.cpp builds another graph for another length or position."
             )
+
+
+def _find_product(lifter: Lifter, weight: str) -> Site:
+    sites = (Site(lifter, index) for index in reversed(range(len(lifter.tensors))))
+    return next(site for site in sites if site.op == "MUL_MAT" and site.source(0).tensor.name == weight)
 
 
 def _find_result(lifter: Lifter) -> Site:

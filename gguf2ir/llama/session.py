@@ -164,10 +164,31 @@ class Context:
             batch.logits[index], batch.n_seq_id[index], batch.seq_id[index][0] = 1, 1, 0
         self._run(batch, "images")
 
+    def process_rows(self, rows: np.ndarray, tokens: Sequence[int] | None = None, start: int = 0) -> None:
+        """For a draft head, as sequence 0: decode tokens with a row of state each, or without tokens, encode rows."""
+        batch = ll.llama_batch_ext_init(self.handle)
+        for index, row in enumerate(np.ascontiguousarray(rows, np.float32)):
+            state = ll.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, row.size)
+            if tokens is None:
+                ll.llama_batch_ext_add_embd(batch, 0, state)
+            else:
+                ll.llama_batch_ext_add_token(batch, 0, tokens[index])
+                ll.llama_batch_ext_set_embd_token(batch, index, state)
+            ll.llama_batch_ext_set_pos(batch, index, ctypes.byref(ll.llama_pos(start + index)))
+            ll.llama_batch_ext_set_output_logits(batch, index, True)
+        kind = ll.LLAMA_PROCESS_TYPE_ENCODE if tokens is None else ll.LLAMA_PROCESS_TYPE_DECODE
+        with self._callback.watching() if self._callback else nullcontext():
+            status = ll.llama_process(self.handle, kind, batch)
+            ll.llama_batch_ext_free(batch)
+        self._require_success(status, "hidden states")
+
     def _run(self, batch: Any, content: str) -> None:
         with self._callback.watching() if self._callback else nullcontext():
             status = ll.llama_decode(self.handle, batch)
             ll.llama_batch_free(batch)
+        self._require_success(status, content)
+
+    def _require_success(self, status: int, content: str) -> None:
         if status:
             raise UnsupportedModelError(f"llama.cpp cannot run this model on {content}: {self._session.first_error()}.")
 

@@ -35,7 +35,7 @@ class Inputs:
             for node in nodes
             if isinstance(node.op, ops.Input)
         }
-        self.new_tokens = self.named.get("inputs_embeds", self.parameters[0])  # [B, T, ...]: their ids or embeddings
+        self.new_tokens = self.named["inputs_embeds" if "inputs_embeds" in self.named else "input_ids"]  # [B, T, ...]
         self.attention_mask = self._add("attention_mask", ov.Type.i64, -1, -1)
         if not stateful:
             self.positions = opset.maximum(opset.subtract(self.tokens_so_far, ints([[1]])), ints([[0]]))

@@ -7,7 +7,7 @@ import openvino.opset13 as opset
 
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph import ops
-from gguf2ir.graph.nodes import Graph
+from gguf2ir.graph.nodes import Graph, Node
 from gguf2ir.lower import rules  # noqa: F401  (registers them)
 from gguf2ir.lower.backends import Backend, Support
 from gguf2ir.lower.context import Context, lower_op
@@ -25,6 +25,7 @@ class Lowered:
     model: ov.Model
     backends: dict[Backend, Support]
     notices: list[str]
+    values: dict[Node, Value]
 
 
 def lower(graph: Graph, store: WeightStore, paged_attention: bool = False, layout: PromptLayout = TEXT_ONLY) -> Lowered:
@@ -36,7 +37,7 @@ def lower(graph: Graph, store: WeightStore, paged_attention: bool = False, layou
         name: _for_task(context.values[node], graph.task, context.inputs) for name, node in graph.outputs.items()
     }
     model = _model(outputs, context.inputs.parameters, context)
-    return Lowered(model, context.backends, list(dict.fromkeys(context.notices)))
+    return Lowered(model, context.backends, list(dict.fromkeys(context.notices)), context.values)
 
 
 def lower_table(graph: Graph, store: WeightStore) -> ov.Model:

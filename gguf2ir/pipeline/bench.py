@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.manifest import read_manifest
+from gguf2ir.inference.drafts import usable_draft
 from gguf2ir.inference.loading import choose_device, plan_loading
 from gguf2ir.inference.speed import Engine, Measurement, Prompt, genai_engine, llama_engine, measure
 from gguf2ir.npu.properties import Properties
@@ -44,6 +45,7 @@ def bench(
     prompt_tokens: int | None,
     new_tokens: int | None,
     runs: int,
+    no_draft: bool = False,
     max_prompt: int | None,
     properties: Properties,
     progress: Callable[[Progress], None],
@@ -64,6 +66,7 @@ def bench(
         max_prompt=max_prompt,
         prompt_tokens=length,
         new_tokens=new_tokens,
+        draft=None if no_draft else usable_draft(folder, manifest, device, reporter.notice),
     )
     if loading.max_prompt and (length > loading.max_prompt or length + new_tokens > (loading.max_total or 0)):
         raise OptionError(

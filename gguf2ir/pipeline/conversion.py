@@ -17,9 +17,10 @@ from gguf2ir.vision.projector import Projector
 if TYPE_CHECKING:
     import openvino as ov
 
-    from gguf2ir.graph.nodes import Graph
+    from gguf2ir.graph.nodes import Graph, Node
     from gguf2ir.lower.backends import Backend, Support
     from gguf2ir.lower.inputs import PromptLayout
+    from gguf2ir.lower.tensors import Value
     from gguf2ir.weights import Adapter, Calibration, Plan, WeightStore
 
 
@@ -75,6 +76,7 @@ def plan_conversion(
         lowered.backends,
         vision,
         layout,
+        lowered.values,
     )
 
 
@@ -91,6 +93,7 @@ class Conversion:
     backends: "dict[Backend, Support]"
     vision: Vision | None  # With it, all of the above describe the language model.
     layout: "PromptLayout"
+    values: "dict[Node, Value]"  # what each node of the graph became in the model
 
     @property
     def weight_bytes(self) -> int:

@@ -12,6 +12,7 @@ from gguf2ir.folder.manifest import MODEL_NAME, Manifest, TokenizerRecord, descr
 from gguf2ir.folder.staging import Staging, staging_for
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.conversion import Conversion, bytes_beside_weights, plan_conversion
+from gguf2ir.pipeline.drafts import Draft, DraftFile, open_draft, plan_draft
 from gguf2ir.pipeline.loading import load_source
 from gguf2ir.pipeline.settings import Settings
 from gguf2ir.pipeline.vision import open_projector
@@ -41,6 +42,7 @@ def export(
     lora: PathLike | Sequence[PathLike] | None = None,
     paged_attention: bool = False,
     mmproj: PathLike | None = None,
+    draft: PathLike | None = None,
     tokenizer: PathLike | None = None,
     chat_template: PathLike | None = None,
     tokenizer_only: bool = False,
@@ -56,11 +58,12 @@ def export(
     settings = Settings.checked(
         device=device, profile=profile, context_length=context_length, quality=quality, imatrix=imatrix,
         dataset=dataset, lora=lora, paged_attention=paged_attention, tokenizer=tokenizer, chat_template=chat_template,
-        mmproj=mmproj,
+        mmproj=mmproj, draft=draft,
     )  # fmt: skip
-    if tokenizer_only and (settings.quality != "fast" or settings.adapters or settings.mmproj):
+    if tokenizer_only and (settings.quality != "fast" or settings.adapters or settings.mmproj or settings.draft):
         raise OptionError(
-            "--tokenizer-only writes no weights; leave out --quality, --imatrix, --dataset, --lora and --mmproj."
+            "--tokenizer-only writes no weights; "
+            "leave out --quality, --imatrix, --dataset, --lora, --mmproj and --draft."
         )
     reporter = Reporter(progress)
     with staging_for(output, overwrite) as staging:
@@ -73,8 +76,11 @@ def export(
             if tokenizer_only:
                 result = job.write_tokenizer_only()
             else:
-                with open_projector(job.model, settings.mmproj, reporter) as projector:
-                    result = replace(job, projector=projector).write_model(verify)
+                with (
+                    open_projector(job.model, settings.mmproj, reporter) as projector,
+                    open_draft(job.model, settings, staging, reporter) as draft_file,
+                ):
+                    result = replace(job, projector=projector, draft_file=draft_file).write_model(verify)
         # Nothing is mapped or open any more, which Windows requires of a folder that is renamed.
         staging.publish()
     return result
@@ -117,16 +123,20 @@ class _Export:
     staging: Staging
     reporter: Reporter
     projector: Projector | None = None
+    draft_file: DraftFile | None = None
 
     def write_model(self, verify: bool) -> ExportResult:
         self.staging.keep(self.projector.file.paths if self.projector else ())
         conversion = plan_conversion(self.model, self.llama, self.settings, self.reporter, self.projector)
-        self._require_tokenizer_and_room(conversion)
+        draft = plan_draft(self.draft_file, conversion, self.llama) if self.draft_file else None
+        self._require_tokenizer_and_room(conversion.weight_bytes + (draft.total_bytes if draft else 0))
         tokenizer = self._write_weights_and_tokenizer(conversion)
         self._write_config(conversion, tokenizer)
         manifest = self._describe(conversion, tokenizer)
+        if draft:
+            manifest["draft"] = draft.save(self.staging.folder)
         if verify:
-            self._verify(manifest)
+            self._verify(manifest, draft)
         return self._finish(manifest)
 
     def write_tokenizer_only(self) -> ExportResult:
@@ -138,12 +148,12 @@ class _Export:
         tokenizer = self._write_tokenizer(detect_task(self.model, self.llama), context_length)
         return self._finish({"tokenizer": tokenizer})
 
-    def _require_tokenizer_and_room(self, conversion: Conversion) -> None:
+    def _require_tokenizer_and_room(self, weight_bytes: int) -> None:
         from gguf2ir.tokenizer import require_supported
 
         if self.settings.tokenizer is None:
             require_supported(self.model.metadata)
-        self._require_room(conversion.weight_bytes)
+        self._require_room(weight_bytes)
 
     def _require_room(self, weight_bytes: int) -> None:
         self.staging.require_room(weight_bytes + 2 * bytes_beside_weights(self.model))  # twice, as it is an estimate
@@ -194,8 +204,9 @@ class _Export:
             manifest["projector"] = conversion.vision.facts()
         return manifest
 
-    def _verify(self, manifest: Manifest) -> None:
+    def _verify(self, manifest: Manifest, draft: Draft | None) -> None:
         """Adds the measured loss to the manifest, and the properties that the NPU pipeline turns out to need."""
+        from gguf2ir.verification.drafts import Exported
         from gguf2ir.verification.exported import ExportedModel
         from gguf2ir.verification.quick import npu_check, quick_check
 
@@ -203,6 +214,10 @@ class _Export:
         manifest["verification"] = quick_check(self.model, self.llama, export, self.reporter, self.projector)
         if (npu := manifest["backends"].get("npu")) and npu["supported"]:
             npu["properties"] = npu_check(export, self.reporter)
+        if draft:
+            draft.verify(
+                Exported(self.model, self.llama, ExportedModel.described_by(manifest, export.folder)), manifest["draft"]
+            )
 
     def _finish(self, manifest: Manifest) -> ExportResult:
         model, folder, notices = self.model, self.staging.folder, self.reporter.notices

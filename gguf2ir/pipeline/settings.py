@@ -31,6 +31,7 @@ class Settings:
     tokenizer: str | None = None
     chat_template: Path | None = None
     mmproj: Mmproj | None = None
+    draft: Path | Literal["auto"] | None = None
 
     @classmethod
     def checked(
@@ -47,10 +48,15 @@ class Settings:
         tokenizer: PathLike | None = None,
         chat_template: PathLike | None = None,
         mmproj: PathLike | None = None,
+        draft: PathLike | None = None,
     ) -> Self:
         """Imports OpenVINO only where a file has to be checked, so that llama.cpp can usually start first."""
         if context_length is not None and not (isinstance(context_length, int) and 0 < context_length < 2**31):
             raise OptionError(f"The context length cannot be {context_length!r}; give a positive number of tokens.")
+        if draft is not None and mmproj is not None:
+            raise OptionError(
+                "gguf2ir cannot export a draft for a model that takes images; leave out --draft or --mmproj."
+            )
         return cls(
             None if device is None else parse_device(device),
             None if profile is None else _load_profile(profile),
@@ -63,6 +69,7 @@ class Settings:
             None if tokenizer is None else os.fspath(tokenizer),
             existing_file(chat_template, "--chat-template"),
             parse_mmproj(mmproj),
+            _file_or_auto(draft, "--draft"),
         )
 
     def context_length_for(self, model: GgufModel, reporter: Reporter) -> int | None:
@@ -103,7 +110,11 @@ def _load_profile(name: PathLike) -> "Profile":
 
 
 def parse_mmproj(name: PathLike | None) -> Mmproj | None:
-    return "auto" if isinstance(name, str) and name.lower() == "auto" else existing_file(name, "--mmproj")
+    return _file_or_auto(name, "--mmproj")
+
+
+def _file_or_auto(name: PathLike | None, option: str) -> Path | Literal["auto"] | None:
+    return "auto" if isinstance(name, str) and name.lower() == "auto" else existing_file(name, option)
 
 
 def parse_adapters(lora: PathLike | Sequence[PathLike]) -> "tuple[Adapter, ...]":

@@ -40,10 +40,16 @@ class TracedModel:
 
     @classmethod
     def of(
-        cls, model: GgufModel, llama: LlamaProcess, read_weight: Callable[[str], np.ndarray], context_length: int | None
+        cls,
+        model: GgufModel,
+        llama: LlamaProcess,
+        read_weight: Callable[[str], np.ndarray],
+        context_length: int | None,
+        batch: Batch = "text",
     ) -> Self:
         """Without a `context_length`, a model with LongRoPE keeps to its short factors."""
-        task, prefix = detect_task(model, llama), f"{model.architecture}."
+        task: Task = "text-generation" if batch == "draft" else detect_task(model, llama)
+        prefix = f"{model.architecture}."
         settings = {key.removeprefix(prefix): model.metadata[key] for key in model.metadata if key.startswith(prefix)}
         _require_sound_numbers(model, settings)
         trained = settings["context_length"]
@@ -57,6 +63,7 @@ class TracedModel:
             weight_shapes={name: tensor.shape for name, tensor in model.tensors.items()},
             read_weight=read_weight,
             record=lambda probes: llama.call(record, probes, frozenset(model.tensors), task),
+            batch=batch,
         )
 
     def probe(self, count: int, start: int = 0) -> Probe:

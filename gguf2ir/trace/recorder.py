@@ -38,6 +38,8 @@ def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str],
                 _plant(context, position)
             if probe.batch == "text":
                 context.decode(np.array([probe.tokens]), probe.start, _SEQUENCE)
+            elif probe.batch == "draft":
+                context.process_rows(probe.embeddings(ll.llama_model_n_embd(session.model)), probe.tokens, probe.start)
             else:
                 ll.llama_set_causal_attn(context.handle, probe.batch == "image")
                 context.decode_embeddings(
@@ -45,6 +47,22 @@ def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str],
                 )
             traces.append(Trace(replace(probe, cached=cached), *read_graph(lister.nodes, weights)))
     return traces
+
+
+def layer_input_names(session: "Session", layers: Sequence[int]) -> list[str]:
+    """Of the tensors that llama.cpp gives a draft head as the inputs of these layers. It marks them as outputs."""
+    import llama_cpp as ll
+
+    def outputs(marked: Sequence[int]) -> list[str]:
+        settings = {"n_ctx": 256, "n_batch": _BATCH_SIZE, "n_ubatch": _BATCH_SIZE}
+        with session.context(lister := NodeLister(), threads=1, adapted=False, **settings) as context:
+            for layer in marked:
+                ll.llama_set_embeddings_layer_inp(context.handle, layer, True)
+            context.decode(np.zeros((1, 2), np.int32))
+            return [name_of(node) for node in lister.nodes if tensor_at(node).flags & FLAG_OUTPUT]
+
+    usual = outputs(())
+    return [next((name for name in outputs([layer]) if name not in usual), "") for layer in layers]
 
 
 def _plant(context: "Context", position: int) -> None:

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-Batch = Literal["text", "image", "two-way image"]  # The last is decoded without causal attention.
+# A two-way image is decoded without causal attention. A draft head is given tokens and, as their states, embeddings.
+Batch = Literal["text", "image", "two-way image", "draft"]
 
 
 class Leaf(StrEnum):

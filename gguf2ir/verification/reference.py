@@ -32,7 +32,7 @@ _TIMES_THE_CONTROL = {"text-generation": 3, "embedding": 4, "rerank": 30}
 _MORE_FOR_DEVICES = 3  # Their kernels also round weights and partial sums, which the control does not.
 _DEVIATIONS, _LEAST_SHORTFALL = 4, 0.05
 # A few times what an exact tensor loses to f16 scales, and far below any int8 layout.
-_EXACT_TENSOR = Rounding(bits=11, group=32)
+EXACT_TENSOR = Rounding(bits=11, group=32)
 
 Inputs = dict[str, list[np.ndarray]]
 
@@ -74,11 +74,11 @@ class Reference:
         self.export, self._model, self._llama, self._weights = export, model, llama, weights or {}
         # llama.cpp chooses LongRoPE's factors by the size of its cache, and the export by its context length.
         original = model.integer(f"{model.architecture}.{ORIGINAL_CONTEXT}") or export.context_length
-        self._least_context = original + 1 if LONG_FACTORS in model.tensors and export.context_length > original else 0
+        self.least_context = original + 1 if LONG_FACTORS in model.tensors and export.context_length > original else 0
         sizes = model_sizes(model)
         cached = math.prod(sizes.get(name, 0) for name in ("num_hidden_layers", "num_key_value_heads", "head_dim"))
-        self.cache_bytes = 2 * 4 * cached * self._least_context
-        self._roundings = dict.fromkeys(model.tensors, _EXACT_TENSOR) | ({} if weights else export.roundings)
+        self.cache_bytes = 2 * 4 * cached * self.least_context
+        self._roundings = dict.fromkeys(model.tensors, EXACT_TENSOR) | ({} if weights else export.roundings)
         self._peaks: dict[str, float] = {}  # the largest activation at each place, over all passages so far
         self._expected: dict[Passage, np.ndarray] = {}
         self._controls: dict[tuple[Passage, Arithmetic | None], np.ndarray] = {}
@@ -173,7 +173,7 @@ class Reference:
         watched: int = 0,
         arithmetic: Arithmetic = EXACT,
     ) -> Evaluation:
-        inputs = self.export.task, self.export.pooling, passage.rows, passage.scored, self._least_context
+        inputs = self.export.task, self.export.pooling, passage.rows, passage.scored, self.least_context
         return self._llama.call(
             evaluate, Request(*inputs, roundings, watched, self._weights, arithmetic, passage.image)
         )

@@ -46,7 +46,7 @@ def continuation(export: ExportedModel, backend: Backend, prompt: np.ndarray, co
     """The `count` tokens that `LLMPipeline` writes greedily."""
     import openvino_genai as genai
 
-    pipeline = genai.LLMPipeline(export.folder, backend.plugin, **_pipeline_properties(export, backend, len(prompt)))
+    pipeline = genai.LLMPipeline(export.folder, backend.plugin, **pipeline_properties(export, backend, len(prompt)))
     config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
     return np.array(pipeline.generate(ov.Tensor(prompt[None].copy()), config).tokens[0], np.int64)
 
@@ -65,7 +65,7 @@ def answer(export: ExportedModel, backend: Backend, passage: Passage, pixels: np
         def end(self) -> None:
             pass
 
-    properties = for_vlm(backend.plugin, _pipeline_properties(export, backend, passage.size))
+    properties = for_vlm(backend.plugin, pipeline_properties(export, backend, passage.size))
     if backend.name == "npu" and backend.is_f32:  # The encoder then runs on this device, which might choose bf16.
         properties["DEVICE_PROPERTIES"]["AUTO"] = {"EXECUTION_MODE_HINT": "ACCURACY"}
     pipeline = genai.VLMPipeline(export.folder, backend.plugin, **properties)
@@ -74,7 +74,7 @@ def answer(export: ExportedModel, backend: Backend, passage: Passage, pixels: np
     return np.array(tokens, np.int64)
 
 
-def _pipeline_properties(export: ExportedModel, backend: Backend, prompt_length: int) -> Properties:
+def pipeline_properties(export: ExportedModel, backend: Backend, prompt_length: int) -> Properties:
     if backend.name != "npu":  # Left to itself, GenAI falls back to SDPA without a word.
         return backend.properties | {"ATTENTION_BACKEND": backend.name.upper()}
     limits = {"MAX_PROMPT_LEN": rounded_limit(prompt_length), "MIN_RESPONSE_LEN": SIZE_STEP}

@@ -58,6 +58,8 @@ def _linear(op: ops.Linear, node: Node, context: Context) -> Value:
     names, x = context.names, output_of(*context.operands(node))
     if node is names.head:
         return context.store.linear(x, names.matrix(op.matrix, Role.head), "lm_head")
+    if node.inputs[0].op == ops.Input(ops.HIDDEN_STATES):  # GenAI moves this MatMul, so like a head it must be one.
+        return context.store.linear(x, names.matrix(op.matrix, Role.head), names.product(op.matrix.tensor))
     return context.store.linear(x, names.matrix(op.matrix), names.product(op.matrix.tensor))
 
 

@@ -1,0 +1,59 @@
+"""What llama.cpp gives an EAGLE-3 head, and what it makes of that. These functions run in the child."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gguf2ir.ggml.types import F32
+from gguf2ir.reference.rounding import EXACT, Rounding, Substitute
+
+if TYPE_CHECKING:
+    from gguf2ir.llama.session import Context, Session
+
+Weights = tuple[Mapping[str, Rounding], Mapping[str, Substitute]]  # as `Products` takes them
+
+
+def layer_inputs(
+    session: "Session", weights: Weights, tokens: np.ndarray, layers: Sequence[int], least_context: int
+) -> np.ndarray:
+    """[tokens, layers * width]."""
+    import llama_cpp as ll
+
+    shape = len(tokens), ll.llama_model_n_embd(session.model)
+    with _in_f32(session, weights, len(tokens), least_context) as context:
+        for layer in layers:
+            ll.llama_set_embeddings_layer_inp(context.handle, layer, True)
+        context.decode(tokens[None])
+        addresses = (ll.llama_get_embeddings_layer_inp(context.handle, layer) for layer in layers)
+        return np.concatenate([np.ctypeslib.as_array(address, shape) for address in addresses], 1)
+
+
+def head_logits(session: "Session", weights: Weights, tokens: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """[tokens, the model's vocabulary], with minus infinity for the tokens that the head never proposes."""
+    import llama_cpp as ll
+
+    shape = len(tokens), ll.llama_model_n_embd(session.model)
+    with _in_f32(session, weights, len(tokens)) as context:
+        ll.llama_set_embeddings_nextn(context.handle, True, True)
+        context.process_rows(states)
+        joined = np.ctypeslib.as_array(ll.llama_get_embeddings_nextn(context.handle), shape).copy()
+        context.process_rows(joined, tokens.tolist())
+        return context.logits(len(tokens)).copy()
+
+
+@contextmanager
+def _in_f32(session: "Session", weights: Weights, count: int, least_context: int = 0) -> Iterator["Context"]:
+    import llama_cpp as ll
+
+    from gguf2ir.reference.observer import Observer, Products
+
+    settings: dict[str, Any] = {"n_batch": count, "n_ubatch": count, "n_ctx": max(count, least_context)}
+    settings |= {"type_k": F32, "type_v": F32, "flash_attn_type": ll.LLAMA_FLASH_ATTN_TYPE_DISABLED}
+    with (
+        ThreadPoolExecutor(1) as pool,
+        session.context(Observer(Products(*weights, EXACT, pool), 0), threads=1, **settings) as context,
+    ):
+        yield context
