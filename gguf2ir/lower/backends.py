@@ -87,6 +87,8 @@ def _beyond_paged_attention(node: Node, device: str, image_tokens: int) -> str |
             return "ALiBi within a window"
         case ops.Attention(mask=ops.Mask(window=int(window), two_way_images=True)) if window < image_tokens:
             return "a sliding window that is shorter than an image"
+        case ops.Attention(mask=ops.Mask(two_way_images=True)) if device == "GPU":  # 280 tokens gave NaN.
+            return "two-way attention within an image, on a GPU"
         case ops.KeyValues() if device == "GPU" and node.inputs[0].shape[-1] % 16:
             return "keys whose size is no multiple of 16, on a GPU"
         case ops.DistanceBias():

@@ -42,10 +42,10 @@ class Inputs:
             return
         if layout.position_rows > 1:
             self.position_rows = cut(self._add("position_ids", ov.Type.i64, layout.position_rows, -1, -1), 0, -3)
-            self.positions = opset.gather(self.position_rows, ints(0), ints(0))
+            self._given_positions = opset.gather(self.position_rows, ints(0), ints(0))
         else:
-            positions = self._add("position_ids", ov.Type.i64, -1, -1)
-            self.positions = self._recounted(positions, layout.first_position) if layout.first_position else positions
+            self._given_positions = self._add("position_ids", ov.Type.i64, -1, -1)
+        self.positions = self._recounted(layout.first_position) if layout.first_position else self._given_positions
         self.beam_idx = self._add("beam_idx", ov.Type.i32, -1)
 
     @cached_property
@@ -68,6 +68,11 @@ class Inputs:
         """[B, T, 1]: zero for padding. Multiplied by one and added to zero, which PagedAttention knows to remove."""
         real = opset.convert(unsqueeze(self.of_new_tokens(self.attention_mask), 2), ov.Type.f32)
         return opset.add(opset.multiply(real, floats(1, rank=3)), floats(0, rank=3))
+
+    @cached_property
+    def one_for_padding(self) -> Value:
+        """[B, T, 1]: zero for real tokens."""
+        return self._zero_if_paged(opset.subtract(ints([[1]]), self.of_new_tokens(self.attention_mask)), np.float32)
 
     @cached_property
     def text_counts(self) -> tuple[Value, Value]:
@@ -112,21 +117,23 @@ class Inputs:
         for reader in readers:
             reader.replace_source_output(positions.output(0))
 
-    def _recounted(self, positions: Value, first: int) -> Value:
+    def _recounted(self, first: int) -> Value:
         """Without PagedAttention, GenAI counts the prompt from `first` and the answer from 0, so a position repeats.
 
-        Here they are counted on the attention mask. The correction is spelled as a padding gate, which PagedAttention
-        removes.
+        There, they are counted on the attention mask.
         """
         counted = opset.add(self.of_new_tokens(self.tokens_so_far), ints([[first - 1]]))
-        error, ones = (
-            opset.convert(unsqueeze(x, 2), ov.Type.i32)
-            for x in (opset.subtract(counted, positions), opset.equal(positions, positions))
+        correction = self._zero_if_paged(opset.subtract(counted, self._given_positions), np.int32)
+        return opset.add(self._given_positions, opset.convert(opset.squeeze(correction, ints(2)), ov.Type.i64))
+
+    def _zero_if_paged(self, from_mask: Value, dtype: type) -> Value:
+        """[B, T] -> [B, T, 1], by way of a padding gate on a variable, which PagedAttention removes with the mask."""
+        always = opset.equal(self._given_positions, self._given_positions)
+        real, value, ones = (
+            opset.convert(unsqueeze(x, 2), dtype) for x in (self.of_new_tokens(self.attention_mask), from_mask, always)
         )
-        real = opset.convert(unsqueeze(self.of_new_tokens(self.attention_mask), 2), ov.Type.i32)
-        gate = opset.add(opset.multiply(real, np.zeros((1, 1, 1), np.int32)), opset.add(error, ones))
-        correction = opset.subtract(opset.multiply(ones, gate), ones)
-        return opset.add(positions, opset.convert(opset.squeeze(correction, ints(2)), ov.Type.i64))
+        gate = opset.add(opset.multiply(real, np.zeros((1, 1, 1), dtype)), opset.add(value, ones))
+        return opset.subtract(opset.multiply(ones, gate), ones)
 
     @cached_property
     def _first_new_slot(self) -> Value:

@@ -4,6 +4,7 @@ libmtmd is given the export's own rounded weights, so the tolerance is that of f
 weights are a rounding of the source's is checked apart.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,13 @@ def embedding_error(expected: np.ndarray, found: np.ndarray) -> float:
         return np.inf
     with np.errstate(all="ignore"):
         return float(np.square(found - expected, dtype=float).sum() / np.square(expected, dtype=float).sum())
+
+
+def memory_needed(projector: Projector) -> int:
+    """In bytes. libmtmd holds the whole file, and one layer's attention scores."""
+    patches = math.prod(projector.probe_size()) // projector.patch_size**2
+    scores = projector.setting("attention.head_count", 1) * patches**2 if projector.setting("block_count") else 0
+    return sum(tensor.nbytes for tensor in projector.file.tensors.values()) + 4 * scores
 
 
 def compare_embeddings(

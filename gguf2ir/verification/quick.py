@@ -20,7 +20,7 @@ from gguf2ir.system import worker
 from gguf2ir.system.resources import format_bytes
 from gguf2ir.verification import report, runners
 from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
-from gguf2ir.verification.embeddings import compare_embeddings
+from gguf2ir.verification.embeddings import compare_embeddings, memory_needed
 from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.inputs import Embedder, image_row_width
 from gguf2ir.verification.metrics import Comparison, compare, counted_errors, figures, mean_error, step_error
@@ -52,6 +52,7 @@ def quick_check(
     """None if memory is short. A mismatch raises `VerificationError`."""
     reference = Reference(model, llama, export)
     needed = export.weight_bytes + reference.cache_bytes + _SPARE_BYTES
+    needed += memory_needed(projector) if projector else 0
     if needed > (free := psutil.virtual_memory().available):
         reporter.notice(
             f"The export was not checked, which takes {format_bytes(needed)} of memory, "

@@ -21,7 +21,7 @@ from xml.etree import ElementTree
 
 import psutil
 
-from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME
+from gguf2ir.folder.manifest import MANIFEST_NAME, model_name
 from gguf2ir.npu.properties import for_absent_npu, needed_by, pipeline
 
 _ROOT = Path(__file__).parents[2]
@@ -74,7 +74,8 @@ def compile_for_npu(
 ) -> Compiled:
     """As `LLMPipeline` would on that NPU, with the properties that the folder's manifest asks for, if it has one."""
     manifest = folder / MANIFEST_NAME
-    needed = needed_by(json.loads(manifest.read_bytes())["backends"]) if manifest.exists() else {}
+    recorded = json.loads(manifest.read_bytes()) if manifest.exists() else {}
+    needed = needed_by(recorded.get("backends", {}))
     properties = pipeline(prompt) | for_absent_npu(platform, compressed_weights=not old_driver) | needed
     with tempfile.TemporaryDirectory() as scratch:
         plans = [Path(scratch, f"{stage}.xml") for stage in _STAGES]
@@ -82,7 +83,7 @@ def compile_for_npu(
             properties[f"++NPUW_LLM_{stage}_CONFIG"] = {"NPUW_ONLINE_DUMP_PLAN": str(plan)}
         Path(scratch, "properties").write_text(json.dumps(properties | {"LOG_LEVEL": "LOG_INFO"}), encoding="ascii")
         try:
-            model = folder.resolve() / MODEL_NAME
+            model = folder.resolve() / model_name(recorded)
             done = windows_python("-c", _COMPILE, model, Path(scratch, "properties"), timeout=timeout)
         except subprocess.TimeoutExpired:
             return Compiled(timeout, f"no end in {timeout:.0f} s")

@@ -1,10 +1,13 @@
 import json
+import re
 
 import pytest
+from PIL import Image
 
 import gguf2ir
 from tests.support.command import invoke, refuse, succeed
 from tests.support.tiny_models import write_tiny_model
+from tests.vision.pairs import write_pair
 
 pytestmark = pytest.mark.usefixtures("cpu_as_npu")
 HELLO = ("--prompt", "Hello", "--max-new-tokens", "4")
@@ -93,3 +96,15 @@ def test_bench_loads_the_blob_as_chat_does(folder, tmp_path):
     assert (printed["results"][0]["device"], printed["prompt_tokens"], printed["notices"]) == ("NPU", 64, [])
     assert not (tmp_path / "cache").exists()
     assert "pass --max-prompt 164" in refuse("bench", folder, "--max-prompt=64", "--prompt-tokens=100")
+
+
+def test_a_folder_for_images_is_checked_compiled_and_loaded_from_its_blob(tmp_path):
+    pair = write_pair(tmp_path, "qwen2-vl")  # llama.cpp gives its norms no epsilon, and the NPU pads with zeros.
+    folder = pair.export(device="NPU").output
+    Image.fromarray(pair.image(0)).save(photo := tmp_path / "photo.png")
+    summary = succeed("compile", folder, "--max-prompt", "128").stdout
+    assert f'VLMPipeline("{folder.as_posix()}", "NPU", DEVICE_PROPERTIES={{"NPU": {{"BLOB_PATH"' in summary
+    from_blob = succeed("chat", folder, *HELLO, "--image", photo, "--stats")
+    assert "Loading npu-4000-128.blob" in from_blob.stderr
+    assert int(re.search(r"Prompt: (\d+) tokens", from_blob.stderr)[1]) > 30  # those of the image
+    assert "higher --max-prompt" in refuse("chat", folder, *HELLO, *("--image", photo) * 4, "--max-prompt", "128")

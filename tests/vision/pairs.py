@@ -20,6 +20,7 @@ from tests.support import tiny_architectures as tiny
 from tests.support.tiny_models import write_tiny_model
 from tests.support.tiny_projectors import write_tiny_projector
 
+TWO_IMAGES = "Look at this one <ov_genai_image_0> and at <ov_genai_image_1> too"
 _LONGEST = 768
 _QWEN_TOKENS = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>")
 _GEMMA4_TOKENS = ("<|image>", "<image|>", "<|image|>")
@@ -115,6 +116,12 @@ def generate(pipeline, prompt, images, count=8, **settings):
         prompt, images=list(map(ov.Tensor, images)), generation_config=config, streamer=Collector()
     )
     return tokens, result.scores[0]
+
+
+def answers(pipeline, pair, *prompts):
+    for prompt in prompts:
+        images = [pair.image(number) for number in range(prompt.count("<ov_genai_image"))]
+        yield prompt, images, *generate(pipeline, prompt, images, apply_chat_template=False)
 
 
 def _logits(session, mmproj, text, images, answer):

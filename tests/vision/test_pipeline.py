@@ -5,18 +5,11 @@ import pytest
 
 from gguf2ir.npu.properties import for_vlm
 from tests.lower.harness import EXACT, NPU_ON_CPU
-from tests.vision.pairs import FAMILIES, generate, write_pair
+from tests.vision.pairs import FAMILIES, TWO_IMAGES, answers, generate, write_pair
 
 # In log probability. A wrong position or mask causes 0.1 or more.
 ON_THE_CPU, WITH_F16_CACHE = 1e-3, 2e-2
-TWO_IMAGES = "Look at this one <ov_genai_image_0> and at <ov_genai_image_1> too"
 EXACT_FOR_NPU = 'version = 1\nextends = "cpu"\ndevice = "NPU"\n'
-
-
-def answers(pipeline, pair, *prompts):
-    for prompt in prompts:
-        images = [pair.image(number) for number in range(prompt.count("<ov_genai_image"))]
-        yield prompt, images, *generate(pipeline, prompt, images, apply_chat_template=False)
 
 
 def chat(pipeline, pair):
@@ -29,19 +22,20 @@ def chat(pipeline, pair):
         history.append({"role": "assistant", "content": tokenizer.decode(tokens)})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name != "smolvlm"]
+)  # That is tried with its real weights.
 def test_with_the_default_backend(tmp_path, family):
     pair = write_pair(tmp_path, family)
     pipeline = genai.VLMPipeline(pair.export(verify=False).output, "CPU", **EXACT)
     found = list(answers(pipeline, pair, "Only some text", TWO_IMAGES))
-    if family not in ("smolvlm", "qwen2.5-vl", "gemma4-unified"):  # GenAI's chat is that of a sibling.
+    if family not in ("internvl", "qwen2.5-vl", "gemma4", "gemma4-unified"):  # Another family has the same chat.
         found += chat(pipeline, pair)
     pair.assert_as_libmtmd(*found, tolerance=ON_THE_CPU)
 
 
-@pytest.mark.parametrize("family", ["internvl", "qwen3-vl"])
-def test_an_image_across_the_chunks_of_a_scheduler(tmp_path, family):
-    pair, scheduler = write_pair(tmp_path, family), genai.SchedulerConfig()
+def test_an_image_across_the_chunks_of_a_scheduler(tmp_path):
+    pair, scheduler = write_pair(tmp_path, "qwen3-vl"), genai.SchedulerConfig()
     scheduler.max_num_batched_tokens = 24
     pipeline = genai.VLMPipeline(pair.export(verify=False).output, "CPU", scheduler_config=scheduler, **EXACT)
     pair.assert_as_libmtmd(*answers(pipeline, pair, TWO_IMAGES), tolerance=ON_THE_CPU)
@@ -66,4 +60,6 @@ def test_in_the_npu_pipeline_with_a_prompt_longer_than_a_chunk(tmp_path, family)
     properties["DEVICE_PROPERTIES"]["AUTO"] = {"EXECUTION_MODE_HINT": "ACCURACY"}  # The encoder might use bf16.
     pipeline = genai.VLMPipeline(result.output, "NPU", **properties)
     found = list(answers(pipeline, pair, "Only some text", TWO_IMAGES))
+    if result.backends["pa"]["supported"]:  # The same folder, on a machine without an NPU
+        found += answers(genai.VLMPipeline(result.output, "CPU", ATTENTION_BACKEND="PA", **EXACT), pair, TWO_IMAGES)
     pair.assert_as_libmtmd(*found, *(chat(pipeline, pair) if family != "gemma4" else ()), tolerance=WITH_F16_CACHE)

@@ -21,6 +21,8 @@ _MAX_AXES = 4  # With batch and tokens, the six that every plugin takes.
 def _input(op: ops.Input, node: Node, context: Context) -> Value:
     value = context.inputs.named[op.name]
     if op.name == "inputs_embeds":
+        if context.for_npu_pipeline:  # It pads with zeros, of which a norm with no epsilon makes NaN.
+            value = opset.add(value, context.inputs.one_for_padding)
         return as_embeddings(value, node, context)
     return opset.convert(value, ov.Type.i32) if node.integer else value
 
