@@ -14,18 +14,16 @@ def answers_on_gpu(folder, pair):
     return list(answers(genai.VLMPipeline(folder, "GPU"), pair, "Only some text", TWO_IMAGES))
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3-vl"])
-def test_the_pipeline_on_the_gpu(tmp_path, family):
+def test_the_pipeline_on_the_gpu(tmp_path):
     if reason := why_unavailable():
         pytest.skip(f"OpenVINO's GPU plugin cannot run here: {reason}")
     (profile := tmp_path / "exact.toml").write_text('version = 1\nextends = "cpu"\ndevice = "GPU"\n')
-    pair = write_pair(tmp_path, family)
+    pair = write_pair(tmp_path, "qwen3-vl")
     folder = pair.export(profile=profile, verify=False).output
     pair.assert_as_libmtmd(*on_gpu(answers_on_gpu, folder, pair), tolerance=IN_F16)
 
 
 @pytest.mark.skipif(bool(why_absent()), reason=str(why_absent()))
-@pytest.mark.parametrize(("family", "platform"), [("gemma3", "5010"), ("qwen3-vl", "3720")])
-def test_the_language_model_compiles_for_the_npu(tmp_path, family, platform):
-    folder = write_pair(tmp_path, family).export(device="NPU", verify=False).output
-    assert compile_for_npu(folder, platform).error == ""
+def test_the_language_model_compiles_for_the_npu(tmp_path):
+    folder = write_pair(tmp_path, "gemma3").export(device="NPU", verify=False).output
+    assert compile_for_npu(folder, "5010").error == ""

@@ -56,6 +56,11 @@ def test_inspect_describes_the_projector_and_counts_its_size(exported):
     assert inspection.size_bytes == pytest.approx(sum(path.stat().st_size for path in folder.iterdir()), rel=0.2)
 
 
+def test_two_way_images_keep_a_gpu_export_off_paged_attention(tmp_path):
+    inspection = gguf2ir.inspect(write_pair(tmp_path, "gemma3").model, mmproj="auto", device="GPU")
+    assert not inspection.backends["pa"]["supported"]
+
+
 def test_without_the_option_the_folder_is_for_text_and_a_notice_names_the_projector(exported, tmp_path):
     pair, folder, _ = exported
     shutil.copytree(folder, tmp_path / "out")
