@@ -35,7 +35,8 @@ class Inputs:
             for node in nodes
             if isinstance(node.op, ops.Input)
         }
-        self.new_tokens = self.named["inputs_embeds" if "inputs_embeds" in self.named else "input_ids"]  # [B, T, ...]
+        # [B, T, ...]: their embeddings or ids, or else an encoder's patches
+        self.new_tokens = self.named.get("inputs_embeds", self.named.get("input_ids", self.parameters[0]))
         self.attention_mask = self._add("attention_mask", ov.Type.i64, -1, -1)
         if not stateful:
             self.positions = opset.maximum(opset.subtract(self.tokens_so_far, ints([[1]])), ints([[0]]))
