@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
 Task = Literal["text-generation", "embedding", "rerank"]
-DraftKind = Literal["model", "eagle3"]
+DraftKind = Literal["model", "eagle3", "mtp"]
 Pooling = Literal["MEAN", "CLS", "LAST_TOKEN"]  # the members of TextEmbeddingPipeline.PoolingType
 
 

@@ -38,8 +38,8 @@ _NPU_EMBEDDING_TOKENS = 512
 @click.option(
     "--draft",
     metavar="FILE|auto",
-    help="Also export a draft for speculative decoding: an EAGLE-3 head, or a small model with the same vocabulary. "
-    "auto finds the head that comes with SOURCE.",
+    help="Also export a draft for speculative decoding: an MTP or EAGLE-3 head, or a small model with the same "
+    "vocabulary. auto finds the head that comes with SOURCE.",
 )
 @click.option(
     "--quality",
@@ -154,9 +154,7 @@ def _usage(result: ExportResult, folder: Path) -> str:
                 arguments = f'{path}, "CPU"'
             call = f'TextRerankPipeline({arguments}).rerank({QUESTION}, ["It is Paris.", "Cats purr."])'
         case _ if result.draft:
-            call = drafted_call(
-                folder, str(result.device), needed_by(result.backends) if is_for_npu else {}, result.draft
-            )
+            call = drafted_call(folder, result, result.draft)
         case _ if _runs_on_npu(result):
             call = pipeline_call(folder, str(result.device), needed_by(result.backends), bool(result.projector))
         case _:

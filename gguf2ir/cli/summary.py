@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from gguf2ir.cli.terminal import echo_row
+from gguf2ir.inference.drafts import MTP_TOKENS
 from gguf2ir.npu.properties import for_vlm, needed_by
-from gguf2ir.results import BackendSupport, DraftFacts, ProjectorFacts
+from gguf2ir.results import BackendSupport, DraftFacts, ExportResult, ProjectorFacts
 from gguf2ir.system.resources import format_bytes
 
 _BACKEND_NAMES = {"pa": "PagedAttention", "sdpa": "stateful SDPA", "npu": "NPU"}
 QUESTION = '"What is the capital of France?"'
+_ABOUT_IMAGE = '"What is in this picture?", image=image'
+_DRAFT_KINDS = {"model": "a model", "eagle3": "an EAGLE-3 head", "mtp": "an MTP head"}
 _OPEN_IMAGE = """\
 import numpy as np
 import openvino as ov
@@ -26,17 +29,21 @@ def as_python(value: Path | str | int | dict[str, Any]) -> str:
 def pipeline_call(folder: Path, device: str, properties: dict[str, Any], takes_images: bool) -> str:
     properties = for_vlm(device, properties) if takes_images else properties
     if takes_images:
-        return (
-            f'VLMPipeline({_arguments(folder, device, properties)}).generate("What is in this picture?", image=image)'
-        )
+        return f"VLMPipeline({_arguments(folder, device, properties)}).generate({_ABOUT_IMAGE})"
     return f"LLMPipeline({_arguments(folder, device, properties)}).generate({QUESTION})"
 
 
-def drafted_call(folder: Path, device: str, properties: dict[str, Any], draft: DraftFacts) -> str:
-    on_npu = device.startswith("NPU")
-    drafts = _arguments(folder / draft["folder"], device, needed_by(draft["backends"]) if on_npu else {})
-    pipeline = f"LLMPipeline({_arguments(folder, device, properties)}, draft_model=genai.draft_model({drafts}))"
-    return f"{pipeline}.generate({QUESTION}{', do_sample=False' * (draft['kind'] == 'eagle3')})"
+def drafted_call(folder: Path, result: ExportResult, draft: DraftFacts) -> str:
+    device = str(result.device)
+    own, drafts = (needed_by(each) if device.startswith("NPU") else {} for each in (result.backends, draft["backends"]))
+    arguments = _arguments(folder, device, own)
+    arguments += f", draft_model=genai.draft_model({_arguments(folder / draft['folder'], device, drafts)})"
+    arguments += ", scheduler_config=genai.SchedulerConfig()" * (draft["kind"] == "mtp")  # without the prefix cache
+    request = _ABOUT_IMAGE if result.projector else QUESTION
+    request += ", do_sample=False" * (draft["kind"] != "model")
+    if draft["kind"] == "mtp":
+        return f"VLMPipeline({arguments}).generate({request}, num_assistant_tokens={MTP_TOKENS})"
+    return f"LLMPipeline({arguments}).generate({request})"
 
 
 def _arguments(folder: Path, device: str, properties: dict[str, Any]) -> str:
@@ -55,7 +62,7 @@ def describe_projector(facts: ProjectorFacts) -> str:
 
 
 def describe_draft(facts: DraftFacts) -> str:
-    kind, trial = "an EAGLE-3 head" if facts["kind"] == "eagle3" else "a model", facts["trial"]
+    kind, trial = _DRAFT_KINDS[facts["kind"]], facts["trial"]
     result = f"; it supplied {trial['accepted_tokens']} of {trial['tokens']} tokens in a trial" if trial else ""
     return f"{facts['source']}, {kind} of {format_bytes(facts['size_bytes'])}{result}"
 

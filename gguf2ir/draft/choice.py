@@ -7,11 +7,11 @@ import numpy as np
 
 from gguf2ir.errors import OptionError, UnsupportedModelError
 from gguf2ir.results import DraftKind
-from gguf2ir.source import GgufModel
+from gguf2ir.source import Companion, GgufModel
 
 EMBEDDINGS = "token_embd.weight"
 WITHOUT_DRAFT = "the model still exports without --draft"
-_EAGLE3, _EAGLE3_MARK = "eagle3", "eagle3-"
+_EAGLE3 = "eagle3"
 _OTHER_HEADS = {"dflash": "DFlash", "gemma4-assistant": "Gemma 4 assistant"}
 _MOST_PADDING = 128  # Sizes of one family pad their vocabulary differently. llama.cpp allows as much.
 _SAMPLED_ROWS, _LEAST_COSINE = 64, 0.9  # Quantizing or fine-tuning a table keeps it far above that.
@@ -20,46 +20,55 @@ _SAMPLED_ROWS, _LEAST_COSINE = 64, 0.9  # Quantizing or fine-tuning a table keep
 def find_draft(model: GgufModel, choice: Path | Literal["auto"]) -> Path:
     if isinstance(choice, Path):
         return choice
-    found = model.companions("draft")
-    if usable := [each for each in found if _EAGLE3_MARK in Path(each.origin).name]:
-        return usable[0].fetch()
-    if found:
-        return found[0].fetch()  # Its own header says what it is.
     if _has_mtp_head(model):
-        raise _unsupported(model, "MTP")
+        return model.paths[0]
+    if found := _heads_beside(model):
+        return found[0].fetch()
     raise OptionError(
-        f"There is no draft head in {model.origin}, and no eagle3-*.gguf beside it; "
-        "pass an EAGLE-3 head, or a small model with the same vocabulary, as --draft FILE."
+        f"There is no draft head in {model.origin}, and no mtp-*.gguf or eagle3-*.gguf beside it; "
+        "pass a head, or a small model with the same vocabulary, as --draft FILE."
     )
 
 
 def left_out_notices(model: GgufModel) -> list[str]:
     """For an export without a draft. Files are named without their folders, as exports get shared."""
-    names = [Path(each.origin).name for each in model.companions("draft")]
-    if usable := [name for name in names if _EAGLE3_MARK in name]:
-        return [f"The draft head {usable[0]} was left out. For speculative decoding, pass --draft auto."]
-    if names or _has_mtp_head(model):
-        head = f"The draft head {names[0]}" if names else "The model's MTP head"
-        return [f"{head} was left out, which changes no answer. --draft takes only an EAGLE-3 head or a small model."]
-    return []
+    advice = "For speculative decoding, pass --draft auto."
+    if _has_mtp_head(model):
+        return [f"The model's MTP head was left out. {advice}"]
+    return [
+        f"The draft head {Path(head.origin).name} was left out. "
+        + (advice if _is_exportable(head) else "gguf2ir cannot export its kind.")
+        for head in _heads_beside(model)[:1]
+    ]
 
 
-def draft_kind(draft: GgufModel) -> DraftKind:
-    if draft.architecture in _OTHER_HEADS:
-        raise _unsupported(draft, _OTHER_HEADS[draft.architecture])
-    if _has_mtp_head(draft) and not any(name.startswith("blk.0.") for name in draft.tensors):
-        raise _unsupported(draft, "MTP")
+def draft_kind(draft: GgufModel, model: GgufModel) -> DraftKind:
+    """Another whole model is a draft by itself, even if it has an MTP head."""
+    if kind := _OTHER_HEADS.get(draft.architecture):
+        raise UnsupportedModelError(
+            f"gguf2ir cannot export the {kind} head in {draft.origin}; "
+            "give --draft an MTP or EAGLE-3 head, or a small model with the same vocabulary."
+        )
+    is_whole = any(name.startswith("blk.0.") for name in draft.tensors)
+    if _has_mtp_head(draft) and (not is_whole or draft.paths[0].samefile(model.paths[0])):
+        return "mtp"
     return "eagle3" if draft.architecture == _EAGLE3 else "model"
+
+
+def require_mtp_fit(head: GgufModel, model: GgufModel) -> None:
+    require_same_vocabulary(head, model)
+    if head.architecture != model.architecture:
+        raise misfit(head, model, f"it is for {head.architecture} and the model is {model.architecture}")
 
 
 def require_same_vocabulary(draft: GgufModel, model: GgufModel) -> None:
     """The two exchange ids, so each id must mean the same. How text is split does not matter."""
     ours, theirs = (list(each.metadata.get("tokenizer.ggml.tokens", ())) for each in (draft, model))
     if abs(len(ours) - len(theirs)) > _MOST_PADDING or not ours:
-        raise _misfit(draft, model, f"it has {len(ours):,} tokens and the model {len(theirs):,}")
+        raise misfit(draft, model, f"it has {len(ours):,} tokens and the model {len(theirs):,}")
     for number, (one, other) in enumerate(zip(ours, theirs, strict=False)):
         if one != other:
-            raise _misfit(draft, model, f"its token {number} is {one!r} and the model's is {other!r}")
+            raise misfit(draft, model, f"its token {number} is {one!r} and the model's is {other!r}")
 
 
 def target_layers(head: GgufModel, model: GgufModel) -> list[int]:
@@ -71,9 +80,9 @@ def target_layers(head: GgufModel, model: GgufModel) -> list[int]:
         raise OptionError(f"{head.origin} does not name three target layers; download or convert it again.")
     depth, width = (model.integer(f"{model.architecture}.{key}") or 0 for key in ("block_count", "embedding_length"))
     if (read := head.integer(f"{_EAGLE3}.target_hidden_size")) != width:
-        raise _misfit(head, model, f"it reads states of width {read}, and the model's have {width}")
+        raise misfit(head, model, f"it reads states of width {read}, and the model's have {width}")
     if not all(0 < layer < depth for layer in layers):
-        raise _misfit(head, model, f"it reads the layers {layers}, and the model has {depth}")
+        raise misfit(head, model, f"it reads the layers {layers}, and the model has {depth}")
     if head.metadata.get(f"{_EAGLE3}.norm_before_fc"):
         raise UnsupportedModelError(
             f"{head.origin} normalizes the model's states first (norm_before_fc), and GenAI cannot; {WITHOUT_DRAFT}."
@@ -82,17 +91,18 @@ def target_layers(head: GgufModel, model: GgufModel) -> list[int]:
         raise UnsupportedModelError(
             f"GenAI gives an EAGLE-3 head the model's embeddings, and {head.origin} needs others; {WITHOUT_DRAFT}."
         )
-    if EMBEDDINGS in head.tensors and not _has_same_embeddings(head, model):
-        raise _misfit(head, model, "its token embeddings are not the model's")
+    if EMBEDDINGS in head.tensors and not is_same_matrix(head, EMBEDDINGS, model, EMBEDDINGS):
+        raise misfit(head, model, "its token embeddings are not the model's")
     return layers
 
 
-def _has_same_embeddings(head: GgufModel, model: GgufModel) -> bool:
+def is_same_matrix(head: GgufModel, own: str, model: GgufModel, lent: str) -> bool:
+    """Whether the head's tensor `own` is a copy of the model's `lent`, perhaps in another type."""
     from gguf2ir.weights.rows import Rows
 
-    if head.tensors[EMBEDDINGS].shape[-1] != model.tensors[EMBEDDINGS].shape[-1]:
+    if lent not in model.tensors or head.tensors[own].shape[-1] != model.tensors[lent].shape[-1]:
         return False
-    tables = [Rows(each, EMBEDDINGS) for each in (head, model)]
+    tables = Rows(head, own), Rows(model, lent)
     numbers = np.linspace(0, min(table.count for table in tables) - 1, _SAMPLED_ROWS, dtype=int).tolist()
     ours, theirs = (np.concatenate([table.values(row, row + 1) for row in numbers]).ravel() for table in tables)
     return bool(ours @ theirs >= _LEAST_COSINE * np.linalg.norm(ours) * np.linalg.norm(theirs))
@@ -102,12 +112,14 @@ def _has_mtp_head(model: GgufModel) -> bool:
     return any(".nextn." in name for name in model.tensors)
 
 
-def _unsupported(file: GgufModel, kind: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"gguf2ir cannot export the {kind} head in {file.origin}; "
-        "give --draft an EAGLE-3 head, or a small model with the same vocabulary."
-    )
+def _heads_beside(model: GgufModel) -> list[Companion]:
+    return sorted(model.companions("draft"), key=lambda head: not _is_exportable(head))
 
 
-def _misfit(draft: GgufModel, model: GgufModel, reason: str) -> OptionError:
+def _is_exportable(head: Companion) -> bool:
+    """By its name, so that nothing is downloaded."""
+    return any(mark in Path(head.origin).name for mark in ("mtp-", "eagle3-"))
+
+
+def misfit(draft: GgufModel, model: GgufModel, reason: str) -> OptionError:
     return OptionError(f"{draft.origin} is a draft for another model, as {reason}; take one made for {model.name}.")

@@ -104,7 +104,7 @@ def translate_head(
     head: GgufModel, llama: LlamaProcess, store: WeightStore, layers: Sequence[int], divisor: float
 ) -> tuple[Graph, Lowered]:
     """`head` is the completed file. `divisor` is that of the model's states, and the head's own get it too."""
-    graph = lift_product(TracedModel.of(head, llama, store.values, None, "draft"), _HEAD)
+    graph = lift_product(TracedModel.of(head, llama, store.values, None, "eagle3"), _HEAD)
     [joined] = (node for node in graph.nodes() if node.op == ops.Input("inputs_embeds"))
     last_state = next(node for node in reversed(graph.nodes()) if isinstance(node.op, ops.Normalize)).inputs[0]
     if divisor != 1:

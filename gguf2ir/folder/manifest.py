@@ -22,6 +22,7 @@ LANGUAGE_MODEL_NAME = "openvino_language_model.xml"
 TEXT_EMBEDDINGS_NAME = "openvino_text_embeddings_model.xml"
 PER_LAYER_NAME = "openvino_text_embeddings_per_layer_model.xml"
 DRAFT_FOLDER = "draft"
+MTP_NAME = "openvino_mtp_model.xml"  # in that folder, in place of MODEL_NAME
 MAIN_MODEL_NAMES = (MODEL_NAME, LANGUAGE_MODEL_NAME)
 
 
@@ -78,7 +79,13 @@ class Manifest(TypedDict, total=False):
 
 def model_name(manifest: Mapping[str, Any]) -> str:
     """The file of the model, or of the language model where there are several."""
-    return LANGUAGE_MODEL_NAME if "projector" in manifest else MODEL_NAME
+    is_split = "projector" in manifest or manifest.get("draft", {}).get("kind") == "mtp"
+    return LANGUAGE_MODEL_NAME if is_split else MODEL_NAME
+
+
+def forbids_prefix_cache(backends: Mapping[str, Any]) -> bool:
+    """Whether the export uses PagedAttention with recurrent layers, which GenAI's default prefix cache corrupts."""
+    return "pa" in backends and "switch prefix caching off" in backends["pa"]["note"]
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

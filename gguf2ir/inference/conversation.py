@@ -15,12 +15,14 @@ import openvino_genai as genai
 
 from gguf2ir.errors import OptionError
 from gguf2ir.inference.drafts import PROMPT_LOOKUP
-from gguf2ir.inference.loading import ROOM_FOR_ANSWER, Loading, Tell, cause_of
+from gguf2ir.inference.loading import ROOM_FOR_ANSWER, Loading, Tell, cause_of, load_tokenizer
 from gguf2ir.npu.properties import rounded_limit
 
 Messages = list[dict[str, str]]
 # The template variables that switch reasoning off: Qwen's and most others', and DeepSeek's and Granite's.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+# With an MTP head GenAI takes no ChatHistory, so it gets the finished prompt. Without any template it would add a BOS.
+_AS_IT_IS = "{{ messages[0]['content'] }}"
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Conversation:
         self._tokenizer, self._config = pipeline.get_tokenizer(), pipeline.get_generation_config()
         if loading.properties.get("prompt_lookup"):
             self._config.update_generation_config(**PROMPT_LOOKUP)
+        elif loading.draft:
+            self._config.update_generation_config(**loading.draft.settings)
         if options.max_new_tokens:
             self._config.max_new_tokens = options.max_new_tokens
         if options.temperature is not None:
@@ -65,6 +69,10 @@ class Conversation:
             tell("This model has no chat template, so it continues each text on its own.")
         elif options.no_think and not self._has_thinking_switch():
             tell("This model's chat template has no switch for reasoning, so --no-think changes nothing.")
+        self._writes_prompt = bool(self._tokenizer.chat_template and loading.draft and loading.draft.kind == "mtp")
+        if self._writes_prompt:
+            self._tokenizer = load_tokenizer(loading.folder)  # It keeps the real template.
+            pipeline.get_tokenizer().set_chat_template(_AS_IT_IS)
 
     @property
     def has_draft(self) -> bool:
@@ -73,10 +81,14 @@ class Conversation:
     def clear(self) -> None:
         self.history: Messages = []
         self.images: list[np.ndarray] = []  # They go with the next message that gets an answer.
+        self._shown: list[np.ndarray] = []  # those of earlier messages, where GenAI does not keep them
         self._chat = genai.ChatHistory()  # GenAI keeps the images of earlier turns in this very object.
 
     def answer(self, text: str, write: Callable[[str], None]) -> Any:
         """Streams the answer to `write`, and returns GenAI's result. One that fails is forgotten."""
+        if self._writes_prompt:
+            numbers = range(len(self._shown), len(self._shown) + len(self.images))
+            text = "".join(f"<ov_genai_image_{number}>" for number in numbers) + text
         messages, limits, seed = self._options.messages(self.history, text), self._loading, self._options.seed
         if limits.max_prompt and (tokens := self._options.count_tokens(self._tokenizer, messages)) > limits.max_prompt:
             raise OptionError(
@@ -94,12 +106,16 @@ class Conversation:
         metrics = result.perf_metrics
         if limits.max_total and metrics.get_num_input_tokens() + metrics.get_num_generated_tokens() >= limits.max_total:
             self._tell(f"The answer was cut off, as the NPU holds {limits.max_total:,} tokens; raise --max-prompt.")
+        if self._writes_prompt:
+            self._shown += self.images
         self.history, self.images = [*messages, _message("assistant", reply)], []
         return result
 
     def _request(self, messages: Messages) -> Any:
         if not self._tokenizer.chat_template:
-            return messages[-1]["content"] if self._loading.takes_images else [messages[-1]["content"]]
+            return messages[-1]["content"] if self._loading.is_vlm else [messages[-1]["content"]]
+        if self._writes_prompt:
+            return _prompt(self._tokenizer, messages, self._options.variables)
         while len(self._chat) > max(len(self.history) - 1, 0):  # What follows the last answered message has failed.
             self._chat.pop()
         for message in messages[len(self._chat) :]:
@@ -122,8 +138,8 @@ class Conversation:
             return genai.StreamingStatus.CANCEL if cancelled.is_set() else genai.StreamingStatus.RUNNING
 
         reply, settings = "", {"generation_config": self._config}
-        if self._loading.takes_images:
-            settings["images"] = list(map(ov.Tensor, self.images))
+        if self._loading.is_vlm:
+            settings["images"] = list(map(ov.Tensor, [*self._shown, *self.images]))
         with ThreadPoolExecutor(1) as pool:
             try:
                 generation = pool.submit(self._pipeline.generate, request, streamer=receive, **settings)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from gguf2ir.errors import OptionError, OutputError
-from gguf2ir.folder.manifest import DRAFT_FOLDER, MODEL_NAME, Manifest
+from gguf2ir.folder.manifest import DRAFT_FOLDER, MODEL_NAME, MTP_NAME, Manifest, forbids_prefix_cache, model_name
 from gguf2ir.npu.properties import Properties, needed_by
 
 PROMPT_LOOKUP = {"num_assistant_tokens": 5, "max_ngram_size": 3}  # GenAI has no defaults for these.
+MTP_TOKENS = 2  # nor for how many an MTP head proposes, which is trained for one
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class DraftLoading:
     folder: Path
     kind: str
     npu_properties: Properties  # that it needs there
+
+    @property
+    def settings(self) -> dict[str, int]:
+        """Those that the generation config needs."""
+        return {"num_assistant_tokens": MTP_TOKENS} if self.kind == "mtp" else {}
 
 
 def usable_draft(
@@ -33,7 +39,7 @@ def usable_draft(
     if draft["kind"] != "model" and (_samples(folder) if temperature is None else temperature):
         tell("The draft is not used, as GenAI streams only greedy text with a draft head; pass --temperature 0.")
         return None
-    if not (folder / DRAFT_FOLDER / MODEL_NAME).is_file():
+    if not (folder / DRAFT_FOLDER / (MTP_NAME if draft["kind"] == "mtp" else MODEL_NAME)).is_file():
         raise OutputError(f"The draft in {folder} is missing; export again, or pass --no-draft.")
     return DraftLoading(folder / DRAFT_FOLDER, draft["kind"], needed_by(draft["backends"]))
 
@@ -42,11 +48,11 @@ def require_prompt_lookup(manifest: Manifest, device: str) -> None:
     paged = manifest["backends"]["pa"]
     if device.startswith("NPU"):
         raise OptionError("GenAI has no prompt lookup on the NPU; leave out --prompt-lookup, or add --device CPU.")
-    if "projector" in manifest:
-        raise OptionError("--prompt-lookup is for exports that take only text; leave it out.")
+    if model_name(manifest) != MODEL_NAME:
+        raise OptionError("--prompt-lookup is for exports without --mmproj or an MTP head; leave it out.")
     if not paged["supported"]:
         raise OptionError(f"--prompt-lookup needs PagedAttention, which this export cannot use: {paged['note']}.")
-    if paged["note"]:  # In a text model, only recurrent layers limit it.
+    if forbids_prefix_cache(manifest["backends"]):
         raise OptionError("--prompt-lookup is for models without recurrent layers; leave it out.")
 
 

@@ -15,7 +15,7 @@ import openvino_genai as genai
 import platformdirs
 
 from gguf2ir.errors import OptionError, OutputError
-from gguf2ir.folder.manifest import Manifest
+from gguf2ir.folder.manifest import MODEL_NAME, Manifest, forbids_prefix_cache, model_name
 from gguf2ir.inference.drafts import DraftLoading
 from gguf2ir.npu import properties as npu
 from gguf2ir.npu.compiling import Blob, listed_blobs, model_digest
@@ -35,7 +35,8 @@ class Loading:
     properties: Properties
     max_prompt: int | None = None  # on the NPU
     max_total: int | None = None  # with the answer
-    takes_images: bool = False
+    is_vlm: bool = False  # for VLMPipeline
+    forbids_prefix_cache: bool = False  # It corrupts recurrent layers, and makes an MTP head fail on a later prompt.
     draft: DraftLoading | None = None
 
     @property
@@ -75,7 +76,11 @@ def plan_loading(
     draft: DraftLoading | None = None,
 ) -> Loading:
     """The user's own properties, `given`, override all others. Without `max_prompt`, the two counts size the NPU."""
-    loading = Loading(folder, manifest["task"], device, given, takes_images="projector" in manifest, draft=draft)
+    is_vlm, has_mtp = model_name(manifest) != MODEL_NAME, draft is not None and draft.kind == "mtp"
+    is_uncached = not device.startswith("NPU") and (has_mtp or forbids_prefix_cache(manifest["backends"]))
+    loading = Loading(
+        folder, manifest["task"], device, given, is_vlm=is_vlm, forbids_prefix_cache=is_uncached, draft=draft
+    )
     if not device.startswith("NPU") or loading.task != "text-generation":
         return loading
     try:
@@ -118,10 +123,12 @@ def load_pipeline(loading: Loading, tokenizer: genai.Tokenizer | None = None, **
             if blob and not blob.isascii():  # On Windows, GenAI does not find it by such a path.
                 stack.enter_context(chdir(Path(blob).parent))
                 properties["BLOB_PATH"] = Path(blob).name
+            if loading.forbids_prefix_cache and properties.get("ATTENTION_BACKEND") != "SDPA":
+                properties["scheduler_config"] = genai.SchedulerConfig()
             if draft := loading.draft:  # Off the NPU it has no properties, and so takes the model's.
                 drafts = draft.npu_properties if device.startswith("NPU") else {}
                 properties["draft_model"] = genai.draft_model(draft.folder, device, **drafts)
-            if loading.takes_images:
+            if loading.is_vlm:
                 return genai.VLMPipeline(folder, device, **npu.for_vlm(device, properties))
             return genai.LLMPipeline(folder, *([tokenizer] if tokenizer else []), device, **properties)
     except RuntimeError as error:

@@ -107,7 +107,8 @@ def genai_engine(loading: "Loading", pooling: str | None = None, longest: int = 
 
     def generate(prompt: Prompt, steps: int) -> Speed:
         config = genai.GenerationConfig(max_new_tokens=1 + steps, ignore_eos=True, apply_chat_template=False)
-        request = prompt.text if loading.takes_images else ov.Tensor(np.array([prompt.tokens], np.int64))
+        config.update_generation_config(**(loading.draft.settings if loading.draft else {}))
+        request = prompt.text if loading.is_vlm else ov.Tensor(np.array([prompt.tokens], np.int64))
         result = pipeline.generate(request, generation_config=config)
         metrics, accepted = result.perf_metrics, accepted_tokens(result) if loading.draft else None
         prefill = 1000 * metrics.get_num_input_tokens() / metrics.get_ttft().mean

@@ -52,6 +52,18 @@ def lift_split(model: TracedModel, two_way: bool, placeholders: Collection[int])
     return Split(text, text_embeddings, per_layer)
 
 
+def lift_text_split(model: TracedModel) -> Split:
+    """For a model that takes no images, and yet must run in `VLMPipeline`: it is cut after its table of tokens."""
+    text = lift_unoptimized(model)
+    readers = [node for node in text.nodes() if any(source.op == ops.Input("input_ids") for source in node.inputs)]
+    if len(readers) != 1 or not isinstance(readers[0].op, ops.Lookup):
+        raise UnsupportedModelError("This model reads its token ids in several places, so VLMPipeline cannot run it.")
+    given = build.named_input("inputs_embeds", readers[0].shape)
+    text_embeddings = _cut_off(readers[0], given, ops.ReplaceIds((), model.vocabulary_size, 0))
+    run_passes(text)
+    return Split(text, text_embeddings, None)
+
+
 @dataclass
 class _Differences:
     """Notes where the graph for text must be cut, and gives its other nodes what they need for images."""

@@ -35,9 +35,9 @@ class ModelFacts:
 class LlamaProcess:
     """Starts to load the model at once, and does not wait for that. It ends with `close`, or with this process."""
 
-    def __init__(self, paths: Sequence[Path], vocab_only: bool = False) -> None:
+    def __init__(self, paths: Sequence[Path], vocab_only: bool = False, load_mtp: bool = False) -> None:
         self._child = Child({"GGML_NO_BACKTRACE": "1"})
-        self._loading = self._child.start(_load, [os.fspath(path) for path in paths], vocab_only)
+        self._loading = self._child.start(_load, [os.fspath(path) for path in paths], vocab_only, load_mtp)
 
     @property
     def facts(self) -> ModelFacts:
@@ -95,11 +95,11 @@ def _explained(result: Callable[[], Result]) -> Result:
         raise cause_of_death(death) from None
 
 
-def _load(paths: list[str], vocab_only: bool) -> ModelFacts:
+def _load(paths: list[str], vocab_only: bool, load_mtp: bool) -> ModelFacts:
     try:
         from gguf2ir.llama.session import Session
 
-        _sessions.append(Session(paths, vocab_only))
+        _sessions.append(Session(paths, vocab_only, load_mtp))
     except (ImportError, OSError, RuntimeError) as error:
         _raise_if_illegal_instruction(error)
         raise InstallationError(f"Cannot start llama.cpp ({error}); reinstall llama-cpp-python.") from None

@@ -29,7 +29,7 @@ _NO_PRE_TOKENIZER = (
 class Session:
     """`model` and `vocab` are llama.cpp's handles. `kept` holds whatever a caller wants to find again later."""
 
-    def __init__(self, paths: Sequence[str], vocab_only: bool = False) -> None:
+    def __init__(self, paths: Sequence[str], vocab_only: bool = False, load_mtp: bool = False) -> None:
         self.kept: dict[str, Any] = {}
         self._adapters: list[tuple[Any, float]] = []
         self._errors: deque[str] = deque(maxlen=8)
@@ -43,7 +43,7 @@ class Session:
         params.devices = ctypes.cast(self._no_devices, ctypes.c_void_p)
         params.n_gpu_layers = 0
         params.use_extra_bufts = False  # Repacking would copy the weights into memory.
-        params.vocab_only = vocab_only
+        params.vocab_only, params.load_mtp = vocab_only, load_mtp
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
         model = ll.llama_model_load_from_splits(names, len(paths), params)
         if not model:
@@ -164,16 +164,19 @@ class Context:
             batch.logits[index], batch.n_seq_id[index], batch.seq_id[index][0] = 1, 1, 0
         self._run(batch, "images")
 
-    def process_rows(self, rows: np.ndarray, tokens: Sequence[int] | None = None, start: int = 0) -> None:
-        """For a draft head, as sequence 0: decode tokens with a row of state each, or without tokens, encode rows."""
+    def process_rows(
+        self, rows: np.ndarray, tokens: Sequence[int] | None = None, start: int = 0, sequence: int = 0
+    ) -> None:
+        """For a draft head: decode tokens with a row of state each, or without tokens, encode rows."""
         batch = ll.llama_batch_ext_init(self.handle)
         for index, row in enumerate(np.ascontiguousarray(rows, np.float32)):
             state = ll.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, row.size)
             if tokens is None:
-                ll.llama_batch_ext_add_embd(batch, 0, state)
+                ll.llama_batch_ext_add_embd(batch, sequence, state)
             else:
-                ll.llama_batch_ext_add_token(batch, 0, tokens[index])
-                ll.llama_batch_ext_set_embd_token(batch, index, state)
+                ll.llama_batch_ext_add_token(batch, sequence, tokens[index])
+                if not ll.llama_batch_ext_set_embd_state(batch, index, state):  # Only an MTP head takes it this way.
+                    ll.llama_batch_ext_set_embd_token(batch, index, state)
             ll.llama_batch_ext_set_pos(batch, index, ctypes.byref(ll.llama_pos(start + index)))
             ll.llama_batch_ext_set_output_logits(batch, index, True)
         kind = ll.LLAMA_PROCESS_TYPE_ENCODE if tokens is None else ll.LLAMA_PROCESS_TYPE_DECODE

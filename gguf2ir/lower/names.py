@@ -44,7 +44,7 @@ class Names:
     def __init__(self, graph: Graph, nodes: list[Node], model: GgufModel) -> None:
         self._tensors = model.tensors
         self._adaptable = _matrices_as_in_checkpoint(nodes, model)
-        self.head = _head(graph.output) if graph.task == "text-generation" else None
+        self.head = _head(graph.output) if graph.task == "text-generation" and "logits" in graph.outputs else None
 
     def matrix(self, rows: ops.Rows, role: Role | None = None) -> Matrix:
         if rows.tensor.startswith(_ENCODER):

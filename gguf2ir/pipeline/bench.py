@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from gguf2ir.errors import OptionError, OutputError
-from gguf2ir.folder.manifest import read_manifest
+from gguf2ir.folder.manifest import MODEL_NAME, read_manifest
 from gguf2ir.inference.drafts import usable_draft
 from gguf2ir.inference.loading import choose_device, plan_loading
 from gguf2ir.inference.speed import Engine, Measurement, Prompt, genai_engine, llama_engine, measure
@@ -123,5 +123,7 @@ def _token_counts(export: ExportedModel, prompt: int | None, new: int | None, np
 def _prompts(export: ExportedModel, length: int, count: int) -> list[Prompt]:
     """Real text, which experts are routed by. Each starts elsewhere in it, so that no prefix cache can serve it."""
     builder = PassageBuilder(export, read_text(None, 0), vocabulary_size=2**31)
-    passages = builder.of_length(length, count, as_text=export.takes_images)  # VLMPipeline takes no token ids.
+    passages = builder.of_length(
+        length, count, as_text=export.model_name != MODEL_NAME
+    )  # VLMPipeline takes no token ids.
     return [Prompt(each.rows[0].tolist(), "".join(each.texts), each.query) for each in passages]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gguf2ir.folder.manifest import LANGUAGE_MODEL_NAME, MODEL_NAME
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.settings import Settings
-from gguf2ir.pipeline.vision import Vision, plan_vision
+from gguf2ir.pipeline.vision import TextEmbeddings, Vision, plan_text_embeddings, plan_vision
 from gguf2ir.progress import Reporter
 from gguf2ir.results import BackendSupport, ExportFacts, Pooling, TensorRecord
 from gguf2ir.source import GgufModel
@@ -32,6 +32,7 @@ def plan_conversion(
     projector: Projector | None = None,
     *,
     scale_for_f16: bool = True,
+    for_mtp: bool = False,
 ) -> "Conversion":
     """Only `scale_for_f16` reads the matrices: for a GPU or NPU, llama.cpp runs the model once."""
     from gguf2ir.calibrate.peaks import fit_activations
@@ -50,10 +51,13 @@ def plan_conversion(
     reporter.progress("Translating the graph")
     context_length = settings.context_length_for(model, reporter)
     traced = TracedModel.of(model, llama, store.values, context_length)
+    text_embeddings = None
     if projector:
         graph, vision = plan_vision(projector, model, traced, llama, new_store, reporter, scale_for_f16)
         contract = projector.contract
         layout = PromptLayout(contract.position_rows, contract.first_position, projector.token_range[1])
+    elif for_mtp:
+        (graph, text_embeddings), vision, layout = plan_text_embeddings(traced, new_store()), None, PromptLayout()
     else:
         graph, vision, layout = lift(traced), None, PromptLayout()
     pooling = stated_pooling(model) if graph.task == "embedding" else None
@@ -77,6 +81,7 @@ def plan_conversion(
         vision,
         layout,
         lowered.values,
+        text_embeddings,
     )
 
 
@@ -94,22 +99,29 @@ class Conversion:
     vision: Vision | None  # With it, all of the above describe the language model.
     layout: "PromptLayout"
     values: "dict[Node, Value]"  # what each node of the graph became in the model
+    text_embeddings: TextEmbeddings | None = None  # in place of `vision`, for a text model with an MTP head
+
+    @property
+    def others(self) -> Vision | TextEmbeddings | None:
+        """The models beside this one, in a folder for VLMPipeline."""
+        return self.vision or self.text_embeddings
 
     @property
     def weight_bytes(self) -> int:
         """With a projector, its graphs count too."""
         others = self.vision.total_bytes() + bytes_beside_weights(self.vision.projector.file) if self.vision else 0
+        others += self.text_embeddings.store.plan().total_bytes if self.text_embeddings else 0
         return self.store.plan().total_bytes + others
 
     def records(self, plan: "Plan") -> list[TensorRecord]:
-        return plan.records() + (self.vision.records() if self.vision else [])
+        return plan.records() + (self.others.records() if self.others else [])
 
     def save(self, folder: Path, reporter: Reporter, calibration: "Calibration | None") -> None:
         self.store.save(
-            self.model, folder / (LANGUAGE_MODEL_NAME if self.vision else MODEL_NAME), reporter, calibration
+            self.model, folder / (LANGUAGE_MODEL_NAME if self.others else MODEL_NAME), reporter, calibration
         )
-        if self.vision:
-            self.vision.save(folder, reporter)
+        if self.others:
+            self.others.save(folder, reporter)
 
     def calibration(self, llama: LlamaProcess, settings: Settings, reporter: Reporter) -> "Calibration | None":
         if settings.quality == "fast":

@@ -127,7 +127,10 @@ class _Export:
 
     def write_model(self, verify: bool) -> ExportResult:
         self.staging.keep(self.projector.file.paths if self.projector else ())
-        conversion = plan_conversion(self.model, self.llama, self.settings, self.reporter, self.projector)
+        for_mtp = self.draft_file is not None and self.draft_file.kind == "mtp"
+        conversion = plan_conversion(
+            self.model, self.llama, self.settings, self.reporter, self.projector, for_mtp=for_mtp
+        )
         draft = plan_draft(self.draft_file, conversion, self.llama) if self.draft_file else None
         self._require_tokenizer_and_room(conversion.weight_bytes + (draft.total_bytes if draft else 0))
         tokenizer = self._write_weights_and_tokenizer(conversion)
@@ -185,7 +188,7 @@ class _Export:
     def _write_config(self, conversion: Conversion, tokenizer: TokenizerRecord) -> None:
         token_ids = {name: tokenizer[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         config = model_config(self.model, conversion.graph.task, conversion.context_length, token_ids)
-        write_json(self.staging.folder / CONFIG_NAME, conversion.vision.config(config) if conversion.vision else config)
+        write_json(self.staging.folder / CONFIG_NAME, conversion.others.config(config) if conversion.others else config)
 
     def _describe(self, conversion: Conversion, tokenizer: TokenizerRecord) -> Manifest:
         plan = conversion.store.plan()  # only now, as a matrix whose scales overflow is widened while it is written

@@ -53,10 +53,6 @@ class Settings:
         """Imports OpenVINO only where a file has to be checked, so that llama.cpp can usually start first."""
         if context_length is not None and not (isinstance(context_length, int) and 0 < context_length < 2**31):
             raise OptionError(f"The context length cannot be {context_length!r}; give a positive number of tokens.")
-        if draft is not None and mmproj is not None:
-            raise OptionError(
-                "gguf2ir cannot export a draft for a model that takes images; leave out --draft or --mmproj."
-            )
         return cls(
             None if device is None else parse_device(device),
             None if profile is None else _load_profile(profile),

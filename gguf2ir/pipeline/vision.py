@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gguf2ir.errors import OptionError, UnsupportedModelError
-from gguf2ir.folder.manifest import PER_LAYER_NAME, TEXT_EMBEDDINGS_NAME, describe_source
+from gguf2ir.folder.manifest import PER_LAYER_NAME, TEXT_EMBEDDINGS_NAME, describe_source, write_json
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.settings import Mmproj
 from gguf2ir.progress import Reporter
@@ -86,6 +86,39 @@ class Vision:
         """config.json, from that of the text model alone."""
         own = self.encoder.config
         return text | own | {"text_config": text | own.get("text_config", {})}
+
+
+@dataclass(frozen=True)
+class TextEmbeddings:
+    """What stands beside a language model that takes no images, where its MTP head needs `VLMPipeline`."""
+
+    store: "WeightStore"
+    model: "ov.Model"
+
+    def records(self) -> list[TensorRecord]:
+        return [{**record, "file": TEXT_EMBEDDINGS_NAME} for record in self.store.plan().records()]
+
+    def save(self, folder: Path, reporter: Reporter) -> None:
+        import openvino as ov
+
+        from gguf2ir.draft.mtp import absent_encoder
+        from gguf2ir.vision.adapter import EMBEDDINGS_FILE
+
+        self.store.save(self.model, folder / TEXT_EMBEDDINGS_NAME, reporter)
+        ov.save_model(absent_encoder(), folder / EMBEDDINGS_FILE)
+        write_json(folder / "preprocessor_config.json", {})
+
+    def config(self, text: dict[str, Any]) -> dict[str, Any]:
+        """Of GenAI's model types, this one does nothing to a text prompt."""
+        return text | {"model_type": "llava", "text_config": text}
+
+
+def plan_text_embeddings(traced: "TracedModel", store: "WeightStore") -> "tuple[Graph, TextEmbeddings]":
+    from gguf2ir.lift.split import lift_text_split
+    from gguf2ir.lower.lowering import lower_table
+
+    split = lift_text_split(traced)
+    return split.language, TextEmbeddings(store, lower_table(split.text_embeddings, store))
 
 
 def plan_vision(

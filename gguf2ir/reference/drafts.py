@@ -1,4 +1,4 @@
-"""What llama.cpp gives an EAGLE-3 head, and what it makes of that. These functions run in the child."""
+"""What llama.cpp gives a draft head, and what it makes of that. These functions run in the child."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,22 +35,50 @@ def head_logits(session: "Session", weights: Weights, tokens: np.ndarray, states
     """[tokens, the model's vocabulary], with minus infinity for the tokens that the head never proposes."""
     import llama_cpp as ll
 
-    shape = len(tokens), ll.llama_model_n_embd(session.model)
     with _in_f32(session, weights, len(tokens)) as context:
         ll.llama_set_embeddings_nextn(context.handle, True, True)
         context.process_rows(states)
-        joined = np.ctypeslib.as_array(ll.llama_get_embeddings_nextn(context.handle), shape).copy()
+        joined = _next_states(session, context, len(tokens))
         context.process_rows(joined, tokens.tolist())
         return context.logits(len(tokens)).copy()
 
 
+def last_states(session: "Session", weights: Weights, tokens: np.ndarray, least_context: int) -> np.ndarray:
+    """[tokens, width]: those that the model gives an MTP head."""
+    import llama_cpp as ll
+
+    with _in_f32(session, weights, len(tokens), least_context) as context:
+        ll.llama_set_embeddings_nextn(context.handle, True, False)
+        context.decode(tokens[None])
+        return _next_states(session, context, len(tokens))
+
+
+def mtp_states(session: "Session", weights: Weights, tokens: np.ndarray, states: np.ndarray) -> np.ndarray:
+    """[tokens, width]: what an MTP head multiplies with the output matrix, for its logits."""
+    import llama_cpp as ll
+
+    with _in_f32(session, weights, len(tokens), ctx_type=ll.LLAMA_CONTEXT_TYPE_MTP) as context:
+        ll.llama_set_embeddings_nextn(context.handle, True, True)
+        context.process_rows(states, tokens.tolist())
+        return _next_states(session, context, len(tokens))
+
+
+def _next_states(session: "Session", context: "Context", count: int) -> np.ndarray:
+    import llama_cpp as ll
+
+    shape = count, ll.llama_model_n_embd(session.model)
+    return np.ctypeslib.as_array(ll.llama_get_embeddings_nextn(context.handle), shape).copy()
+
+
 @contextmanager
-def _in_f32(session: "Session", weights: Weights, count: int, least_context: int = 0) -> Iterator["Context"]:
+def _in_f32(
+    session: "Session", weights: Weights, count: int, least_context: int = 0, **settings: Any
+) -> Iterator["Context"]:
     import llama_cpp as ll
 
     from gguf2ir.reference.observer import Observer, Products
 
-    settings: dict[str, Any] = {"n_batch": count, "n_ubatch": count, "n_ctx": max(count, least_context)}
+    settings |= {"n_batch": count, "n_ubatch": count, "n_ctx": max(count, least_context)}
     settings |= {"type_k": F32, "type_v": F32, "flash_attn_type": ll.LLAMA_FLASH_ATTN_TYPE_DISABLED}
     with (
         ThreadPoolExecutor(1) as pool,

@@ -48,7 +48,7 @@ class TracedModel:
         batch: Batch = "text",
     ) -> Self:
         """Without a `context_length`, a model with LongRoPE keeps to its short factors."""
-        task: Task = "text-generation" if batch == "draft" else detect_task(model, llama)
+        task: Task = "text-generation" if batch in ("eagle3", "mtp") else detect_task(model, llama)
         prefix = f"{model.architecture}."
         settings = {key.removeprefix(prefix): model.metadata[key] for key in model.metadata if key.startswith(prefix)}
         _require_sound_numbers(model, settings)

@@ -29,16 +29,18 @@ def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str],
     settings |= {"flash_attn_type": ll.LLAMA_FLASH_ATTN_TYPE_ENABLED, "embeddings": task != "text-generation"}
     if task == "rerank":  # Most rerankers state no pooling, and llama.cpp would leave their heads out.
         settings["pooling_type"] = ll.LLAMA_POOLING_TYPE_RANK
+    if probes[0].batch == "mtp":
+        settings["ctx_type"] = ll.LLAMA_CONTEXT_TYPE_MTP
     traces = []
     with session.context(lister := NodeLister(), threads=1, adapted=False, **settings) as context:
         for probe in probes:
             context.clear()
             cached = probe.cached if context.memory else ()
             for position in cached:
-                _plant(context, position)
+                _plant(context, position, ll.llama_model_n_embd(session.model) * (probe.batch == "mtp"))
             if probe.batch == "text":
                 context.decode(np.array([probe.tokens]), probe.start, _SEQUENCE)
-            elif probe.batch == "draft":
+            elif probe.batch in ("eagle3", "mtp"):
                 context.process_rows(probe.embeddings(ll.llama_model_n_embd(session.model)), probe.tokens, probe.start)
             else:
                 ll.llama_set_causal_attn(context.handle, probe.batch == "image")
@@ -65,11 +67,14 @@ def layer_input_names(session: "Session", layers: Sequence[int]) -> list[str]:
     return [next((name for name in outputs([layer]) if name not in usual), "") for layer in layers]
 
 
-def _plant(context: "Context", position: int) -> None:
+def _plant(context: "Context", position: int, state_width: int) -> None:
     """A sequence must grow one position at a time, but an empty one may start anywhere and be copied over."""
     import llama_cpp as ll
 
-    context.decode(np.zeros((1, 1), np.int32), position, _SPARE_SEQUENCE)
+    if state_width:
+        context.process_rows(np.zeros((1, state_width)), [0], position, _SPARE_SEQUENCE)
+    else:
+        context.decode(np.zeros((1, 1), np.int32), position, _SPARE_SEQUENCE)
     ll.llama_memory_seq_cp(context.memory, _SPARE_SEQUENCE, _SEQUENCE, -1, -1)
     ll.llama_memory_seq_rm(context.memory, _SPARE_SEQUENCE, -1, -1)
 

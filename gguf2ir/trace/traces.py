@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 # A two-way image is decoded without causal attention. A draft head is given tokens and, as their states, embeddings.
-Batch = Literal["text", "image", "two-way image", "draft"]
+Batch = Literal["text", "image", "two-way image", "eagle3", "mtp"]
+IMAGE_BATCHES = ("image", "two-way image")
 
 
 class Leaf(StrEnum):
@@ -53,7 +54,7 @@ class Probe:
     def position_rows(self) -> np.ndarray:
         """M-RoPE's four: time, row, column and an unused one. An image's all differ, so that they can be told apart."""
         rows = np.outer((1, 1, 1, 0), self.positions)
-        return rows if self.batch == "text" else rows + np.array([[0], [3], [8], [0]])
+        return rows + np.array([[0], [3], [8], [0]]) if self.batch in IMAGE_BATCHES else rows
 
     def embeddings(self, width: int) -> np.ndarray:
         return np.add.outer(self.tokens, np.arange(width) / width).astype(np.float32)

@@ -2,25 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import openvino as ov
 
-from gguf2ir.draft.choice import WITHOUT_DRAFT
+from gguf2ir.draft.choice import EMBEDDINGS, WITHOUT_DRAFT
 from gguf2ir.draft.eagle3 import state_name
 from gguf2ir.errors import UnsupportedModelError, VerificationError
-from gguf2ir.graph.ops import HIDDEN_STATES
+from gguf2ir.folder.manifest import MODEL_NAME
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.reference.drafts import Weights, head_logits, layer_inputs
+from gguf2ir.reference.drafts import Weights, head_logits, last_states, layer_inputs, mtp_states
 from gguf2ir.results import DraftTrial
 from gguf2ir.source import GgufModel
 from gguf2ir.system import worker
 from gguf2ir.verification import report, runners
-from gguf2ir.verification.backends import Backend
+from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
 from gguf2ir.verification.exported import ExportedModel, stored_tensors
+from gguf2ir.verification.inputs import Embedder
 from gguf2ir.verification.metrics import FORBIDDEN, mean_error, relative_errors
-from gguf2ir.verification.passages import SINGLE_STEPS, PassageBuilder, read_text
+from gguf2ir.verification.passages import SINGLE_STEPS, Passage, PassageBuilder, read_text
 from gguf2ir.verification.reference import EXACT_TENSOR, Reference
+from gguf2ir.weights.rows import Rows
 
 _PROMPT_TOKENS, _NEW_TOKENS = 32, 24
 _NEAR_TIE = 0.05  # of the logits' spread. Several tokens at once are summed in another order than one alone.
@@ -47,14 +50,39 @@ def check_eagle3(model: Exported, head: Exported, layers: Sequence[int], divisor
             found,
             lambda weights: model.llama.call(layer_inputs, weights, tokens[:-1], layers, least_context),
         )
-        logits, ids = worker.run(_head_logits, head.export, tokens[1:], states / np.float32(divisor))
+        logits, [offsets] = worker.run(
+            _head_outputs, head.export, tokens[1:], hidden_states=states / np.float32(divisor)
+        )
     except worker.RunError as error:
         raise _failure(report.cannot_run(error)) from error
+    ids = offsets + np.arange(len(offsets))  # as GenAI reads them
     _require_agreement(
         "the draft's logits",
         head,
         logits,
         lambda weights: head.llama.call(head_logits, weights, tokens[1:], states)[:, ids],
+    )
+
+
+def check_mtp(model: Exported, head: Exported) -> None:
+    """The same for an MTP head. Its logits are its last states times the model's own output matrix."""
+    tokens = _prompt(model)
+    least_context = Reference(model.source, model.llama, model.export).least_context
+    try:
+        states = _require_agreement(
+            "the model's last states",
+            model,
+            worker.run(_last_states, model.export, tokens[:-1]),
+            lambda weights: model.llama.call(last_states, weights, tokens[:-1], least_context),
+        )
+        # As llama.cpp looks them up, so that the rounding of the model's table does not count against the head.
+        table = Rows(head.source, next((name for name in head.source.tensors if "embed_tokens" in name), EMBEDDINGS))
+        embeddings = np.concatenate([table.values(token, token + 1) for token in tokens[1:].tolist()])
+        found, _ = worker.run(_head_outputs, head.export, tokens[1:], inputs_embeds=embeddings, hidden_states=states)
+    except worker.RunError as error:
+        raise _failure(report.cannot_run(error)) from error
+    _require_agreement(
+        "the draft's states", head, found, lambda weights: head.llama.call(mtp_states, weights, tokens[1:], states)
     )
 
 
@@ -81,12 +109,16 @@ def _require_agreement(
     return expected
 
 
-def try_drafting(model: Exported, draft: ExportedModel, backend: Backend) -> DraftTrial:
-    """Generate with the draft in `LLMPipeline`. Each token must be the one that the model alone would choose."""
-    prompt = _prompt(model)[: model.export.context_length // 2]
-    count = min(_NEW_TOKENS, model.export.context_length // 4)
+def try_drafting(model: Exported, draft: ExportedModel, backend_name: str) -> DraftTrial | None:
+    """Generate with the draft in GenAI. Each token must be the one that the model alone would choose."""
+    if backend_name == "npu" and not HAS_NPU_PLUGIN:
+        return None
+    export, backend = model.export, Backend(backend_name)
+    builder = PassageBuilder(export, read_text(None, 0), model.llama.facts.vocabulary_size)
+    length, count = min(_PROMPT_TOKENS, export.context_length // 2), min(_NEW_TOKENS, export.context_length // 4)
+    [prompt] = builder.of_length(length, 1, as_text=export.model_name != MODEL_NAME)
     try:
-        written, accepted, logits = worker.run(_drafted, model.export, draft, backend, prompt, count)
+        written, accepted, logits = worker.run(_drafted, export, draft, backend, prompt, count)
     except worker.RunError as error:
         raise UnsupportedModelError(f"GenAI cannot run this model with a draft ({error}); {WITHOUT_DRAFT}.") from error
     shortfalls = logits.max(1) - logits[np.arange(len(written)), written]
@@ -110,36 +142,56 @@ def _states(export: ExportedModel, tokens: np.ndarray, layers: Sequence[int]) ->
     model = ov.Core().read_model(export.model_path)
     nodes = {node.get_friendly_name(): node for node in model.get_ops()}
     model.add_outputs([nodes[state_name(layer)].output(0) for layer in layers])
-    outputs = runners.step(runners.compiled(model, Backend("sdpa")).create_infer_request(), tokens, 0)
+    outputs = _plain_outputs(export, model, tokens)
     return np.concatenate([outputs[1 + number][0] for number in range(len(layers))], 1)
 
 
-def _head_logits(export: ExportedModel, tokens: np.ndarray, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For a prompt and then single tokens. Also gives the id that GenAI will take each logit for."""
+def _last_states(export: ExportedModel, tokens: np.ndarray) -> np.ndarray:
+    """The input of the output matrix, which is where GenAI takes them."""
+    model = ov.Core().read_model(export.model_path)
+    model.add_outputs(model.get_results()[0].input_value(0).get_node().input_value(0))
+    return _plain_outputs(export, model, tokens)[1][0]
+
+
+def _plain_outputs(export: ExportedModel, model: ov.Model, tokens: np.ndarray) -> Any:
+    embedder, request = Embedder(export, model), runners.compiled(model, Backend("sdpa")).create_infer_request()
+    return runners.step_through(request, embedder, Passage((tokens,)), 0, len(tokens))
+
+
+def _head_outputs(export: ExportedModel, tokens: np.ndarray, **rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The first output, for a prompt and then single tokens, and any others, which are constant."""
     request = runners.compiled(ov.Core().read_model(export.model_path), Backend("sdpa")).create_infer_request()
     parts, start = [], 0
     for end in range(max(len(tokens) - SINGLE_STEPS, 1), len(tokens) + 1):
-        outputs = runners.step(request, tokens[start:end], start, **{HIDDEN_STATES: states[None, start:end]})
-        parts.append(outputs["logits"][0].copy())
+        inputs = {name: values[None, start:end] for name, values in rows.items()}
+        first, *others = runners.step(request, tokens[start:end], start, **inputs).to_tuple()
+        parts.append(first[0].copy())
         start = end
-    return np.concatenate(parts), outputs["d2t"] + np.arange(len(outputs["d2t"]))
+    return np.concatenate(parts), others
 
 
 def _drafted(
-    export: ExportedModel, draft: ExportedModel, backend: Backend, prompt: np.ndarray, count: int
+    export: ExportedModel, draft: ExportedModel, backend: Backend, prompt: Passage, count: int
 ) -> tuple[np.ndarray, int, np.ndarray]:
     """The tokens, how many of them the draft supplied, and the logits of the model alone before each."""
     import openvino_genai as genai
 
-    own, drafts = (runners.pipeline_properties(each, backend, len(prompt)) for each in (export, draft))
+    [tokens] = prompt.rows
+    own, drafts = (runners.pipeline_properties(each, backend, len(tokens)) for each in (export, draft))
     drafts.pop("ATTENTION_BACKEND", None)
-    drafter = genai.draft_model(draft.folder, backend.plugin, **drafts)
-    pipeline = genai.LLMPipeline(export.folder, backend.plugin, draft_model=drafter, **own)
-    result = pipeline.generate(
-        ov.Tensor(prompt[None].copy()), genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
-    )
-    written, accepted = np.array(result.tokens[0], np.int64), result.extended_perf_metrics.get_num_accepted_tokens()
-    del pipeline, drafter
-    request = runners.compiled(ov.Core().read_model(export.model_path), Backend("sdpa")).create_infer_request()
-    logits = runners.step(request, np.concatenate([prompt, written[:-1]]), 0)[0][0, -len(written) :]
-    return written, accepted, logits
+    own["draft_model"] = genai.draft_model(draft.folder, backend.plugin, **drafts)
+    config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, apply_chat_template=False)
+    if export.model_name == MODEL_NAME:
+        result = genai.LLMPipeline(export.folder, backend.plugin, **own).generate(
+            ov.Tensor(tokens[None].copy()), config
+        )
+        written = result.tokens[0]
+    else:
+        config.num_assistant_tokens, collector = 2, runners.token_collector(written := [])
+        pipeline = genai.VLMPipeline(export.folder, backend.plugin, scheduler_config=genai.SchedulerConfig(), **own)
+        result = pipeline.generate("".join(prompt.texts), generation_config=config, streamer=collector)
+        del pipeline
+    del own
+    text = np.concatenate([tokens, np.array(written[:-1], np.int64)])
+    logits = _plain_outputs(export, ov.Core().read_model(export.model_path), text)[0][0, -len(written) :]
+    return np.array(written), result.extended_perf_metrics.get_num_accepted_tokens(), logits

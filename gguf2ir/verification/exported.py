@@ -79,7 +79,7 @@ class ExportedModel:
 
     @property
     def takes_images(self) -> bool:
-        return self.model_name != MODEL_NAME
+        return bool(self.encoder_tensors)
 
     @property
     def model_path(self) -> Path:

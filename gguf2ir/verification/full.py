@@ -1,13 +1,13 @@
 """The checks of `gguf2ir verify`: the device's rules, the tokenizer, and a run on each backend."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import psutil
 
 from gguf2ir.errors import OptionError, OutputError
-from gguf2ir.folder.manifest import TokenizerRecord
+from gguf2ir.folder.manifest import MODEL_NAME, TokenizerRecord
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.reference.images import lay_out
@@ -282,6 +282,11 @@ class FullCheck:
             origin = self._passages[-1]
             [prompt] = origin.rows
             written = worker.run(runners.answer, export, run.backend, origin, self._encoder.pixels, _NEW_TOKENS)
+        elif export.model_name != MODEL_NAME:  # VLMPipeline takes no token ids.
+            [origin] = self._builder.of_length(min(_PROMPT_TOKENS, export.context_length // 2), 1, as_text=True)
+            [prompt], origin = origin.rows, replace(origin, prompt="".join(origin.texts), scored=origin.size)
+            count = min(_NEW_TOKENS, export.context_length - len(prompt))
+            written = worker.run(runners.answer, export, run.backend, origin, None, count)
         else:
             prompt = origin.rows[0][: min(_PROMPT_TOKENS, export.context_length // 2)]
             if not run.backend.shows_outputs:  # Nothing else tries this backend past the window.

@@ -51,13 +51,33 @@ def continuation(export: ExportedModel, backend: Backend, prompt: np.ndarray, co
     return np.array(pipeline.generate(ov.Tensor(prompt[None].copy()), config).tokens[0], np.int64)
 
 
-def answer(export: ExportedModel, backend: Backend, passage: Passage, pixels: np.ndarray, count: int) -> np.ndarray:
-    """The `count` tokens that `VLMPipeline` writes greedily after a passage with an image."""
+def answer(
+    export: ExportedModel, backend: Backend, passage: Passage, pixels: np.ndarray | None, count: int
+) -> np.ndarray:
+    """The `count` tokens that `VLMPipeline` writes greedily after a passage, with its image if it has one."""
     import openvino_genai as genai
 
     tokens: list[int] = []
 
-    class Collector(genai.StreamerBase):  # The pipeline returns only text.
+    properties = for_vlm(backend.plugin, pipeline_properties(export, backend, passage.size))
+    if backend.name == "npu" and backend.is_f32:  # The encoder then runs on this device, which might choose bf16.
+        properties["DEVICE_PROPERTIES"]["AUTO"] = {"EXECUTION_MODE_HINT": "ACCURACY"}
+    pipeline = genai.VLMPipeline(export.folder, backend.plugin, **properties)
+    config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, apply_chat_template=False)
+    pipeline.generate(
+        passage.prompt,
+        images=[] if pixels is None else [ov.Tensor(pixels)],
+        generation_config=config,
+        streamer=token_collector(tokens),
+    )
+    return np.array(tokens, np.int64)
+
+
+def token_collector(tokens: list[int]) -> Any:
+    """A streamer that adds to `tokens`, since `VLMPipeline` returns only text."""
+    import openvino_genai as genai
+
+    class Collector(genai.StreamerBase):
         def write(self, token: int | list[int]) -> Any:
             tokens.extend(np.ravel(token))
             return genai.StreamingStatus.RUNNING
@@ -65,13 +85,7 @@ def answer(export: ExportedModel, backend: Backend, passage: Passage, pixels: np
         def end(self) -> None:
             pass
 
-    properties = for_vlm(backend.plugin, pipeline_properties(export, backend, passage.size))
-    if backend.name == "npu" and backend.is_f32:  # The encoder then runs on this device, which might choose bf16.
-        properties["DEVICE_PROPERTIES"]["AUTO"] = {"EXECUTION_MODE_HINT": "ACCURACY"}
-    pipeline = genai.VLMPipeline(export.folder, backend.plugin, **properties)
-    config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, apply_chat_template=False)
-    pipeline.generate(passage.prompt, images=[ov.Tensor(pixels)], generation_config=config, streamer=Collector())
-    return np.array(tokens, np.int64)
+    return Collector()
 
 
 def pipeline_properties(export: ExportedModel, backend: Backend, prompt_length: int) -> Properties:

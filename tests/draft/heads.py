@@ -1,13 +1,15 @@
-"""Tiny EAGLE-3 heads whose guesses are often, but not always, those of their model.
+"""Tiny draft heads whose guesses are often, but not always, those of their model.
 
-A model's layers are damped, so that its next token follows mostly from the current one. The head attends to the newest
-token, adds that token's embedding to a state, and scores the sum with the model's own output matrix.
+A model's layers are damped, so that its next token follows mostly from the current one. An EAGLE-3 head attends to the
+newest token, adds that token's embedding to a state, and scores the sum with the model's own output matrix.
 """
+
+from unittest import mock
 
 import gguf
 import numpy as np
 
-from tests.support.tiny_architectures import HEAD, HEADS, HIDDEN, VOCABULARY, WIDTH
+from tests.support.tiny_architectures import ARCHITECTURES, HEAD, HEADS, HIDDEN, VOCABULARY, WIDTH, Architecture
 from tests.support.tiny_models import _SETTINGS, _add_vocabulary, _noise, _shapes, write_tiny_model
 
 LAYERS = [1, 2, 3]
@@ -16,7 +18,7 @@ PROPOSED = np.flatnonzero(np.arange(VOCABULARY) % 9 != 4)  # The offsets in d2t 
 
 def write_model(path, kind="llama", file_type="F32", repeat=2, tensors=None, **options):
     shapes = _shapes(kind, False, repeat)
-    outputs = (name for name in shapes if "attn_output.weight" in name or "ffn_down" in name)
+    outputs = (name for name in shapes if "attn_output.weight" in name or "ffn_down" in name or "ssm_out" in name)
     damped = {name: _noise(name, shapes[name], 0) / 20 for name in outputs}
     return write_tiny_model(path, kind, file_type, repeat=repeat, tensors=damped | (tensors or {}), **options)
 
@@ -55,3 +57,16 @@ def write_head(path, layers=LAYERS, *, settings=None, tensors=None, special=()):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_with_mtp(path, kind, *, parts="both", tensors=None, **options):
+    """A model of two layers and an MTP head: a copy of its last layer, fed mostly with the token's embedding."""
+    architecture = ARCHITECTURES[kind]
+    head = architecture.layers[-1] | {"nextn.enorm": (WIDTH,), "nextn.hnorm": (WIDTH,)}
+    joined = np.concatenate([np.eye(WIDTH), _noise("h", (WIDTH, WIDTH), 0) / 5], 1).astype(np.float32)
+    tensors = {"blk.2.nextn.eh_proj.weight": joined} | (tensors or {})
+    settings = architecture.settings | {"nextn_predict_layers": 1}
+    with mock.patch.dict(ARCHITECTURES, {kind: Architecture([*architecture.layers, head], settings)}):
+        left_out = {"both": (), "model": ("blk.2.",), "head": ("blk.0.", "blk.1.")}[parts]
+        tensors |= {name: None for name in [*_shapes(kind, False, 1), *tensors] if name.startswith(left_out)}
+        return write_model(path, kind, repeat=1, tensors=tensors, **options)

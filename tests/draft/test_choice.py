@@ -31,12 +31,11 @@ def test_a_head_beside_the_model_is_found_or_else_noticed(tmp_path):
     assert not (result.output / "draft").exists()
 
 
-def test_an_mtp_head_is_noticed_and_refused_by_name(tmp_path):
+def test_an_mtp_head_is_noticed_in_the_model(tmp_path):
     with resolve(write_tiny_model(tmp_path / "model.gguf", tensors=MTP)) as source:
         [notice] = choice.left_out_notices(source)
         assert "MTP head was left out" in notice
-        with pytest.raises(gguf2ir.UnsupportedModelError, match="cannot export the MTP head"):
-            choice.find_draft(source, "auto")
+        assert choice.find_draft(source, "auto") == source.paths[0]
 
 
 @pytest.mark.parametrize(
@@ -70,14 +69,13 @@ def test_a_head_may_carry_the_models_embeddings(model, tmp_path):
 
 
 def test_the_command_refuses_a_draft_that_cannot_serve_and_leaves_nothing(model, tmp_path):
-    def refusal(draft, *more, source=model):
-        sentence = refuse("export", source, tmp_path / "out", "--draft", draft, *more)
+    def refusal(draft, source=model):
+        sentence = refuse("export", source, tmp_path / "out", "--draft", draft)
         assert not (tmp_path / "out").exists()
         return sentence
 
     assert "There is no draft head" in refusal("auto")
     assert "--draft" in refusal(tmp_path / "missing.gguf")
-    assert "takes images" in refusal(model, "--mmproj", "auto")
     assert "for another model" in refusal(write_tiny_model(tmp_path / "other.gguf", special=["<other>"]))
     assert "recurrent layers" in refusal(model, source=write_tiny_model(tmp_path / "lfm2.gguf", "lfm2"))
     assert "does not run on PagedAttention" in refusal(write_tiny_model(tmp_path / "gemma2.gguf", "gemma2"))

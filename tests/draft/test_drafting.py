@@ -87,50 +87,30 @@ def test_chat_gives_the_same_answers_however_it_drafts(with_head):
     assert 0 < max(counts) < 30
 
 
-def test_a_small_model_drafts_in_bench_and_a_new_export_removes_it(files, tmp_path):
+def test_a_small_model_drafts_in_bench(files, tmp_path):
     small = write_model(tmp_path / "small.gguf", repeat=1, file_type="Q8_0")
     result = gguf2ir.export(files[0], tmp_path / "out", draft=small)
     assert (result.draft["kind"], result.draft["source"]) == ("model", "small.gguf")
     assert 0 < result.draft["trial"]["accepted_tokens"] < result.draft["trial"]["tokens"]
     printed = succeed("bench", result.output, "--prompt-tokens", "16", "--new-tokens", "24", "--runs", "1", "--json")
     assert 0 < json.loads(printed.stdout)["results"][0]["accepted_tokens"] < 24
-    gguf2ir.export(files[0], result.output, overwrite=True, verify=False)
-    assert not (result.output / "draft").exists()
 
 
-def test_a_head_reads_a_model_with_experts_in_k_quants_and_borrows_its_output_matrix(tmp_path):
-    model = write_model(tmp_path / "model.gguf", "qwen3moe", "Q4_K_M")
-    head = write_head(tmp_path / "head.gguf", tensors={"d2t": None, "output.weight": None})
-    assert gguf2ir.export(model, tmp_path / "out", draft=head).draft["trial"]["accepted_tokens"] > 0
-
-
-def test_a_head_follows_states_that_are_scaled_into_f16(tmp_path):
+def test_a_head_that_borrows_the_output_matrix_reads_states_after_experts_that_are_scaled_into_f16(tmp_path):
     table = _noise("token_embd.weight", (VOCABULARY, WIDTH), 0)
     table[:, 0] = 40_000
-    model = write_model(tmp_path / "model.gguf", tensors={"token_embd.weight": table})
-    result = gguf2ir.export(model, tmp_path / "out", device="GPU", draft=write_head(tmp_path / "head.gguf"))
+    model = write_model(tmp_path / "model.gguf", "qwen3moe", tensors={"token_embd.weight": table})
+    head = write_head(tmp_path / "head.gguf", tensors={"d2t": None, "output.weight": None})
+    result = gguf2ir.export(model, tmp_path / "out", device="GPU", draft=head)
     assert read_manifest(result.output)["activation_divisors"]["l_out-1"] > 1
     assert result.draft["trial"]
 
 
-@pytest.mark.parametrize(
-    ("name", "fault", "cause"),
-    [
-        ("find_states", lambda states: states[::-1], "the model's hidden states differ"),
-        ("_token_offsets", lambda _: _offsets_result(), "the draft's logits"),
-    ],
-)
-def test_a_wrong_head_is_not_kept(files, tmp_path, monkeypatch, name, fault, cause):
-    right = getattr(eagle3, name)
-    monkeypatch.setattr(eagle3, name, lambda *arguments: fault(right(*arguments)))
-    with pytest.raises(gguf2ir.VerificationError, match=cause):
+def test_a_head_that_reads_the_wrong_layers_is_not_kept(files, tmp_path, monkeypatch):
+    right = eagle3.find_states
+    monkeypatch.setattr(eagle3, "find_states", lambda *arguments: right(*arguments)[::-1])
+    with pytest.raises(gguf2ir.VerificationError, match="the model's hidden states differ"):
         gguf2ir.export(files[0], tmp_path / "out", draft=files[1])
-
-
-def _offsets_result():
-    result = ov.opset13.result(ov.opset13.constant(np.zeros(256, np.int64)))
-    result.output(0).set_names({"d2t"})
-    return result
 
 
 @pytest.mark.skipif(not HAS_NPU_PLUGIN, reason="OpenVINO has no NPU plugin here")

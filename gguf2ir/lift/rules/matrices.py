@@ -13,7 +13,7 @@ from gguf2ir.lift.inputs import holds
 from gguf2ir.lift.rules.attention import is_spelled_out_attention, spelled_out_attention
 from gguf2ir.lift.rules.movement import is_contiguous
 from gguf2ir.lift.site import Site, rule
-from gguf2ir.trace.traces import Leaf
+from gguf2ir.trace.traces import IMAGE_BATCHES, Leaf
 
 
 def _weight_rows(site: Site) -> ops.Rows | None:
@@ -79,7 +79,9 @@ def _get_rows(site: Site) -> Node:
     if data.geometry.token_axis == 2 and data.geometry.sizes[2] == 1:
         return _choose_tokens(site)
     matrix = _weight_rows(data)
-    is_one_id_for_an_image = site.lifter.model.batch != "text" and ids.op == Leaf.INPUT and ids.tensor.sizes[0] == 1
+    is_one_id_for_an_image = (
+        site.lifter.model.batch in IMAGE_BATCHES and ids.op == Leaf.INPUT and ids.tensor.sizes[0] == 1
+    )
     if matrix and data.geometry.sizes[:2] == (1, 1) and (site.operand(1).per_token or is_one_id_for_an_image):
         count = site.operand(1).size
         chosen = site.operand(1, () if count == 1 else (count,))

@@ -12,6 +12,7 @@ from gguf2ir.lift.geometry import UntranslatableError
 from gguf2ir.lift.inputs import holds
 from gguf2ir.lift.site import Site, rule
 from gguf2ir.trace.model import LONG_FACTORS, ORIGINAL_CONTEXT
+from gguf2ir.trace.traces import IMAGE_BATCHES
 
 _INTERLEAVED, _HALVES, _SECTIONS, _ALTERNATING_SECTIONS = 0, 2, 8, 40
 SHORT_FACTORS = "rope_factors_short.weight"
@@ -37,7 +38,7 @@ def _rope(site: Site) -> Node:
         ) from None
     frequencies *= _moves_with_position(rope, site.source(1)) * (-1 if site.op == "ROPE_BACK" else 1)
     op = ops.Rope(tuple(frequencies.tolist()), magnitude, rope.offset, rope.mode == _INTERLEAVED)
-    if site.lifter.model.batch != "text" and rope.mode in (_SECTIONS, _ALTERNATING_SECTIONS):
+    if site.lifter.model.batch in IMAGE_BATCHES and rope.mode in (_SECTIONS, _ALTERNATING_SECTIONS):
         op = replace(op, position_rows=tuple((_position_rows(rope) % 3).tolist()))  # The fourth row does not rotate.
     return build.apply(op, x)
 
