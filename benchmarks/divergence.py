@@ -1,12 +1,14 @@
-"""How far an export of the sample lies from llama.cpp, with both computing in f32 so that only the weights differ."""
+"""How good an export is: its distance from the F16 model in llama.cpp, and its recall of facts in long prompts."""
 
+import random
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import openvino as ov
 from scipy.special import log_softmax
 
-from examples.sample_model import sample_gguf
 from gguf2ir.llama import vocabulary
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.reference import evaluation
@@ -14,33 +16,72 @@ from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.runners import compiled, step
 
 _WINDOW = 512
+_FACTS, _DOCUMENT_TOKENS = 40, 3000  # in all documents together
+_OWNERS = (
+    "baker", "pilot", "farmer", "doctor", "tailor", "judge", "miner", "singer", "nurse", "sailor", "teacher", "butcher",
+    "painter", "priest", "soldier", "dancer", "lawyer", "waiter", "hunter", "banker", "driver", "poet", "chef", "guard",
+    "actor", "barber", "clerk", "coach", "dentist", "editor", "gardener", "king", "mayor", "monk", "plumber", "queen",
+    "shepherd", "student", "thief", "wizard",
+)  # fmt: skip
+
+Quiz = tuple[np.ndarray, list[range]]  # a document and then its questions, and the places of each answer's tokens
 
 
-class Judge:
-    def __init__(self, text: str, scratch: Path) -> None:
-        with LlamaProcess([sample_gguf("F16")], vocab_only=True) as llama:
+class Scorer:
+    def __init__(self, f16: Path, text: str, prompt_tokens: int, scratch: Path) -> None:
+        """A document of the recall test has about `prompt_tokens`, besides its questions."""
+        self._f16, self._scratch = f16, scratch
+        with LlamaProcess([f16], vocab_only=True) as llama:
             (tokens,) = llama.call(vocabulary.tokenize, [text])
+            self._quizzes = list(_quizzes(llama, text, prompt_tokens))
         self._windows = np.array_split(np.array(tokens), -(-len(tokens) // _WINDOW))
-        self._scratch = scratch
 
-    def compare(self, folder: Path, source: str) -> tuple[float, float, float]:
-        """The mean KL divergence from the source and from F16, and how often the likeliest token is F16's."""
-        references = zip(self._references(source), self._references("F16"), strict=True)
-        request = compiled(ov.Core().read_model(folder / "openvino_model.xml"), Backend("sdpa")).create_infer_request()
-        scores = []
-        for window, files in zip(self._windows, references, strict=True):
-            found = log_softmax(step(request, window, 0)[0][0], 1)
-            of_source, of_f16 = map(np.load, files)
-            divergences = (np.vecdot(np.exp(expected), expected - found) for expected in (of_source, of_f16))
-            scores.append([*divergences, found.argmax(1) == of_f16.argmax(1)])
+    def divergence(self, folder: Path) -> tuple[float, float]:
+        """The mean KL divergence from F16, and how often the likeliest token is F16's. Both compute in f32."""
+        model = ov.Core().read_model(folder / "openvino_model.xml")
+        request, scores = compiled(model, Backend("sdpa")).create_infer_request(), []
+        for window, file in zip(self._windows, self._references, strict=True):
+            found, expected = log_softmax(step(request, window, 0)[0][0], 1), np.load(file)
+            scores.append([np.vecdot(np.exp(expected), expected - found), found.argmax(1) == expected.argmax(1)])
         return tuple(np.hstack(scores).mean(1).tolist())
 
-    def _references(self, source: str) -> list[Path]:
+    def recall(self, folder: Path) -> float:
+        """The share of planted facts that greedy decoding gives back exactly, with the CPU plugin's defaults."""
+        request, verdicts = ov.Core().compile_model(folder / "openvino_model.xml", "CPU").create_infer_request(), []
+        for tokens, answers in self._quizzes:
+            picks = step(request, tokens, 0)[0][0].argmax(1)
+            verdicts += [all(picks[place - 1] == tokens[place] for place in answer) for answer in answers]
+        return float(np.mean(verdicts))
+
+    @cached_property
+    def _references(self) -> list[Path]:
         """llama.cpp's log probabilities for each window. They are large, and are kept on disk."""
-        files = [self._scratch / f"{source}-{number}.npy" for number in range(len(self._windows))]
+        files = [self._scratch / f"{self._f16.stem}-{number}.npy" for number in range(len(self._windows))]
         if not files[-1].exists():
-            with LlamaProcess([sample_gguf(source)]) as llama:
+            with LlamaProcess([self._f16]) as llama:
                 for window, file in zip(self._windows, files, strict=True):
                     request = evaluation.Request("text-generation", None, [window], len(window), _WINDOW, roundings={})
                     np.save(file, log_softmax(llama.call(evaluation.evaluate, request).outputs, 1))
         return files
+
+
+def _quizzes(llama: LlamaProcess, text: str, prompt_tokens: int) -> Iterator[Quiz]:
+    """Facts such as "The secret number of the pilot is 4417." lie among the text's lines, and are then asked for."""
+    lots, documents = random.Random(0), round(_DOCUMENT_TOKENS / prompt_tokens)
+    subjects = [f"\nThe secret number of the {owner} is" for owner in _OWNERS]
+    lines = llama.call(vocabulary.tokenize, [f"\n{line}" for line in text.splitlines() if line])
+    stop = llama.call(vocabulary.tokenize, ["."])[0]
+    for _ in range(documents):
+        questions = llama.call(vocabulary.tokenize, lots.sample(subjects, _FACTS // documents))
+        numbers = llama.call(vocabulary.tokenize, [f" {lots.randrange(1000, 10000)}" for _ in questions])
+        facts = list(zip(questions, numbers, strict=True))
+        pieces = [[*question, *number, *stop] for question, number in facts]
+        for line in lots.sample(lines, len(lines)):
+            if sum(map(len, pieces)) + len(line) <= prompt_tokens:
+                pieces.append(line)
+        lots.shuffle(pieces)
+        tokens, answers = [token for piece in pieces for token in piece], []
+        for question, number in facts:
+            answers.append(range(start := len(tokens) + len(question), start + len(number)))
+            tokens += [*question, *number, *stop]
+        yield np.array(tokens), answers

@@ -29,7 +29,10 @@ def export_speed(setup: Setup) -> Iterator[Row]:
 
 def npu_export(setup: Setup) -> Iterator[Row]:
     yield "Exporter", "Time and memory", "Faster than optimum-cli"
-    commands = {f"gguf2ir, from {name}": _gguf2ir(sample_gguf(name), "--device", "NPU") for name in ("F16", "Q4_K_M")}
+    commands = {
+        f"gguf2ir, from {name}": _gguf2ir(sample_gguf(name), "--device", "NPU", "--quality", "fast")
+        for name in ("F16", "Q4_K_M")
+    }
     if optimum := setup.optimum_cli:
         options = ["--task", "text-generation-with-past", "--weight-format", "int4", "--sym", "--group-size", "64"]
         commands["optimum-cli"] = lambda folder: [optimum, "export", "openvino", "-m", REPOSITORY, *options, folder]
@@ -50,11 +53,11 @@ def large_models(setup: Setup) -> Iterator[Row]:
 
 
 def calibration(setup: Setup) -> Iterator[Row]:
-    yield "Level", "Time and memory"
-    source = models.enlarged(models.LAYERS_OF_8B, setup.scratch / "wide.gguf")
-    for quality in ("good", "best"):
+    yield "Model", "Level", "Time and memory"
+    for name, shape, quality in (("8B", models.LLAMA_8B, "good"), ("Two layers of it", models.LAYERS_OF_8B, "best")):
+        source = models.enlarged(shape, setup.scratch / "wide.gguf", "Q8_0")
         command = _gguf2ir(source, "--device", "NPU", "--quality", quality)
-        yield f"`{quality}`", _describe(run(command, setup.scratch, watch=True))
+        yield name, f"`{quality}`", _describe(run(command, setup.scratch, watch=True))
 
 
 def _describe(cost: Cost) -> str:

@@ -48,7 +48,7 @@ def _dense_rows(file_type: str, scratch: Path) -> Iterator[Row]:
 
 
 def _exported(source: Path, profile: str, folder: Path) -> Engine:
-    gguf2ir.export(source, folder, profile=profile, verify=False, overwrite=True)
+    gguf2ir.export(source, folder, profile=profile, quality="fast", verify=False, overwrite=True)
     return _genai(folder)
 
 

@@ -37,7 +37,8 @@ class Shape:
 LLAMA_1B = Shape()  # Llama 3.2 1B's layers
 LLAMA_10B = replace(LLAMA_1B, layers=160)
 HUGE_TENSORS = replace(LLAMA_1B, layers=1, hidden=2**19)  # three matrices of a billion weights each
-LAYERS_OF_8B = Shape(width=4096, hidden=14336, kv_heads=16, layers=2)  # two of Llama 3 8B's
+LLAMA_8B = Shape(width=4096, hidden=14336, kv_heads=16, layers=32)  # Llama 3 8B's layers
+LAYERS_OF_8B = replace(LLAMA_8B, layers=2)
 # With more layers and all experts in use, the graph would exceed llama.cpp's budget of nodes.
 MIXTURE = replace(LLAMA_1B, layers=4, hidden=2048, experts=64, experts_used=4)
 
@@ -56,9 +57,9 @@ def llama_1b(file_type: str) -> Path:
     return path
 
 
-def enlarged(shape: Shape, path: Path) -> Path:
-    """A Q4_K_M model of another shape. It repeats the blocks of `llama_1b`, as quantizing anew would take an hour."""
-    base = {tensor.name: tensor for tensor in gguf.GGUFReader(llama_1b("Q4_K_M")).tensors}
+def enlarged(shape: Shape, path: Path, file_type: str = "Q4_K_M") -> Path:
+    """A model of another shape. It repeats the blocks of `llama_1b`, as quantizing anew would take an hour."""
+    base = {tensor.name: tensor for tensor in gguf.GGUFReader(llama_1b(file_type)).tensors}
     random = np.random.default_rng(0)
 
     def counterpart(name: str) -> gguf.ReaderTensor | None:

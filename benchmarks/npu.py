@@ -27,7 +27,9 @@ def estimates(setup: Setup) -> Iterator[Row]:
     # 128 does not divide SmolLM2's rows, so both exporters take 64 there.
     for name, source, group in (("SmolLM2", sample_gguf("F16"), 64), ("1B", models.llama_1b("F16"), 128)):
         (profile := setup.scratch / "profile.toml").write_text(_profile(group), encoding="utf-8")
-        ours = compile_for_npu(gguf2ir.export(source, setup.scratch / name, profile=profile, verify=False).output)
+        ours = compile_for_npu(
+            gguf2ir.export(source, setup.scratch / name, profile=profile, quality="fast", verify=False).output
+        )
         peer = None
         if optimum := setup.optimum_cli:
             checkpoint = REPOSITORY if name == "SmolLM2" else _checkpoint_of_1b(optimum, setup.scratch / "checkpoint")

@@ -57,7 +57,7 @@ def judge(models: Models, case: Case) -> dict[str, Any]:
             quantize(source, Path(scratch, "quantized.gguf"), "Q4_K_M")
             source = Path(scratch, "quantized.gguf")
         try:
-            result = gguf2ir.export(source, Path(scratch, "out"), profile=case.profile)
+            result = gguf2ir.export(source, Path(scratch, "out"), profile=case.profile, quality="fast")
         except gguf2ir.Gguf2irError as refusal:
             return {"npu": "refused", "note": str(refusal)}
         if not (backend := result.backends["npu"])["supported"]:

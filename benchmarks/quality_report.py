@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 import matplotlib
@@ -12,65 +11,60 @@ from matplotlib.lines import Line2D
 from benchmarks.report import Row
 
 OPTIMUM = "optimum-intel"
-_MARKERS = {"fast": "o", "good": "s", "best": "*"}
+_MARKERS = {"fast": "o", "good": "s", "best": "*", "no data": "o"}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    source: str
+    profile: str
+    quality: str = "fast"
+    max_size: str = ""
+    recall: bool = False  # It takes longer than the KL divergence.
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} {self.source} {self.profile} {self.quality} {self.max_size}".strip()
 
 
 @dataclass(frozen=True)
 class Outcome:
-    source: str
-    profile: str
-    quality: str
-    size_bytes: int
+    case: Case
+    size_bytes: int  # of the folder
     seconds: float
-    from_source: float  # KL divergence
-    from_f16: float
+    divergence: float  # from F16
     top_1: float  # agreement with F16
+    recall: float | None
 
 
 def table(outcomes: Sequence[Outcome]) -> Iterator[Row]:
-    yield (
-        "Source",
-        "Profile",
-        "Level",
-        "MB",
-        "KL from source",
-        "Against the first level",
-        "KL from F16",
-        "Top-1",
-        "Processor time",
-    )
-    for levels in _series(outcomes):
-        for each in levels:
-            ratio = "" if each is levels[0] else f"{each.from_source / levels[0].from_source:.2f}×"
-            figures = f"{each.size_bytes / 1e6:.0f}", f"{each.from_source:.4f}", ratio, f"{each.from_f16:.4f}"
-            yield each.source, each.profile, each.quality, *figures, f"{each.top_1:.1%}", f"{each.seconds:.0f} s"
+    yield "Model", "Source", "Profile", "Level", "MB", "KL from F16", "Top-1", "Recall", "Processor time"
+    for each in sorted(outcomes, key=lambda each: each.case.model, reverse=True):
+        case, recall = each.case, "" if each.recall is None else f"{each.recall:.0%}"
+        profile = case.profile + f", `--max-size {case.max_size}`" * bool(case.max_size)
+        figures = f"{each.size_bytes / 1e6:.0f}", f"{each.divergence:.4f}", f"{each.top_1:.1%}", recall
+        yield case.model, case.source, profile, case.quality, *figures, f"{each.seconds:.0f} s"
 
 
 def plot(outcomes: Sequence[Outcome], path: Path) -> None:
-    """A panel for each source, as one profile gives the same size from all of them."""
-    figure = Figure(figsize=(10, 4.5), layout="constrained")
-    sources = list(dict.fromkeys(each.source for each in outcomes))
-    panels = dict(
-        zip(sources, figure.subplots(1, len(sources), sharex=True, sharey=True, squeeze=False)[0], strict=True)
-    )
-    colors = {name: f"C{number}" for number, name in enumerate(dict.fromkeys(each.profile for each in outcomes))}
-    for levels in _series(outcomes):
-        axes, color = panels[levels[0].source], colors[levels[0].profile]
-        sizes, losses = [each.size_bytes / 1e6 for each in levels], [each.from_f16 for each in levels]
-        axes.plot(sizes, losses, color=color)
-        for each, size, loss in zip(levels, sizes, losses, strict=True):
-            marker = _MARKERS.get(each.quality, "D")
-            axes.plot(size, loss, marker, color=color, markeredgecolor="black", markersize=11 if marker == "*" else 6)
-    for source, axes in panels.items():
-        axes.set(title=f"From {source}", xlabel="Weights, MB", yscale="log")
+    """A panel for each model, and a colour for each source and profile."""
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    models = list(dict.fromkeys(each.case.model for each in outcomes))
+    panels = dict(zip(models, figure.subplots(1, len(models), sharey=True, squeeze=False)[0], strict=True))
+    colors: dict[str, str] = {}
+    for each in outcomes:
+        case, marker = each.case, _MARKERS.get(each.case.quality, "D")
+        label = f"{case.profile}{' --max-size' * bool(case.max_size)}, from {case.source}"
+        style = {"color": colors.setdefault(label, f"C{len(colors)}"), "markersize": 13 if marker == "*" else 7}
+        panels[case.model].plot(each.size_bytes / 1e6, each.divergence, marker, markeredgecolor="black", **style)
+    for model, axes in panels.items():
+        axes.set(title=model, xlabel="Size of the folder, MB", yscale="log")
         axes.grid(alpha=0.3, which="both")
     figure.supylabel("KL divergence from F16", fontsize="medium")
-    handles = [Line2D([], [], color="black", marker=m, linestyle="", label=level) for level, m in _MARKERS.items()]
+    levels = {"fast, or no data": "o", "good": "s", "best": "*", "AWQ": "D"}
+    handles = [Line2D([], [], color="black", marker=m, linestyle="", label=level) for level, m in levels.items()]
     handles += [Line2D([], [], color=color, linewidth=4, label=name) for name, color in colors.items()]
     figure.legend(handles=handles, loc="outside right center", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gguf2ir"}):
         figure.savefig(path, metadata={"Date": None})
-
-
-def _series(outcomes: Sequence[Outcome]) -> list[list[Outcome]]:
-    return [list(levels) for _, levels in groupby(outcomes, lambda each: (each.source, each.profile))]

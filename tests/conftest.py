@@ -39,7 +39,8 @@ def exported(sample, tmp_path_factory):
 
     @functools.cache
     def export(file_type, device):
-        return gguf2ir.export(sample(file_type), tmp_path_factory.mktemp(f"{file_type}-{device}"), device=device).output
+        folder = tmp_path_factory.mktemp(f"{file_type}-{device}")
+        return gguf2ir.export(sample(file_type), folder, device=device, quality="fast").output
 
     return lambda file_type="Q8_0", device="CPU": export(file_type, device)
 

@@ -71,7 +71,7 @@ def test_convert_gives_the_exported_model_and_needs_no_file_afterwards(tiny_gguf
 
 def test_convert_issues_notices_as_warnings(tiny_gguf):
     with pytest.warns(UserWarning, match="made for the NPU"):
-        gguf2ir.convert(tiny_gguf, device="CPU", profile="npu")
+        gguf2ir.convert(tiny_gguf, device="CPU", profile="npu", quality="fast")
 
 
 @pytest.mark.parametrize("way", ["one", "several", "ollama"])

@@ -1,4 +1,4 @@
-"""`--quality good`: scales that spare the columns with large activations."""
+"""How much each column of a matrix matters, and rounding that knows no more than that."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gguf2ir.calibrate.rounding import fit_grid
+from gguf2ir.calibrate.rounding import round_nearest
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
 from gguf2ir.weights import Job, Matrix, Quantized
@@ -17,6 +17,9 @@ _PIECE_WEIGHTS = 1 << 24
 
 # With fewer tokens a matrix is rounded plainly. With more, this many of an even spread are mixed in.
 MIN_TOKENS = 32
+# An importance matrix counts as this many tokens beside our own text, so it decides for experts that are seldom chosen.
+_IMATRIX_TOKENS = 128
+_IMATRIX_OUTLIER = 4
 
 
 def sources(job: Job) -> tuple[Matrix, ...]:
@@ -57,21 +60,33 @@ def trusted(mean_squares: np.ndarray, tokens: int) -> np.ndarray | None:
     return mean_squares + mean_squares.mean() * np.float32(MIN_TOKENS / tokens)
 
 
+def with_imatrix(mean_squares: np.ndarray, tokens: int, known: np.ndarray | None) -> np.ndarray | None:
+    """`trusted`, but helped by what an importance matrix knows of the columns, which comes from far more text."""
+    own = trusted(mean_squares, tokens)
+    if own is None or known is None:
+        return known if own is None else own
+    # llama-imatrix counts outlier tokens in full.
+    return own + np.minimum(known, _IMATRIX_OUTLIER * own.max()) * np.float32(_IMATRIX_TOKENS / tokens)
+
+
+def known_importance(imatrix: Mapping[str, Importance], job: Job, matrix: int) -> np.ndarray | None:
+    entry = imatrix.get(job.matrix.tensor)
+    if entry is None or len(entry.tokens) != matrix_count(job):
+        return None
+    return trusted(entry.mean_squares[matrix], int(entry.tokens[matrix]))
+
+
 def round_by_importance(
-    model: GgufModel, jobs: Sequence[Job], importance: Mapping[str, Importance], reporter: Reporter
+    model: GgufModel, jobs: Sequence[Job], imatrix: Mapping[str, Importance], reporter: Reporter
 ) -> Iterator[Rounded]:
-    jobs = [job for job in jobs if job.matrix.tensor in importance]
+    """Without running the model."""
     done, total = 0, sum(math.prod(job.shape) for job in jobs)
     for job in jobs:
-        rows, entry = job.read(model), importance[job.matrix.tensor]
-        if len(entry.tokens) != matrix_count(job):
-            continue
-        for matrix, (mean_squares, tokens) in enumerate(zip(entry.mean_squares, entry.tokens, strict=True)):
-            columns = trusted(mean_squares, tokens)
+        rows = job.read(model)
+        for matrix in range(matrix_count(job)):
+            importance = known_importance(imatrix, job, matrix)
             for start, stop in pieces(job, matrix):
                 reporter.progress("Fitting scales", done, total)
                 done += (stop - start) * rows.columns
-                if columns is not None:
-                    values = rows.values(start, stop)
-                    grid = fit_grid(values, columns, job.layout)
-                    yield job, start, grid.quantized(grid.nearest(values))
+                if importance is not None:
+                    yield job, start, round_nearest(rows.values(start, stop), importance, job.layout)

@@ -38,7 +38,8 @@ class SharedInput:
 class Network:
     """The graph for one window, and the inputs that llama.cpp made for each."""
 
-    def __init__(self, nodes: list[int], inputs: list[Checkpoint], runner: NodeRunner) -> None:
+    def __init__(self, nodes: list[int], inputs: list[Checkpoint], runner: NodeRunner, tokens: int) -> None:
+        self.tokens = tokens  # in all windows
         self.nodes = nodes
         self.inputs = inputs
         self.runner = runner
@@ -48,6 +49,14 @@ class Network:
             self.first_write.setdefault(owner_of(node), position)
             for source in sources_of(node):
                 self.readers.setdefault(owner_of(source), []).append(position)
+
+    def first_uses(self) -> dict[str, int]:
+        """The position at which each tensor is first multiplied with, or looked up in."""
+        return {
+            name_of(tensor_at(node).src[0]): position
+            for position, node in reversed(list(enumerate(self.nodes)))
+            if op_name(node) in ("MUL_MAT", "MUL_MAT_ID", "GET_ROWS")
+        }
 
     def shared_inputs(self, weights: Collection[str]) -> list[SharedInput]:
         """Where these weights are first multiplied, in the order of computation."""
@@ -105,11 +114,11 @@ def open_network(session: Session, windows: np.ndarray, embeddings: bool) -> Ite
             graphs.add(tuple(nodes))
         if len(graphs) > 1 or len(set(nodes)) < len(nodes):
             raise UnsupportedModelError(
-                "This model cannot be calibrated, as llama.cpp's graph for it changes with the text; "
-                "use --quality fast, or --imatrix."
+                "llama.cpp's graph for this model changes with the text, so it cannot be calibrated on text; "
+                "use --quality fast, with --imatrix if you have one."
             )
         with open_runner(len(nodes)) as runner:
-            yield Network([node for node in nodes if op_name(node) not in VIEW_OPS], inputs, runner)
+            yield Network([node for node in nodes if op_name(node) not in VIEW_OPS], inputs, runner, windows.size)
 
 
 class Stream:
@@ -134,9 +143,9 @@ class Stream:
         self._replacements |= dict.fromkeys(reads, replacement)
         return replacement
 
-    def advance(self, shared: SharedInput) -> None:
-        """Compute everything before the first product of this input."""
-        network, stretch = self._network, range(self._position, shared.position)
+    def advance(self, position: int) -> None:
+        """Compute all nodes before this one."""
+        network, stretch = self._network, range(self._position, position)
         nodes = network.nodes[stretch.start : stretch.stop]
         written = {owner_of(node) for node in nodes}
         touched = written | {owner_of(source) for node in nodes for source in sources_of(node)}
@@ -144,13 +153,15 @@ class Stream:
         caches = [t for t in touched if not tensor_at(t).op and network.first_write.get(t, -1) >= stretch.start]
         needed = {tensor for tensor in touched if network.readers.get(tensor, [-1])[-1] >= stretch.stop}
         replacements = {network.nodes[p]: self._replacements.pop(p) for p in stretch if p in self._replacements}
+        is_output = position == len(network.nodes)  # bf16 is too coarse for logits.
+        needed |= {owner_of(network.nodes[-1])} if is_output else set()
         for checkpoint in self._checkpoints:
             for cache in caches:
                 memory_of(cache).fill(0)
             for tensor in touched & checkpoint.keys():
                 memory_of(tensor)[:] = _as_bytes(checkpoint[tensor] if tensor in needed else checkpoint.pop(tensor))
             network.runner.compute(nodes, replacements)
-            checkpoint.update({tensor: _saved(tensor) for tensor in written & needed})
+            checkpoint.update({tensor: _saved(tensor, is_output) for tensor in written & needed})
         self._position = stretch.stop
 
     def rows(self, shared: SharedInput, matrix: int, window: int) -> np.ndarray:
@@ -176,8 +187,8 @@ def _flat(values: np.ndarray) -> np.ndarray:
     return values.reshape(-1, values.shape[-1]).astype(np.float32, copy=False)
 
 
-def _saved(tensor: int) -> np.ndarray:
-    if ELEMENTS.get(tensor_at(tensor).type) is np.float32 and tensor_at(tensor).ne[0] > _WIDE:
+def _saved(tensor: int, exactly: bool) -> np.ndarray:
+    if not exactly and ELEMENTS.get(tensor_at(tensor).type) is np.float32 and tensor_at(tensor).ne[0] > _WIDE:
         return ((memory_of(tensor).view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
     return memory_of(tensor).copy()
 

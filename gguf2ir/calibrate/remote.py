@@ -1,66 +1,87 @@
-"""Calibration's work in the llama.cpp process, and how its results come back a few at a time.
+"""Calibration's work in a llama.cpp process, and how its results come back a few at a time.
 
 The parent imports this module to name these functions, so they import what needs `llama_cpp` themselves.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gguf2ir.calibrate.dataset import Passage
-from gguf2ir.calibrate.importance import Importance, Rounded, is_coarse
+from gguf2ir.calibrate.importance import Importance, Rounded
+from gguf2ir.calibrate.levels import WINDOW, Level
+from gguf2ir.errors import Gguf2irError, UnsupportedModelError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Progress, Reporter
-from gguf2ir.source import open_gguf
-from gguf2ir.weights import Job
+from gguf2ir.source import GgufModel, open_gguf
+from gguf2ir.weights import Adapter, Job
 
 if TYPE_CHECKING:
+    from gguf2ir.calibrate.network import Network
     from gguf2ir.llama.session import Session
 
 Item = TypeVar("Item")
 Work = Iterator[Item | Progress | str]  # a string is a notice
 
-# Windows of text, and tokens in each. Only error feedback on 4 bits gains enough from more to be worth the time.
-_SHORT_TEXT, _LONG_TEXT = (16, 128), (32, 256)
+_PROBE_TOKENS, _PROBE_WINDOW = 512, 128
 
 
 @dataclass(frozen=True)
-class Corpus:
-    passages: list[Passage] | None  # None: the model writes its own
+class Setup:
+    """The model to run, and the text to run it on."""
+
+    paths: tuple[Path, ...]
+    adapters: tuple[Adapter, ...]
     generates: bool  # False for embedding and rerank models
+    passages: list[Passage] | None = None  # None: the built-in ones
 
 
-def measure_importance(session: "Session", corpus: Corpus, jobs: Sequence[Job]) -> Work[tuple[str, Importance]]:
-    from gguf2ir.calibrate import text, walk
+def round_model(
+    session: "Session", setup: Setup, level: Level, jobs: Sequence[Job], imatrix: Mapping[str, Importance]
+) -> Work[Rounded]:
+    from gguf2ir.calibrate.walk import Walk
+
+    with _opened(session, setup, level.tokens, WINDOW) as (network, model):
+        if setup.passages and network.tokens < 0.9 * level.tokens:
+            yield f"The dataset has only {network.tokens} tokens; calibration does better with {level.tokens}."
+        yield from Walk(network, model, level, jobs, imatrix).run()
+
+
+def measure_losses(session: "Session", setup: Setup, groups: Mapping[str, Sequence[Job]]) -> Work[tuple[str, float]]:
+    from gguf2ir.calibrate.sensitivity import losses
+
+    with _opened(session, setup, _PROBE_TOKENS, _PROBE_WINDOW) as (network, model):
+        yield from losses(network, model, groups, setup.generates)
+
+
+@contextmanager
+def _opened(session: "Session", setup: Setup, tokens: int, length: int) -> "Iterator[tuple[Network, GgufModel]]":
     from gguf2ir.calibrate.network import open_network
+    from gguf2ir.calibrate.text import windows
 
-    windows = yield from text.windows(session, corpus.passages, *_SHORT_TEXT)
-    with open_network(session, windows, embeddings=not corpus.generates) as network:
-        yield from walk.measure_importance(network, jobs)
-
-
-def round_with_feedback(session: "Session", corpus: Corpus, path: Path, jobs: Sequence[Job]) -> Work[Rounded]:
-    from gguf2ir.calibrate import text, walk
-    from gguf2ir.calibrate.network import open_network
-
-    windows = yield from text.windows(
-        session, corpus.passages, *(_LONG_TEXT if any(map(is_coarse, jobs)) else _SHORT_TEXT)
-    )
-    with open_gguf(path) as model, open_network(session, windows, embeddings=not corpus.generates) as network:
-        yield from walk.round_with_feedback(network, model, jobs)
+    ids = windows(session, setup.passages, tokens, length)
+    with open_gguf(setup.paths[0]) as model, open_network(session, ids, embeddings=not setup.generates) as network:
+        yield network, model
 
 
-def relay(llama: LlamaProcess, reporter: Reporter, work: Callable[..., Work[Item]], *arguments: Any) -> Iterator[Item]:
-    """Run a generator in the child. Its progress and notices go to `reporter`, and the rest to the caller."""
-    llama.call(_begin, work, arguments)
-    while (item := llama.call(_resume)) is not None:
-        if isinstance(item, Progress):
-            reporter.progress(item.stage, item.done, item.total)
-        elif isinstance(item, str):
-            reporter.notice(item)
-        else:
-            yield item
+def run(setup: Setup, reporter: Reporter, work: Callable[..., Work[Item]], *arguments: Any) -> Iterator[Item]:
+    """Run a generator in a process of its own, so that the export outlives it, and gets its memory back.
+
+    Its progress and notices go to `reporter`, and the rest to the caller.
+    """
+    with LlamaProcess(setup.paths) as llama:
+        if setup.adapters:
+            llama.load_adapters([(str(adapter.path), adapter.scale) for adapter in setup.adapters])
+        llama.call(_begin, work, (setup, *arguments))
+        while (item := llama.call(_resume)) is not None:
+            if isinstance(item, Progress):
+                reporter.progress(item.stage, item.done, item.total)
+            elif isinstance(item, str):
+                reporter.notice(item)
+            else:
+                yield item
 
 
 def _begin(session: "Session", work: Callable[..., Work[Any]], arguments: tuple[Any, ...]) -> None:
@@ -68,4 +89,9 @@ def _begin(session: "Session", work: Callable[..., Work[Any]], arguments: tuple[
 
 
 def _resume(session: "Session") -> Any:
-    return next(session.kept["calibration"], None)
+    try:
+        return next(session.kept["calibration"], None)
+    except (Gguf2irError, MemoryError):
+        raise
+    except Exception as error:  # a graph that calibration does not understand, which need not stop the export
+        raise UnsupportedModelError(f"Calibration failed on this model ({error!r}); use --quality fast.") from error

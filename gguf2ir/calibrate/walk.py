@@ -1,23 +1,37 @@
 """Take the calibration text through the model once, stopping at each matrix. Runs in the child process."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
-from gguf2ir.calibrate.importance import Importance, Rounded, is_coarse, matrix_count, pieces, sources, trusted
+from gguf2ir.calibrate.importance import (
+    MIN_TOKENS,
+    Importance,
+    Rounded,
+    is_coarse,
+    known_importance,
+    matrix_count,
+    pieces,
+    sources,
+    with_imatrix,
+)
+from gguf2ir.calibrate.levels import Level
 from gguf2ir.calibrate.network import Network, SharedInput, Stream
-from gguf2ir.calibrate.rounding import Feedback
-from gguf2ir.ggml.compute import ReplacedWeight
+from gguf2ir.calibrate.rounding import Feedback, round_nearest
 from gguf2ir.progress import Progress
 from gguf2ir.source import GgufModel
-from gguf2ir.weights import Job, Matrix, Role, Rows
+from gguf2ir.weights import Job, Matrix, Quantized, Role, Rows
 
+_STAGE = "Calibrating"
 _BATCH_TOKENS = 1024
 # A few tokens, such as the first, have activations thousands of times the usual, and would count for everything.
 # No token counts for more than this many usual ones.
 _MOST_ENERGY = 4
+# Most attention goes to the first token (the attention sink), so an error in its key or value reaches all others.
+_SINK_TOKENS = 64  # how many tokens it counts for
 _NARROW = 8192  # columns, up to which one more square matrix is cheap
 
 Read = Callable[[int], np.ndarray]  # from a window to [tokens, columns]
@@ -35,6 +49,9 @@ class Inputs:
         for residual in shared.residuals.values():  # What is added to a large residual is lost in the next norm.
             smaller = _factors(stream.tokens(residual, window) for window in stream.windows)
             self._factors = list(map(np.minimum, self._factors, smaller))
+        if shared.choices is None and not shared.residuals:
+            for factors in self._factors:
+                factors[0] *= _SINK_TOKENS**0.5
         self.tokens = sum(map(len, self._factors))
         self._drift: np.ndarray | None = None
 
@@ -84,85 +101,90 @@ def _factors(windows: Iterable[np.ndarray]) -> list[np.ndarray]:
     return [np.sqrt(limit / np.maximum(energy, limit)) for energy in energies]
 
 
-class SequentialRounding:
-    """`--quality best`: each matrix sees the model as rounded so far, and aims at what the source computes."""
+class Walk:
+    """At a thorough level, each matrix sees the model as rounded so far, and aims at what the source computes."""
 
-    def __init__(self, network: Network, model: GgufModel, jobs: Sequence[Job]) -> None:
-        self._model = model
-        self._rounded = Stream(network)
-        self._original = Stream(network) if any(map(is_coarse, jobs)) else None
+    def __init__(
+        self, network: Network, model: GgufModel, level: Level, jobs: Sequence[Job], imatrix: Mapping[str, Importance]
+    ) -> None:
+        self._model, self._level, self._imatrix = model, level, imatrix
+        self._stops = _stops(network, jobs)
+        self._stream = Stream(network)
+        self._original = Stream(network) if level.thorough and any(map(is_coarse, jobs)) else None
 
-    def round(self, shared: SharedInput, jobs: Sequence[Job]) -> Iterator[Rounded]:
-        """To be called for each shared input in turn."""
-        self._rounded.advance(shared)
+    def run(self) -> Iterator[Rounded | Progress]:
+        done, total = 0, sum(_weights(jobs) for _, jobs in self._stops)
+        for shared, jobs in self._stops:
+            yield Progress(_STAGE, done, total)
+            within = done
+            for job, start, quantized in self._round(shared, jobs):
+                within += quantized.codes.size
+                yield job, start, quantized
+                yield Progress(_STAGE, within, total)
+            done += _weights(jobs)
+
+    def _round(self, shared: SharedInput, jobs: Sequence[Job]) -> Iterator[Rounded]:
+        self._stream.advance(shared.position)
+        followed = []
         if self._original:
-            self._original.advance(shared)
-        followed = {m.tensor for job in jobs if is_coarse(job) and Role.head not in job.roles for m in sources(job)}
-        replacements = {tensor: self._replacement(tensor) for tensor in followed}
+            self._original.advance(shared.position)
+            followed = [job for job in jobs if is_coarse(job) and Role.head not in job.roles]
+        changed = ChangedWeights(self._stream, self._model, followed)
         for matrix in range(shared.matrices):
-            yield from self._round_matrix(shared, matrix, jobs, replacements)
+            yield from self._round_matrix(shared, matrix, jobs, changed)
 
     def _round_matrix(
-        self, shared: SharedInput, matrix: int, jobs: Sequence[Job], replacements: dict[str, ReplacedWeight]
+        self, shared: SharedInput, matrix: int, jobs: Sequence[Job], changed: "ChangedWeights"
     ) -> Iterator[Rounded]:
-        inputs = Inputs(self._rounded, shared, matrix)
-        if (importance := trusted(inputs.mean_squares(), inputs.tokens)) is None:
+        inputs, level = Inputs(self._stream, shared, matrix), self._level
+        known = known_importance(self._imatrix, jobs[0], matrix)
+        if (importance := with_imatrix(inputs.mean_squares(), inputs.tokens, known)) is None:
             return
-        feedback = Feedback(inputs.batches(), inputs.tokens, importance)
+        feedback = None
+        # An expert that few tokens reach gains little from feedback, and there may be thousands of them.
+        if inputs.tokens >= max(MIN_TOKENS, 0 if level.thorough else min(len(importance), level.span) // 8):
+            with suppress(np.linalg.LinAlgError):
+                feedback = Feedback(inputs.batches(), inputs.tokens, importance, level.span)
         for job in jobs:
             # Experts get other tokens in the two streams, and a tied head must still serve as the embedding.
             corrects = is_coarse(job) and len(job.shape) == 2 and shared.choices is None and len(job.roles) == 1
             for start, stop in pieces(job, matrix):
                 target = values = job.read(self._model).values(start, stop)
-                if self._original and corrects:
-                    rows = self._rows(job, job.matrix).indices(start, stop)
+                if feedback and self._original and corrects:
+                    rows = _bare_rows(self._model, job, job.matrix).indices(start, stop)
                     target = feedback.correction(inputs.shortfall(self._original, job.matrix.tensor, rows, values))
                     target += values
-                quantized = feedback.round(target, job.layout)
-                if job.matrix.tensor in replacements:
-                    self._follow(job, start, stop, quantized.values() - values, replacements)
+                if feedback:
+                    quantized = feedback.round(target, job.layout, level.thorough)
+                else:
+                    quantized = round_nearest(values, importance, job.layout, level.thorough)
+                changed.follow(job, start, values, quantized)
                 yield job, start, quantized
 
-    def _replacement(self, tensor: str) -> ReplacedWeight:
-        replacement, rows = self._rounded.replace(tensor), Rows(self._model, tensor)
-        for start in range(0, rows.count, _COPIED_ROWS):
-            replacement.write(rows.indices(start, start + _COPIED_ROWS), rows.values(start, start + _COPIED_ROWS))
-        return replacement
 
-    def _follow(
-        self, job: Job, start: int, stop: int, error: np.ndarray, replacements: dict[str, ReplacedWeight]
-    ) -> None:
-        """Give the rounded stream this error. It goes on the bare weights, as llama.cpp adds the adapters itself."""
-        step = len(sources(job))
+class ChangedWeights:
+    """Makes a stream compute with the weights of some jobs as they get rounded."""
+
+    def __init__(self, stream: Stream, model: GgufModel, jobs: Sequence[Job]) -> None:
+        self._model = model
+        self._weights = {tensor: stream.replace(tensor) for tensor in {m.tensor for job in jobs for m in sources(job)}}
+        for tensor, weight in self._weights.items():
+            rows = Rows(model, tensor)
+            for start in range(0, rows.count, _COPIED_ROWS):
+                weight.write(rows.indices(start, start + _COPIED_ROWS), rows.values(start, start + _COPIED_ROWS))
+
+    def follow(self, job: Job, start: int, values: np.ndarray, quantized: Quantized) -> None:
+        """The error goes on the bare weights, as llama.cpp adds the adapters itself."""
+        if job.matrix.tensor not in self._weights:
+            return
+        error, step = quantized.values() - values, len(sources(job))
         for turn, source in enumerate(sources(job)):
-            rows, span = self._rows(job, source), (start // step, stop // step)
-            replacements[source.tensor].write(rows.indices(*span), rows.values(*span) + error[turn::step])
-
-    def _rows(self, job: Job, source: Matrix) -> Rows:
-        return Rows(self._model, source.tensor, source.rows, stacked=len(job.shape) == 3)
+            rows, span = _bare_rows(self._model, job, source), (start // step, (start + len(values)) // step)
+            self._weights[source.tensor].write(rows.indices(*span), rows.values(*span) + error[turn::step])
 
 
-def measure_importance(network: Network, jobs: Sequence[Job]) -> Iterator[tuple[str, Importance] | Progress]:
-    stream, stops = Stream(network), _stops(network, jobs)
-    for done, (shared, its_jobs) in enumerate(stops):
-        yield Progress("Measuring activations", done, len(stops))
-        stream.advance(shared)
-        inputs = [Inputs(stream, shared, matrix) for matrix in range(shared.matrices)]
-        importance = Importance(np.array([x.mean_squares() for x in inputs]), np.array([x.tokens for x in inputs]))
-        yield from ((job.matrix.tensor, importance) for job in its_jobs)
-
-
-def round_with_feedback(network: Network, model: GgufModel, jobs: Sequence[Job]) -> Iterator[Rounded | Progress]:
-    rounding, stops = SequentialRounding(network, model, jobs), _stops(network, jobs)
-    done, total = 0, sum(_weights(its_jobs) for _, its_jobs in stops)
-    for shared, its_jobs in stops:
-        yield Progress("Calibrating", done, total)
-        within = done
-        for job, start, quantized in rounding.round(shared, its_jobs):
-            within += quantized.codes.size
-            yield job, start, quantized
-            yield Progress("Calibrating", within, total)
-        done += _weights(its_jobs)
+def _bare_rows(model: GgufModel, job: Job, source: Matrix) -> Rows:
+    return Rows(model, source.tensor, source.rows, stacked=len(job.shape) == 3)
 
 
 def _stops(network: Network, jobs: Sequence[Job]) -> list[tuple[SharedInput, list[Job]]]:
@@ -171,7 +193,8 @@ def _stops(network: Network, jobs: Sequence[Job]) -> list[tuple[SharedInput, lis
     stops = []
     for shared in network.shared_inputs(set().union(*tensors)):
         here = [job for job, names in zip(jobs, tensors, strict=True) if names.issubset(shared.weights)]
-        stops.append((shared, [job for job in here if matrix_count(job) == shared.matrices]))
+        if fitting := [job for job in here if matrix_count(job) == shared.matrices]:
+            stops.append((shared, fitting))
     return stops
 
 

@@ -26,6 +26,7 @@ from gguf2ir.system.resources import format_bytes
 from gguf2ir.verification.report import is_worth_calibrating
 
 _NPU_EMBEDDING_TOKENS = 512
+_SMALL_MODEL = 1.5e9  # weights
 
 
 @click.command("export", short_help="Export a GGUF model to a folder that OpenVINO GenAI loads.")
@@ -33,6 +34,7 @@ _NPU_EMBEDDING_TOKENS = 512
 @click.argument("output")
 @options.device_option
 @options.profile_option
+@options.max_size_option
 @options.context_length_option
 @options.mmproj_option
 @click.option(
@@ -45,13 +47,13 @@ _NPU_EMBEDDING_TOKENS = 512
     "--quality",
     metavar="fast|good|best",
     help="Calibration level: good and best take longer, and give a more accurate model of the same size. "
-    "Default: fast (no calibration), or good with --imatrix or --dataset.",
+    "Default: good for int4 on the NPU and with --imatrix or --dataset, otherwise fast (no calibration).",
 )
 @click.option("--imatrix", metavar="FILE", help="Calibrate with this importance matrix from llama-imatrix.")
 @click.option(
     "--dataset",
     metavar="FILE",
-    help="Calibrate on this text or JSON Lines file. Default: text that the model generates.",
+    help="Calibrate on this text or JSON Lines file. Default: text that ships with gguf2ir.",
 )
 @click.option("--lora", metavar="FILE[:SCALE]", multiple=True, help="Merge this GGUF LoRA adapter. Repeatable.")
 @click.option(
@@ -105,8 +107,7 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
         echo_row("Profile", f"{result.profile}, for the {result.device}")
         echo_row("Size", f"{format_bytes(result.size_bytes)}, {result.bits_per_weight:.2f} bits per weight")
         echo_row("Loss", result.verification["summary"] if result.verification else "not measured")
-        if result.quality == "fast" and result.verification and is_worth_calibrating(result.verification):
-            echo_row("", "--quality good or best reduces the loss at the same size, but takes longer")
+        _echo_loss_advice(result)
         echo_backends(result.backends)
         if _runs_on_npu(result):
             _echo_npu_advice(result)
@@ -114,6 +115,18 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
         echo_row("Size", format_bytes(result.size_bytes))
     echo_notices(result.notices)
     echo(f"\n{program(_usage(result, folder), bool(result.projector))}")
+
+
+def _echo_loss_advice(result: ExportResult) -> None:
+    is_large = result.verification is not None and is_worth_calibrating(result.verification)
+    if is_large and result.quality != "best":
+        levels = "good or best" if result.quality == "fast" else "best"
+        echo_row("", f"--quality {levels} reduces the loss at the same size, but takes longer")
+    is_small = 8 * result.size_bytes < _SMALL_MODEL * (result.bits_per_weight or 0)
+    is_int4 = result.profile in ("npu", "npu-cw", "npu-fp16")
+    if is_int4 and (is_small or is_large):
+        reason = "a model this small bears int4 badly: " * is_small
+        echo_row("", f"{reason}--profile npu-int8 loses far less at up to twice the size, and --max-size mixes the two")
 
 
 def _runs_on_npu(result: ExportResult) -> bool:

@@ -26,6 +26,7 @@ _SIZE_PHRASES = {
 @click.argument("source")
 @options.device_option
 @options.profile_option
+@options.max_size_option
 @options.context_length_option
 @options.mmproj_option
 @options.revision_option

@@ -24,7 +24,14 @@ profile_option = click.option(
     "--profile",
     metavar="NAME|FILE",
     help=f"How to store the weights: {', '.join(profile_names())}, or a TOML file. "
+    "The gguf2ir.json of an export with --max-size repeats its choice. "
     "Without --device, it also selects the device.",
+)
+max_size_option = click.option(
+    "--max-size",
+    metavar="SIZE",
+    help="The largest folder, such as 4.5GB. Mixes int4 and int8 for the least loss within it, "
+    "which runs the model to measure its sensitivity.",
 )
 context_length_option = click.option(
     "--context-length",

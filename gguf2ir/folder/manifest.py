@@ -66,6 +66,7 @@ class Manifest(TypedDict, total=False):
     profile: str
     bits_per_weight: float
     backends: dict[str, BackendSupport]
+    chosen_profile: dict[str, Any]  # with --max-size: the keys of a profile's TOML file
     quality: str
     verification: MeasuredLoss | None
     exact: bool

@@ -1,11 +1,11 @@
 """The stages that `export`, `convert` and `inspect` share: from a loaded GGUF to an OpenVINO model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gguf2ir.folder.manifest import LANGUAGE_MODEL_NAME, MODEL_NAME
+from gguf2ir.folder.manifest import LANGUAGE_MODEL_NAME, MODEL_NAME, TokenizerRecord
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.settings import Settings
 from gguf2ir.pipeline.vision import TextEmbeddings, Vision, plan_text_embeddings, plan_vision
@@ -17,11 +17,13 @@ from gguf2ir.vision.projector import Projector
 if TYPE_CHECKING:
     import openvino as ov
 
+    from gguf2ir.calibrate.calibrator import Calibrator
+    from gguf2ir.calibrate.remote import Setup
     from gguf2ir.graph.nodes import Graph, Node
     from gguf2ir.lower.backends import Backend, Support
     from gguf2ir.lower.inputs import PromptLayout
     from gguf2ir.lower.tensors import Value
-    from gguf2ir.weights import Adapter, Calibration, Plan, WeightStore
+    from gguf2ir.weights import Adapter, Calibration, Plan, Profile, WeightStore
 
 
 def plan_conversion(
@@ -81,6 +83,7 @@ def plan_conversion(
         vision,
         layout,
         lowered.values,
+        settings.paged_attention,
         text_embeddings,
     )
 
@@ -99,12 +102,46 @@ class Conversion:
     vision: Vision | None  # With it, all of the above describe the language model.
     layout: "PromptLayout"
     values: "dict[Node, Value]"  # what each node of the graph became in the model
+    paged_attention: bool
     text_embeddings: TextEmbeddings | None = None  # in place of `vision`, for a text model with an MTP head
 
     @property
     def others(self) -> Vision | TextEmbeddings | None:
         """The models beside this one, in a folder for VLMPipeline."""
         return self.vision or self.text_embeddings
+
+    def for_profile(self, profile: "Profile") -> "Conversion":
+        """The same graph, lowered again."""
+        from gguf2ir.lower.lowering import lower
+
+        new_store = partial(self.store.for_profile, profile)
+        lowered = lower(self.graph, store := new_store(), self.paged_attention, self.layout)
+        vision = self.vision.for_profile(new_store) if self.vision else None
+        return replace(
+            self, store=store, model=lowered.model, backends=lowered.backends, vision=vision, values=lowered.values
+        )
+
+    def write_tokenizer(
+        self, folder: Path, llama: LlamaProcess, settings: Settings, reporter: Reporter
+    ) -> TokenizerRecord:
+        from gguf2ir.tokenizer import write_tokenizer
+
+        return write_tokenizer(
+            self.store.model, folder, llama, reporter, task=self.graph.task, context_length=self.context_length,
+            tokenizer=settings.tokenizer, chat_template=settings.chat_template,
+            image_tokens=self.vision.projector.contract.tokens if self.vision else (),
+        )  # fmt: skip
+
+    def within_size(
+        self, llama: LlamaProcess, settings: Settings, reporter: Reporter
+    ) -> "tuple[Conversion, int | None]":
+        """The conversion for `settings.max_size`, if there is one, and then the most that its folder takes."""
+        if settings.max_size is None:
+            return self, None
+        from gguf2ir.pipeline.sizing import within_size
+
+        write = partial(self.write_tokenizer, llama=llama, settings=settings, reporter=Reporter())
+        return within_size(self, settings.max_size, write, reporter)
 
     @property
     def weight_bytes(self) -> int:
@@ -123,15 +160,16 @@ class Conversion:
         if self.others:
             self.others.save(folder, reporter)
 
-    def calibration(self, llama: LlamaProcess, settings: Settings, reporter: Reporter) -> "Calibration | None":
-        if settings.quality == "fast":
-            return None
-        from gguf2ir.calibrate import prepare
+    def calibrator(self, settings: Settings, reporter: Reporter) -> "Calibrator":
+        from gguf2ir.calibrate.calibrator import Calibrator
 
         quality, imatrix, dataset = settings.quality, settings.imatrix, settings.dataset
-        return prepare(
-            llama, self.store, reporter, quality=quality, imatrix=imatrix, dataset=dataset, task=self.graph.task
-        )
+        return Calibrator(self.store, self.setup(), reporter, quality=quality, imatrix=imatrix, dataset=dataset)
+
+    def setup(self) -> "Setup":
+        from gguf2ir.calibrate.remote import Setup
+
+        return Setup(self.store.model.paths, self.adapters, self.graph.task == "text-generation")
 
     def facts(self, plan: "Plan") -> ExportFacts:
         backends: dict[str, BackendSupport] = {

@@ -26,6 +26,8 @@ from gguf2ir.vision.projector import Projector
 if TYPE_CHECKING:
     import openvino as ov
 
+    from gguf2ir.calibrate.calibrator import Calibrator
+
 _USUAL_NAMES = (MODEL_NAME, "openvino_model.bin", CONFIG_NAME, "generation_config.json", "tokenizer.json")
 
 
@@ -36,6 +38,7 @@ def export(
     device: str | None = None,
     profile: PathLike | None = None,
     context_length: int | None = None,
+    max_size: int | str | None = None,
     quality: str | None = None,
     imatrix: PathLike | None = None,
     dataset: PathLike | None = None,
@@ -58,12 +61,16 @@ def export(
     settings = Settings.checked(
         device=device, profile=profile, context_length=context_length, quality=quality, imatrix=imatrix,
         dataset=dataset, lora=lora, paged_attention=paged_attention, tokenizer=tokenizer, chat_template=chat_template,
-        mmproj=mmproj, draft=draft,
+        mmproj=mmproj, draft=draft, max_size=max_size,
     )  # fmt: skip
-    if tokenizer_only and (settings.quality != "fast" or settings.adapters or settings.mmproj or settings.draft):
+    if settings.max_size and settings.draft:
+        raise OptionError(
+            "--max-size cannot count a draft; export without --draft first, then give its gguf2ir.json as --profile."
+        )
+    if tokenizer_only and any((settings.asks_for_calibration, settings.adapters, mmproj, draft, max_size)):
         raise OptionError(
             "--tokenizer-only writes no weights; "
-            "leave out --quality, --imatrix, --dataset, --lora, --mmproj and --draft."
+            "leave out --max-size, --quality, --imatrix, --dataset, --lora, --mmproj and --draft."
         )
     reporter = Reporter(progress)
     with staging_for(output, overwrite) as staging:
@@ -108,7 +115,7 @@ def convert(
     reporter = Reporter(progress)
     with load_source(source, reporter, revision=revision) as (model, llama):
         conversion = plan_conversion(model, llama, settings, reporter)
-        calibration = conversion.calibration(llama, settings, reporter)
+        calibration = conversion.calibrator(settings, reporter)
         converted = conversion.store.materialize(conversion.model, reporter, calibration)
     for notice in (*reporter.notices, *conversion.store.plan().notices):
         warnings.warn(notice, stacklevel=2)
@@ -131,11 +138,14 @@ class _Export:
         conversion = plan_conversion(
             self.model, self.llama, self.settings, self.reporter, self.projector, for_mtp=for_mtp
         )
+        self._require_tokenizer()
+        conversion, _ = conversion.within_size(self.llama, self.settings, self.reporter)
         draft = plan_draft(self.draft_file, conversion, self.llama) if self.draft_file else None
-        self._require_tokenizer_and_room(conversion.weight_bytes + (draft.total_bytes if draft else 0))
-        tokenizer = self._write_weights_and_tokenizer(conversion)
+        self._require_room(conversion.weight_bytes + (draft.total_bytes if draft else 0))
+        calibrator = conversion.calibrator(self.settings, self.reporter)
+        tokenizer = self._write_weights_and_tokenizer(conversion, calibrator)
         self._write_config(conversion, tokenizer)
-        manifest = self._describe(conversion, tokenizer)
+        manifest = self._describe(conversion, tokenizer, calibrator.quality)
         if draft:
             manifest["draft"] = draft.save(self.staging.folder)
         if verify:
@@ -151,23 +161,23 @@ class _Export:
         tokenizer = self._write_tokenizer(detect_task(self.model, self.llama), context_length)
         return self._finish({"tokenizer": tokenizer})
 
-    def _require_tokenizer_and_room(self, weight_bytes: int) -> None:
+    def _require_tokenizer(self) -> None:
         from gguf2ir.tokenizer import require_supported
 
         if self.settings.tokenizer is None:
             require_supported(self.model.metadata)
-        self._require_room(weight_bytes)
 
     def _require_room(self, weight_bytes: int) -> None:
         self.staging.require_room(weight_bytes + 2 * bytes_beside_weights(self.model))  # twice, as it is an estimate
 
-    def _write_weights_and_tokenizer(self, conversion: Conversion) -> TokenizerRecord:
+    def _write_weights_and_tokenizer(self, conversion: Conversion, calibrator: "Calibrator") -> TokenizerRecord:
         with ThreadPoolExecutor(1) as pool:
-            tokenizer = pool.submit(self._write_tokenizer, conversion.graph.task, conversion.context_length)
-            if self.settings.quality != "fast":
+            tokenizer = pool.submit(
+                conversion.write_tokenizer, self.staging.folder, self.llama, self.settings, self.reporter
+            )
+            if calibrator.quality != "fast":
                 tokenizer.result()  # Its refusal should not wait for an hour of calibration.
-            calibration = conversion.calibration(self.llama, self.settings, self.reporter)
-            conversion.save(self.staging.folder, self.reporter, calibration)
+            conversion.save(self.staging.folder, self.reporter, calibrator)
         return tokenizer.result()
 
     def _write_tokenizer(self, task: str, context_length: int | None) -> TokenizerRecord:
@@ -182,7 +192,6 @@ class _Export:
             context_length=context_length,
             tokenizer=self.settings.tokenizer,
             chat_template=self.settings.chat_template,
-            image_tokens=self.projector.contract.tokens if self.projector else (),
         )
 
     def _write_config(self, conversion: Conversion, tokenizer: TokenizerRecord) -> None:
@@ -190,12 +199,12 @@ class _Export:
         config = model_config(self.model, conversion.graph.task, conversion.context_length, token_ids)
         write_json(self.staging.folder / CONFIG_NAME, conversion.others.config(config) if conversion.others else config)
 
-    def _describe(self, conversion: Conversion, tokenizer: TokenizerRecord) -> Manifest:
+    def _describe(self, conversion: Conversion, tokenizer: TokenizerRecord, quality: str) -> Manifest:
         plan = conversion.store.plan()  # only now, as a matrix whose scales overflow is widened while it is written
         self.reporter.notice(*plan.notices)
         manifest: Manifest = {
             **conversion.facts(plan),  # type: ignore[typeddict-item]
-            "quality": self.settings.quality,
+            "quality": quality,
             "verification": None,
             "exact": plan.exact,
             "adapters": [{"name": adapter.path.name, "scale": adapter.scale} for adapter in conversion.adapters],
@@ -203,6 +212,8 @@ class _Export:
             "tensors": conversion.records(plan),
             "activation_divisors": conversion.activation_divisors,
         }
+        if self.settings.max_size:
+            manifest["chosen_profile"] = conversion.store.profile.as_table()
         if conversion.vision:
             manifest["projector"] = conversion.vision.facts()
         return manifest
@@ -227,6 +238,11 @@ class _Export:
         # Sorted, as two threads gave them, and the same input should give the same bytes.
         origin: Manifest = {"source": describe_source(model), "libraries": library_versions()}
         write_manifest(folder, {**origin, "notices": sorted(notices), **manifest})
+        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        if size > (self.settings.max_size or size):  # Only writing shows that a matrix needs f32 scales.
+            raise OutputError(
+                f"The export came to {size:,} bytes, and was not kept; give a somewhat smaller --max-size."
+            )
         names = {field.name for field in fields(ExportResult)}
         shared: dict[str, Any] = {key: value for key, value in manifest.items() if key in names}
         return ExportResult(
@@ -234,7 +250,7 @@ class _Export:
             source=model.origin,
             name=model.name,
             architecture=model.architecture,
-            size_bytes=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+            size_bytes=size,
             notices=list(notices),
             **shared,
         )

@@ -3,15 +3,12 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import psutil
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.folder.config import model_sizes
-from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.conversion import Conversion, bytes_beside_weights, plan_conversion
 from gguf2ir.pipeline.loading import load_source
 from gguf2ir.pipeline.settings import Settings
@@ -28,33 +25,38 @@ def inspect(
     device: str | None = None,
     profile: PathLike | None = None,
     context_length: int | None = None,
+    max_size: int | str | None = None,
     compare: bool = False,
     mmproj: PathLike | None = None,
     revision: str | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Inspection:
     """Describe a model and its export. A sound file that will not export is no error: see `Inspection.refusal`."""
-    settings = Settings.checked(device=device, profile=profile, context_length=context_length, mmproj=mmproj)
+    settings = Settings.checked(
+        device=device, profile=profile, context_length=context_length, mmproj=mmproj, max_size=max_size
+    )
+    preview = max_size is None  # Choosing within a size runs the model.
     reporter = Reporter(progress)
     facts: dict[str, Any] = {}
     free = psutil.virtual_memory().available  # before this process takes its share
     try:
-        with load_source(source, reporter, revision=revision, preview=True) as (model, llama), ExitStack() as stack:
+        with load_source(source, reporter, revision=revision, preview=preview) as (model, llama), ExitStack() as stack:
             chosen_device, chosen_profile = settings.target(reporter)
             facts = _describe(model) | {"device": chosen_device, "profile": chosen_profile.name}
             projector = stack.enter_context(open_projector(model, settings.mmproj, reporter))
             facts["projector"] = projector and projector.describe()
-            conversion = plan_conversion(model, llama, settings, reporter, projector, scale_for_f16=False)
+            conversion = plan_conversion(model, llama, settings, reporter, projector, scale_for_f16=not preview)
             from gguf2ir.tokenizer import require_supported
 
             require_supported(model.metadata)
+            conversion, bound = conversion.within_size(llama, settings, reporter)
             plan = conversion.store.plan()
             reporter.notice(*plan.notices)
-            size = conversion.weight_bytes + bytes_beside_weights(model)
+            size = bound or conversion.weight_bytes + bytes_beside_weights(model)
             facts |= {**conversion.facts(plan), "size_bytes": size, "tensors": conversion.records(plan)}
             if compare:
                 facts["free_memory_bytes"] = free
-                facts["profiles"] = _compare_profiles(model, llama, conversion, free, reporter)
+                facts["profiles"] = _compare_profiles(model, conversion, free, reporter)
     except (SourceError, UnsupportedModelError) as error:
         if not facts:
             raise
@@ -76,24 +78,17 @@ def graph_text(
         return str(lift(TracedModel.of(model, llama, weights.values, settings.context_length_for(model, Reporter()))))
 
 
-def _compare_profiles(
-    model: GgufModel, llama: LlamaProcess, chosen: Conversion, free: int, reporter: Reporter
-) -> list[ProfileEstimate]:
+def _compare_profiles(model: GgufModel, chosen: Conversion, free: int, reporter: Reporter) -> list[ProfileEstimate]:
     """The graph that was traced for the `chosen` profile is lowered again for each built-in one."""
-    from gguf2ir.lower.lowering import lower
-    from gguf2ir.weights import WeightStore, load_profile, merge_adapters, profile_names
+    from gguf2ir.weights import load_profile, profile_names
 
-    deltas, conversions = merge_adapters(model, llama, chosen.adapters, reporter), []
+    conversions = []
     for done, name in enumerate(names := profile_names()):
         reporter.progress("Comparing the profiles", done, len(names))
-        new_store = partial(WeightStore, model, load_profile(name), deltas)
         try:
-            lowered = lower(chosen.graph, store := new_store(), layout=chosen.layout)
-            vision = chosen.vision.for_profile(new_store) if chosen.vision else None
+            conversions.append(chosen.for_profile(load_profile(name)))
         except UnsupportedModelError as error:
             reporter.notice(f"It will not export with the profile {name}. {error}")
-            continue
-        conversions.append(replace(chosen, store=store, model=lowered.model, backends=lowered.backends, vision=vision))
     if all(each.store.profile != chosen.store.profile for each in conversions):
         conversions.append(chosen)
     if any("pa" in each.backends and not each.backends["pa"].supported for each in conversions):

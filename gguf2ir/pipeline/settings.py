@@ -1,6 +1,7 @@
 """The choices that shape an export, checked before any long work begins."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ class Settings:
     device: str | None = None
     profile: "Profile | None" = None  # None: the device's own
     context_length: int | None = None
-    quality: Quality = "fast"
+    quality: Quality | None = None  # None: by the profile
     imatrix: Path | None = None
     dataset: Path | None = None
     adapters: "tuple[Adapter, ...]" = ()
@@ -32,6 +33,7 @@ class Settings:
     chat_template: Path | None = None
     mmproj: Mmproj | None = None
     draft: Path | Literal["auto"] | None = None
+    max_size: int | None = None  # bytes
 
     @classmethod
     def checked(
@@ -49,6 +51,7 @@ class Settings:
         chat_template: PathLike | None = None,
         mmproj: PathLike | None = None,
         draft: PathLike | None = None,
+        max_size: int | str | None = None,
     ) -> Self:
         """Imports OpenVINO only where a file has to be checked, so that llama.cpp can usually start first."""
         if context_length is not None and not (isinstance(context_length, int) and 0 < context_length < 2**31):
@@ -57,7 +60,7 @@ class Settings:
             None if device is None else parse_device(device),
             None if profile is None else _load_profile(profile),
             context_length,
-            _parse_quality(quality, has_data=imatrix is not None or dataset is not None),
+            _parse_quality(quality, has_dataset=dataset is not None),
             existing_file(imatrix, "--imatrix"),
             existing_file(dataset, "--dataset"),
             parse_adapters(lora) if lora else (),
@@ -66,7 +69,12 @@ class Settings:
             existing_file(chat_template, "--chat-template"),
             parse_mmproj(mmproj),
             _file_or_auto(draft, "--draft"),
+            None if max_size is None else _parse_size(max_size),
         )
+
+    @property
+    def asks_for_calibration(self) -> bool:
+        return self.quality in ("good", "best") or self.imatrix is not None or self.dataset is not None
 
     def context_length_for(self, model: GgufModel, reporter: Reporter) -> int | None:
         """The one that was asked for, or else the one that the source sets for the model, if either."""
@@ -88,15 +96,24 @@ class Settings:
         return device, profile
 
 
-def _parse_quality(text: str | None, has_data: bool) -> Quality:
+def _parse_quality(text: str | None, has_dataset: bool) -> Quality | None:
     if text is None:
-        return "good" if has_data else "fast"
+        return None
     quality = text.lower()
     if quality not in get_args(Quality):
         raise OptionError(f"There is no quality {text!r}; choose fast, good or best.")
-    if quality == "fast" and has_data:
-        raise OptionError("--quality fast uses no data; choose good or best, or leave out --imatrix and --dataset.")
+    if quality == "fast" and has_dataset:
+        raise OptionError("--quality fast does not run the model; choose good or best, or leave out --dataset.")
     return cast(Quality, quality)
+
+
+def _parse_size(size: int | str) -> int:
+    """GB and G are decimal, as the Hub shows sizes, and GiB is binary. A number alone is bytes."""
+    if match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower()):
+        number, prefix, binary = match.groups()
+        if count := round(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")):
+            return count
+    raise OptionError(f"--max-size cannot be {size!r}; give a size such as 4.5GB or 900MB.")
 
 
 def _load_profile(name: PathLike) -> "Profile":

@@ -10,7 +10,7 @@ from typing import Literal
 from gguf2ir.errors import SourceError
 from gguf2ir.system.resources import format_bytes
 
-CompanionKind = Literal["projector", "imatrix", "draft"]
+CompanionKind = Literal["projector", "imatrix", "draft", "Q8_0"]  # the last is the same model in that type
 
 MAX_LISTED = 40
 
@@ -123,6 +123,9 @@ def companion_kind(path: str) -> CompanionKind | None:
 def companions_of(model: str, kind: CompanionKind, kinds: Mapping[str, CompanionKind | None]) -> list[str]:
     """The files of that kind that go with `model`, the best first. `kinds` has all the files around it."""
     models = [name for name, each in kinds.items() if each is None and is_gguf_name(name)]
+    if kind == "Q8_0":
+        alike = {name: 0 for name in models if name != model and _name_words(name) == _name_words(model)}
+        return list(with_quantization(group_parts(alike), kind))
 
     def is_within_reach(name: str, owner: str) -> bool:
         return PurePosixPath(owner).is_relative_to(PurePosixPath(name).parent)

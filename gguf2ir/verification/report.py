@@ -18,7 +18,7 @@ _BOUNDS = {  # between the grades
 }
 RUINED = (
     "This profile ruins the model: expect nonsense from it. "
-    "Use --quality best, or a profile with smaller groups or more bits."
+    "Use --quality best, or a profile with smaller groups or more bits, such as npu-int8."
 )
 NO_SAME_WEIGHTS = (
     "llama.cpp could not be run with this export's weights, so a fault smaller than their rounding would go unseen."

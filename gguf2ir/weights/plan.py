@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
+from pathlib import PurePath
 from typing import cast
 
 from gguf2ir.results import TensorRecord
+from gguf2ir.source import GgufModel
 from gguf2ir.weights.blocks import FORMATS
 from gguf2ir.weights.layout import suits_npu
-from gguf2ir.weights.profile import Profile
+from gguf2ir.weights.profile import Profile, Role
 from gguf2ir.weights.stored import Stored
 
 # Intel advises one scale a row on the NPU above 4 to 5 billion parameters.
@@ -53,7 +55,7 @@ class Plan:
         return cast(list[TensorRecord], lists)
 
 
-def make_plan(matrices: Sequence[Stored], profile: Profile) -> Plan:
+def make_plan(matrices: Sequence[Stored], profile: Profile, model: GgufModel, differs_from_base: bool) -> Plan:
     tensors = tuple(
         TensorPlan(
             stored.name,
@@ -71,7 +73,14 @@ def make_plan(matrices: Sequence[Stored], profile: Profile) -> Plan:
     weights, total = _weights(matrices), sum(tensor.bytes for tensor in tensors)
     notices = _fallback_notices(tensors)
     if profile.device == "NPU":
-        notices += _npu_advice(matrices)
+        notices += _npu_advice(matrices, model)
+    base, is_encoder = profile.base, any(Role.encoder in stored.roles for stored in matrices)
+    if (
+        base
+        and not (differs_from_base or is_encoder)
+        and (base.device, base.runtime_options) == (profile.device, profile.runtime_options)
+    ):
+        notices.append(f"The profile {profile.name} changes nothing for this file: {base.name} gives the same model.")
     if any(s.rows.deltas and s.choice.layout.bits == 16 and s.rows.info.type_name in FORMATS for s in matrices):
         notices.append(
             "Matrices with a merged adapter no longer fit their quantized type, and are stored as f16. "
@@ -86,7 +95,7 @@ def _weights(matrices: Iterable[Stored]) -> int:
     return sum(stored.rows.count * stored.rows.columns for stored in matrices)
 
 
-def _npu_advice(matrices: Sequence[Stored]) -> Iterator[str]:
+def _npu_advice(matrices: Sequence[Stored], model: GgufModel) -> Iterator[str]:
     narrow = [stored for stored in matrices if stored.choice.layout.bits == 4]
     if _weights(matrices) > _NPU_GROUPS_UP_TO and any(s.choice.layout.group < s.rows.columns for s in narrow):
         yield (
@@ -95,9 +104,12 @@ def _npu_advice(matrices: Sequence[Stored]) -> Iterator[str]:
         )
     twice = (s for s in narrow if not s.choice.exact and 8 * s.rows.info.nbytes <= 5 * math.prod(s.rows.info.shape))
     if 2 * _weights(twice) > _weights(narrow):
+        better = [PurePath(each.origin) for each in model.companions("Q8_0")]
+        # A local file is named without its folder, as notices go into the manifest.
+        named = "".join(f": take {each.name if each.is_absolute() else each.as_posix()}" for each in better[:1])
         yield (
             "The source has 4 bits a weight or fewer, and the NPU's layout rounds it a second time. "
-            "A Q8_0 file of this model gives a better model of the same size."
+            f"A Q8_0 file of this model gives a better model of the same size{named}."
         )
 
 

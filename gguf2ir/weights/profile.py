@@ -1,12 +1,15 @@
 """Read and check profiles: the TOML files that say how each matrix is stored."""
 
 import difflib
+import json
 import os
 import tomllib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, NoReturn
 
 from gguf2ir.errors import OptionError, ProfileError
@@ -60,6 +63,12 @@ class Rule:
             and (not self.names or any(fnmatchcase(name, pattern) for pattern in self.names))
         )
 
+    def as_table(self) -> dict[str, Any]:
+        selectors = {"types": self.types, "roles": self.roles, "names": self.names}
+        table = {key: list(map(str, items)) for key, items in selectors.items() if items}
+        layout = {"group_size": self.group_size or "row", "symmetric": self.symmetric}
+        return {**table, "format": self.format, **(layout if self.format.startswith("int") else {})}
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -68,6 +77,7 @@ class Profile:
     description: str
     rules: tuple[Rule, ...]
     runtime_options: Mapping[str, str]
+    base: "Profile | None" = field(default=None, compare=False)  # the one that it extends
 
     @property
     def exact(self) -> bool:
@@ -76,6 +86,12 @@ class Profile:
 
     def rule_for(self, name: str, type_name: str, roles: Collection[Role]) -> Rule:
         return next((rule for rule in self.rules if rule.selects(name, type_name, roles)), Rule())
+
+    def as_table(self) -> dict[str, Any]:
+        """What a TOML file with this profile would hold. It extends none, so later releases read it the same."""
+        options = {key: value if RUNTIME_OPTIONS[key] else float(value) for key, value in self.runtime_options.items()}
+        header = {"version": VERSION, "description": self.description, "device": self.device}
+        return header | {"runtime_options": options, "rule": [rule.as_table() for rule in self.rules]}
 
 
 def profile_for_device(device: str) -> Profile:
@@ -87,11 +103,12 @@ def profile_for_device(device: str) -> Profile:
 
 
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
-    """A built-in profile by its name, or a TOML file."""
+    """A built-in profile by its name, a TOML file, or the manifest of an export with --max-size."""
     text = os.fspath(name_or_path)
     path = PROFILE_FOLDER / f"{text.lower()}.toml" if text.lower() in profile_names() else user_path(text)
     try:
-        content = tomllib.loads(path.read_text("utf-8-sig"))
+        written, name = path.read_text("utf-8-sig"), path.stem
+        name, content = _chosen_profile(written, path) if written.startswith("{") else (name, tomllib.loads(written))
         repr(content)  # Messages quote the values, so those that Python cannot print must fail here.
     except OSError as error:
         raise ProfileError(
@@ -106,7 +123,15 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
         raise ProfileError(f"Profile {path} is nested too deeply; a profile has only tables and lists.") from error
     except ValueError as error:
         raise ProfileError(f"Profile {path} holds a number with thousands of digits; correct it.") from error
-    return _parse_profile(path.stem, _Table(content, f"Profile {path}"))
+    return _parse_profile(name, _Table(content, f"Profile {path}"))
+
+
+def _chosen_profile(manifest: str, path: Path) -> tuple[str, dict[str, Any]]:
+    with suppress(json.JSONDecodeError):
+        match json.loads(manifest):
+            case {"profile": str(name), "chosen_profile": dict(content)}:
+                return name, content
+    raise ProfileError(f"Profile {path} is not valid TOML, nor the gguf2ir.json of an export with --max-size.")
 
 
 class _Table:
@@ -181,6 +206,7 @@ def _parse_profile(name: str, table: _Table) -> Profile:
         description,
         (*own_rules, *(base.rules if base else ())),
         {**(base.runtime_options if base else {}), **own_options},
+        base,
     )
 
 

@@ -53,8 +53,13 @@ class WeightStore:
         self.profile = profile
         self._deltas = deltas or {}
         self._stored: dict[tuple, Stored] = {}
+        self._differs_from_base = False
         self._pieces: Counter[str] = Counter()
         self._group_sums: dict[tuple[ov.Output, int], ov.Node] = {}
+
+    def for_profile(self, profile: Profile) -> "WeightStore":
+        """An empty store for the same weights."""
+        return WeightStore(self.model, profile, self._deltas)
 
     def linear(self, x: ov.Output, matrix: Matrix, name: str) -> ov.Output:
         """f32 [..., in] to [..., out]. `name` is the MatMul's; for the head, that MatMul is the result."""
@@ -110,13 +115,18 @@ class WeightStore:
             # The NPU pipeline's rewrite for one scale a row is switched on by the note that NNCF would leave.
             model.set_rt_info("-1", ["nncf", "weight_compression", "group_size"])
 
+    def jobs(self) -> list[Job]:
+        """The matrices that are rounded to integers."""
+        return [self._job(each) for each in self._stored.values() if each.choice.layout.group and not each.choice.exact]
+
     def plan(self) -> Plan:
-        return make_plan(list(self._stored.values()), self.profile)
+        return make_plan(list(self._stored.values()), self.profile, self.model, self._differs_from_base)
 
     @staticmethod
     def joint_plan(stores: Sequence["WeightStore"]) -> Plan:
         """Of several files that have one profile."""
-        return make_plan([stored for store in stores for stored in store._stored.values()], stores[0].profile)
+        matrices = [stored for store in stores for stored in store._stored.values()]
+        return make_plan(matrices, stores[0].profile, stores[0].model, any(each._differs_from_base for each in stores))
 
     def save(self, model: ov.Model, xml_path: Path, reporter: Reporter, calibration: Calibration | None = None) -> None:
         """Write the IR: `xml_path` and the .bin file beside it."""
@@ -136,8 +146,7 @@ class WeightStore:
         matrices = list(self._stored.values())
         writer = Writer(matrices, file, reporter)
         if calibration is not None:
-            rounded = [stored for stored in matrices if stored.choice.layout.group and not stored.choice.exact]
-            for job, start, quantized in calibration([self._job(stored) for stored in rounded]):
+            for job, start, quantized in calibration(self.jobs()):
                 writer.put_quantized(job.name, start, quantized)
         return writer.finish(model)
 
@@ -158,6 +167,8 @@ class WeightStore:
             piece = self._pieces[matrix.tensor]
             name = matrix.tensor if piece == 1 else f"{matrix.tensor}#{piece}"
             choice = choose(self.profile, rows, [matrix.role], use, leader)
+            if base := self.profile.base:
+                self._differs_from_base |= choose(base, rows, [matrix.role], use, leader).layout != choice.layout
             stored = self._stored[key] = Stored(name, matrices, rows, stacked, choice)
         elif matrix.role not in stored.roles:  # a tied embedding follows the first rule for either of its roles
             stored.roles |= {matrix.role}

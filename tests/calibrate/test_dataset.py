@@ -96,26 +96,20 @@ def test_refusals(read, content, name, message):
 def make_windows(session, passages):
     from gguf2ir.calibrate.text import windows
 
-    work, notices = windows(session, passages, 4, 64), []
-    try:
-        while True:
-            notices.append(next(work))
-    except StopIteration as stop:
-        return stop.value, notices
+    return windows(session, passages, 256, 64)
 
 
 def test_passages_become_windows_that_begin_as_a_prompt_does(uneven, tmp_path):
     path = tmp_path / "with-bos.gguf"
     path.write_bytes(edited(uneven, {"tokenizer.ggml.add_bos_token": True}))
     with LlamaProcess([path]) as llama:
-        tokens, notices = llama.call(make_windows, [CHAT, "x" * 1000])
-        assert (tokens.shape, notices) == ((4, 64), [])
+        tokens = llama.call(make_windows, [CHAT, "x" * 1000])
+        assert tokens.shape == (4, 64)
         assert (tokens[:, 0] == VOCABULARY - 3).all()
         assert tokens[0, 1] == VOCABULARY - 2  # <|im_start|>
 
-        tokens, notices = llama.call(make_windows, ["x" * 99])
+        tokens = llama.call(make_windows, ["x" * 99])
         assert tokens.shape == (2, 50)
-        assert "only 100 tokens" in notices[0]
 
         with pytest.raises(OptionError, match="only 3 tokens"):
             llama.call(make_windows, ["xx"])

@@ -1,19 +1,14 @@
 """Importance matrices, written as llama.cpp's tools/imatrix/imatrix.cpp writes them."""
 
 import struct
-from contextlib import suppress
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gguf2ir.calibrate.imatrix import read_imatrix
 from gguf2ir.errors import OptionError
 from gguf2ir.source import open_gguf
 from tests.calibrate.models import LOUD, convert, losses, weights
-from tests.support.fuzzing import damaged, fuzzed
 from tests.support.tiny_architectures import EXPERTS, WIDTH
 from tests.support.tiny_models import write_tiny_model
 from tests.weights.files import write_gguf
@@ -49,14 +44,16 @@ both_formats = pytest.mark.parametrize("write", [write_current, write_legacy])
 
 def test_both_formats_give_the_same_better_model_without_running_it(uneven, tmp_path):
     seen = []
-    current, notices = convert(uneven, imatrix=write_current(tmp_path / "a", ENTRIES), progress=seen.append)
-    legacy, _ = convert(uneven, imatrix=write_legacy(tmp_path / "b", ENTRIES))
+    current, notices = convert(
+        uneven, quality="fast", imatrix=write_current(tmp_path / "a", ENTRIES), progress=seen.append
+    )
+    legacy, _ = convert(uneven, quality="fast", imatrix=write_legacy(tmp_path / "b", ENTRIES))
     assert weights(current) == weights(legacy)
     shifted = {name: (np.roll(means, 1), tokens) for name, (means, tokens) in ENTRIES.items()}
-    misled, _ = convert(uneven, imatrix=write_current(tmp_path / "c", shifted))
-    good, *others = losses(uneven, current, misled, convert(uneven)[0])
+    misled, _ = convert(uneven, quality="fast", imatrix=write_current(tmp_path / "c", shifted))
+    good, *others = losses(uneven, current, misled, convert(uneven, quality="fast")[0])
     assert good < 0.8 * min(others)
-    assert {"Writing calibration text", "Measuring activations"}.isdisjoint(progress.stage for progress in seen)
+    assert "Calibrating" not in {progress.stage for progress in seen}
     assert "too little data for blk.0.attn_output.weight and 4 more" in notices
 
 
@@ -97,23 +94,3 @@ def test_other_files_are_refused(uneven, dataset):
     for path in (uneven, dataset):
         with pytest.raises(OptionError, match="not an importance matrix"):
             read_imatrix(path, open_gguf(uneven))
-
-
-@pytest.mark.parametrize(("quality", "unused"), [("good", "--dataset"), ("best", "--imatrix")])
-def test_a_file_that_is_not_used_is_named(uneven, dataset, tmp_path, quality, unused):
-    imatrix = write_current(tmp_path / "imatrix", ENTRIES)
-    assert f"{unused} was not used" in convert(uneven, quality=quality, imatrix=imatrix, dataset=dataset)[1]
-
-
-@both_formats
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@fuzzed
-@given(data=st.data())
-def test_any_damage_gives_finite_values_or_a_refusal(tmp_path, write, data):
-    model = SimpleNamespace(tensors={"a": SimpleNamespace(shape=(3, 4)), "b": SimpleNamespace(shape=(2, 3, 2))})
-    entries = {"a": (np.arange(4, dtype="f4")[None], [9]), "b": (np.eye(2, dtype="f4"), [1, 0])}
-    path = write(tmp_path / "imatrix", entries)
-    path.write_bytes(data.draw(damaged(path.read_bytes())))
-    with suppress(OptionError):
-        for importance in read_imatrix(path, model).values():
-            assert all(np.isfinite(values).all() and (values >= 0).all() for values in vars(importance).values())

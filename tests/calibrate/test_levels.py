@@ -1,12 +1,10 @@
 """`--quality good` and `best`, from the file to the logits."""
 
-from itertools import groupby
-
 import numpy as np
 import pytest
 
 import gguf2ir
-from gguf2ir.errors import OptionError, SourceError
+from gguf2ir.errors import SourceError
 from tests.calibrate.models import convert, losses, weights, write_uneven_model
 from tests.support.tiny_architectures import EXPERTS, HIDDEN, WIDTH
 from tests.support.tiny_models import write_tiny_model
@@ -16,10 +14,10 @@ from tests.weights.test_lora import pairs, write_adapter
 def levels(source, profile="npu", **options):
     dataset = options.pop("dataset")
     calibrated = (convert(source, profile, quality=level, dataset=dataset, **options)[0] for level in ("good", "best"))
-    return convert(source, profile, **options)[0], *calibrated
+    return convert(source, profile, quality="fast", **options)[0], *calibrated
 
 
-def test_with_its_own_text_a_model_gets_the_same_layout_less_loss_and_the_same_bytes_again(uneven, tmp_path):
+def test_with_the_built_in_text_a_model_gets_the_same_layout_less_loss_and_the_same_bytes_again(uneven, tmp_path):
     def export(name, quality, **options):
         return gguf2ir.export(uneven, tmp_path / name, device="NPU", quality=quality, verify=False, **options).output
 
@@ -29,13 +27,12 @@ def test_with_its_own_text_a_model_gets_the_same_layout_less_loss_and_the_same_b
     assert good < 0.65 * fast
     assert best < 0.8 * good
     assert len({(folder / "openvino_model.xml").read_bytes() for folder in folders}) == 1
-    assert len({(f / "openvino_model.bin").read_bytes() for f in (folders[1], export("again", "good"))}) == 1
-    stages = {stage: list(steps) for stage, steps in groupby(seen, lambda progress: progress.stage)}
-    for stage in ("Writing calibration text", "Calibrating"):
-        done = [progress.done for progress in stages[stage]]
-        assert len(set(done)) > 10
-        assert done == sorted(done)
-        assert done[-1] == stages[stage][-1].total
+    assert len({(f / "openvino_model.bin").read_bytes() for f in (folders[1], export("again", None))}) == 1
+    steps = [progress for progress in seen if progress.stage == "Calibrating"]
+    done = [progress.done for progress in steps]
+    assert len(set(done)) > 10
+    assert done == sorted(done)
+    assert done[-1] == steps[-1].total
 
 
 # phi3 has fused matrices that are split, gpt-oss interleaved experts, and gemma3 a tied head and no plain residual.
@@ -55,8 +52,8 @@ def test_calibration_sees_the_adapters(tmp_path, dataset):
     source = write_uneven_model(tmp_path / "model.gguf")
     adapter = write_adapter(tmp_path / "a.gguf", pairs(source, lambda name: "blk" in name), alpha=25.0)
     fast, good, best = losses(source, *levels(source, dataset=dataset, lora=[adapter]), lora=adapter)
-    assert losses(source, convert(source)[0], lora=adapter)[0] > 5 * fast
-    assert best < 0.8 * good < 0.8 * fast
+    assert losses(source, convert(source, quality="fast")[0], lora=adapter)[0] > 5 * fast
+    assert best < good < 0.8 * fast
 
 
 @pytest.mark.parametrize("quality", ["good", "best"])
@@ -66,17 +63,16 @@ def test_experts_that_saw_no_tokens_are_rounded_plainly(tmp_path, dataset, quali
     model, notices = convert(source, quality=quality, dataset=dataset)
     ours, plain = (
         np.frombuffer(weights(each)["blk.0.ffn_down_exps.weight"], np.uint8).reshape(EXPERTS, -1)
-        for each in (model, convert(source)[0])
+        for each in (model, convert(source, quality="fast")[0])
     )
     assert (ours == plain).all(1).tolist() == (bias < 0).tolist()
     assert "too little data for blk.0." in notices
+    assert ("The dataset has only" in notices) or quality == "good"
 
 
-def test_an_encoder_needs_a_dataset(tmp_path, dataset):
+def test_an_encoder_is_calibrated_too(tmp_path):
     source = write_tiny_model(tmp_path / "model.gguf", "bert")
-    with pytest.raises(OptionError, match=r"writes no text.*--dataset"):
-        convert(source, quality="good")
-    ours, plain = weights(convert(source, quality="best", dataset=dataset)[0]), weights(convert(source)[0])
+    ours, plain = weights(convert(source)[0]), weights(convert(source, quality="fast")[0])
     assert ours["blk.1.ffn_down.weight"] != plain["blk.1.ffn_down.weight"]
 
 

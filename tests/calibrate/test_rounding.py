@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gguf2ir.calibrate.importance import MIN_TOKENS, trusted
-from gguf2ir.calibrate.rounding import Feedback, fit_grid
+from gguf2ir.calibrate.rounding import Feedback, round_nearest
 from gguf2ir.weights import Layout, quantize
 from gguf2ir.weights.layout import Shift
 
@@ -34,16 +34,15 @@ def importance_of(x):
 
 
 def searched(values, x, layout):
-    grid = fit_grid(values, importance_of(x), layout)
-    return grid.quantized(grid.nearest(values))
+    return round_nearest(values, importance_of(x), layout)
 
 
-def feedback_for(x):
-    return Feedback(np.array_split(x, 3), len(x), importance_of(x))
+def feedback_for(x, span=COLUMNS):
+    return Feedback(np.array_split(x, 3), len(x), importance_of(x), span)
 
 
 def fed_back(values, x, layout):
-    return feedback_for(x).round(values, layout)
+    return feedback_for(x).round(values, layout, thorough=True)
 
 
 def loss(values, quantized):
@@ -75,6 +74,13 @@ def test_few_tokens_do_no_harm_where_there_is_nothing_to_learn(method, tokens, a
 @pytest.mark.parametrize(("square", "tokens"), [(1, MIN_TOKENS - 1), (0, 1000), (np.inf, 1000), (np.nan, 1000)])
 def test_too_few_or_useless_activations_are_not_trusted(square, tokens):
     assert trusted(np.full(COLUMNS, square, np.float32), tokens) is None
+
+
+def test_a_shorter_span_keeps_part_of_the_gain_and_thoroughness_adds_to_it():
+    values, x = noise(300), activations(4096, seed=1)
+    parted, whole = (loss(values, feedback_for(x, span).round(values, INT4, thorough=False)) for span in (100, COLUMNS))
+    assert loss(values, fed_back(values, x, INT4)) < 0.98 * whole
+    assert whole < parted < 0.8 * loss(values, searched(values, x, INT4))
 
 
 def test_weights_that_lie_on_the_grid_stay_there():

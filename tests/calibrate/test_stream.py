@@ -20,7 +20,7 @@ def both_logits(session, path):
     with open_network(session, WINDOWS, embeddings=False) as network:
         stream = Stream(network)
         for shared in network.shared_inputs(model.tensors):
-            stream.advance(shared)
+            stream.advance(shared.position)
         final = np.concatenate([stream.rows(shared, 0, window) for window in stream.windows])
     request = evaluation.Request("text-generation", None, WINDOWS, WINDOWS.shape[1], 256, roundings=None)
     head = Rows(model, *shared.weights)

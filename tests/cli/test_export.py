@@ -46,8 +46,9 @@ def test_the_summary_gives_size_and_bits_per_weight_and_progress_goes_elsewhere(
 
 @pytest.mark.parametrize(("device", "is_suggested"), [("NPU", True), ("CPU", False)])
 def test_calibration_is_suggested_only_for_a_noticeable_loss(sample, device, is_suggested):
-    summary = succeed("export", sample("Q8_0"), "out", "--device", device).stdout
+    summary = succeed("export", sample("Q8_0"), "out", "--device", device, "--quality", "fast").stdout
     assert ("--quality good or best" in summary) is is_suggested
+    assert ("--profile npu-int8" in summary) is is_suggested
 
 
 def test_json_is_the_librarys_result(tiny_gguf):

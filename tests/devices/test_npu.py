@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(bool(why_absent()), reason=str(why_absent()))
 
 def exported(folder, kind, **options):
     source = write_tiny_model(folder / "model.gguf", kind, **options)
-    return gguf2ir.export(source, folder / "out", device="NPU", verify=False).output
+    return gguf2ir.export(source, folder / "out", device="NPU", quality="fast", verify=False).output
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,17 @@ def test_one_model_of_each_kind_compiles(tmp_path, kind, platform, prompt):
     # As in the published models. With the tiny one's 16 features, platform 3720 meets the fault in docs/npu.md.
     settings = {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]} if kind == "qwen35" else None
     assert compile_for_npu(exported(tmp_path, kind, settings=settings), platform, prompt).error == ""
+
+
+def test_a_mixture_of_int4_and_int8_compiles(tmp_path):
+    source = write_tiny_model(tmp_path / "model.gguf", "qwen3moe")
+    (profile := tmp_path / "mixed.toml").write_text(
+        'version = 1\nextends = "npu-int8"\n[[rule]]\nnames = ["token_embd.*", "output.*", "*.attn_q.*"]\n'
+        'format = "int4"\ngroup_size = 128\n',
+        encoding="utf-8",
+    )
+    folder = gguf2ir.export(source, tmp_path / "out", profile=profile, quality="fast").output
+    assert compile_for_npu(folder, prompt=256).error == ""
 
 
 def test_a_dense_model_compiles_each_layer_once_and_its_first_part_costs_less_than_two(tmp_path):

@@ -121,7 +121,7 @@ def test_an_adapter_gives_the_right_logits_and_can_be_switched_off(kind, moves_r
 
 def test_the_npu_pipeline_takes_an_adapter(tmp_path):
     model = write_tiny_model(tmp_path / "model.gguf", repeat=4)
-    folder = gguf2ir.export(model, tmp_path / "out", device="NPU", verify=False).output
+    folder = gguf2ir.export(model, tmp_path / "out", device="NPU", quality="fast", verify=False).output
     adapters = genai.AdapterConfig(genai.Adapter(write_adapters(model, moves_rows=True)[0]), SCALE)
 
     def tokens(device, **properties):

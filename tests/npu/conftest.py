@@ -9,7 +9,7 @@ import gguf2ir
 def npu_export(tiny_gguf, tmp_path_factory):
     """Tests must not change it."""
     folder = tmp_path_factory.mktemp("npu-export")
-    return gguf2ir.export(tiny_gguf, folder, device="NPU", context_length=4096, verify=False).output
+    return gguf2ir.export(tiny_gguf, folder, device="NPU", quality="fast", context_length=4096, verify=False).output
 
 
 @pytest.fixture

@@ -36,12 +36,14 @@ def test_a_graph_that_is_right_but_for_the_npu_pipeline_is_refused(tmp_path, mon
     in_slots = property(lambda inputs: opset.add(inputs.slots, ints([[1]])))
     monkeypatch.setattr("gguf2ir.lower.inputs.Inputs.tokens_so_far", in_slots)
     with pytest.raises(gguf2ir.UnsupportedModelError, match=r"NPU pipeline changes its logits .* --device GPU"):
-        gguf2ir.export(write_tiny_model(tmp_path / "model.gguf", "gemma3"), tmp_path / "out", device="NPU")
+        gguf2ir.export(
+            write_tiny_model(tmp_path / "model.gguf", "gemma3"), tmp_path / "out", device="NPU", quality="fast"
+        )
     assert not (tmp_path / "out").exists()
 
 
 def test_it_is_left_out_with_a_notice_if_memory_is_short(tiny_gguf, tmp_path, monkeypatch):
     little = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=2**20))
     monkeypatch.setattr("gguf2ir.verification.quick.psutil", little)
-    notices = gguf2ir.export(tiny_gguf, tmp_path, device="NPU").notices
+    notices = gguf2ir.export(tiny_gguf, tmp_path, device="NPU", quality="fast").notices
     assert any("not tried in the NPU pipeline" in notice for notice in notices)

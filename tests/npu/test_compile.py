@@ -86,7 +86,7 @@ def test_a_new_export_removes_the_old_ones_blobs(folder, tiny_gguf):
     assert (result["platform"], result["max_prompt"]) == ("3720", 64)
     assert read_manifest(folder)["files"] == list_files(folder)
     assert len(list(folder.glob("*.blob"))) == 2
-    gguf2ir.export(tiny_gguf, folder, device="NPU", overwrite=True, verify=False)
+    gguf2ir.export(tiny_gguf, folder, device="NPU", quality="fast", overwrite=True, verify=False)
     assert not list(folder.glob("*.blob"))
 
 

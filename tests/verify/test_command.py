@@ -18,7 +18,7 @@ MARKUP = '"><script>alert(1)</script>{{ 7 * 7 }}\x1b[2J'
 
 
 def test_json_has_every_backend_and_the_npu_pipeline_runs_without_an_npu(tiny_gguf, tmp_path):
-    gguf2ir.export(tiny_gguf, tmp_path / "out", device="NPU", verify=False)
+    gguf2ir.export(tiny_gguf, tmp_path / "out", device="NPU", quality="fast", verify=False)
     printed = json.loads(succeed("verify", tiny_gguf, tmp_path / "out", "-d", "NPU.7", "--tokens=64", "--json").stdout)
     assert [(run["backend"], run["device"]) for run in printed["runs"]] == [(x, "CPU") for x in ("sdpa", "pa", "npu")]
     for run in printed["runs"]:

@@ -25,7 +25,10 @@ def mixture(tmp_path_factory):
     """Exports of a Q4_K model with experts, by device."""
     root = tmp_path_factory.mktemp("mixture")
     source = write_tiny_model(root / "tiny.gguf", "qwen3moe", "Q4_K_M")
-    return {x: gguf2ir.export(source, root / x, device=x, verify=False).output for x in ("CPU", "GPU", "NPU")}
+    return {
+        x: gguf2ir.export(source, root / x, device=x, quality="fast", verify=False).output
+        for x in ("CPU", "GPU", "NPU")
+    }
 
 
 def test_each_profile_keeps_its_devices_rules_and_not_the_others(mixture):
@@ -111,7 +114,7 @@ def test_a_broken_rule_fails_unless_the_device_itself_runs_the_model_rightly(mix
 def test_verify_gives_the_npu_pipeline_the_properties_that_the_export_needs(tiny_gguf, tmp_path, monkeypatch):
     """With attention that does not repeat left for the pipeline to recognise, chunks go wrong without the hint."""
     monkeypatch.setattr("gguf2ir.lower.npu.parts._REPEATS", 1)
-    folder = gguf2ir.export(tiny_gguf, tmp_path, device="NPU", verify=False).output
+    folder = gguf2ir.export(tiny_gguf, tmp_path, device="NPU", quality="fast", verify=False).output
     manifest = read_manifest(folder)
 
     def passes(**properties):

@@ -19,7 +19,9 @@ pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def verified(source, profile="cpu", **options):
-    folder = gguf2ir.export(source, source.with_name("out"), profile=profile, verify=False, overwrite=True).output
+    folder = gguf2ir.export(
+        source, source.with_name("out"), profile=profile, quality="fast", verify=False, overwrite=True
+    ).output
     return gguf2ir.verify(source, folder, device="CPU", **{"tokens": 128} | options)
 
 
@@ -73,7 +75,10 @@ def test_a_window_that_only_paged_attention_drops(tmp_path):
 
 
 def test_a_fault_of_the_npu_pipeline_that_is_smaller_than_the_loss_of_int4(tiny_gguf, tmp_path, monkeypatch):
-    folder, logits = gguf2ir.export(tiny_gguf, tmp_path / "out", device="NPU").output, runners._static_logits
+    folder, logits = (
+        gguf2ir.export(tiny_gguf, tmp_path / "out", device="NPU", quality="fast").output,
+        runners._static_logits,
+    )
     monkeypatch.setattr(runners, "_static_logits", lambda *arguments: [1.05 * x for x in logits(*arguments)])
     result = gguf2ir.verify(tiny_gguf, folder, device="NPU.7", tokens=64)
     assert [(run["backend"], run["passed"]) for run in result.runs] == [("sdpa", True), ("pa", True), ("npu", False)]
@@ -82,7 +87,9 @@ def test_a_fault_of_the_npu_pipeline_that_is_smaller_than_the_loss_of_int4(tiny_
 
 def test_another_models_weights(tiny_gguf, tmp_path):
     other = write_tiny_model(tmp_path / "other.gguf", file_type="Q8_0", seed=1)
-    ours, theirs = (gguf2ir.export(x, tmp_path / x.stem, profile="npu", verify=False) for x in (tiny_gguf, other))
+    ours, theirs = (
+        gguf2ir.export(x, tmp_path / x.stem, profile="npu", quality="fast", verify=False) for x in (tiny_gguf, other)
+    )
     shutil.copy(theirs.output / "openvino_model.bin", ours.output)
     result = gguf2ir.verify(tiny_gguf, ours.output, device="CPU", tokens=64, layers=True)
     assert not any(run["passed"] for run in result.runs)

@@ -27,7 +27,9 @@ KINDS = dict.fromkeys((FAULTS[name][0], profile) for name, profile in CASES)
 
 
 def exported(source, profile, **options):
-    return gguf2ir.export(source, source.with_name("out"), profile=profile, **{"verify": False} | options).output
+    return gguf2ir.export(
+        source, source.with_name("out"), profile=profile, **{"verify": False, "quality": "fast"} | options
+    ).output
 
 
 def verified(place, kind, profile, edit=None):

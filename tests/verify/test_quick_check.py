@@ -23,7 +23,10 @@ def test_the_loss_is_printed_and_recorded(tiny_gguf, tiny_export, tmp_path):
     exact = read_manifest(tiny_export)["verification"]
     assert (exact["kl_divergence"], exact["top1_agreement"], exact["tokens"]) == (0, 1, 64)
     assert exact["summary"].startswith("none: it picks llama.cpp's next token 100% of the time")
-    assert "slight: it picks llama.cpp's next token" in succeed("export", tiny_gguf, tmp_path, "-d", "NPU").stdout
+    assert (
+        "slight: it picks llama.cpp's next token"
+        in succeed("export", tiny_gguf, tmp_path, "-d", "NPU", "--quality", "fast").stdout
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,7 +50,7 @@ def test_a_fault_fails_the_export(tmp_path, monkeypatch, kind, file_type, profil
 def test_outputs_that_are_not_finite_fail_it_unless_the_check_is_off(tiny_gguf, tmp_path, monkeypatch):
     faults.plant(monkeypatch, faults.overflow)
     with pytest.raises(gguf2ir.VerificationError, match="its outputs are not finite"):
-        gguf2ir.export(tiny_gguf, tmp_path / "out", device="NPU")
+        gguf2ir.export(tiny_gguf, tmp_path / "out", device="NPU", quality="fast")
     assert gguf2ir.export(tiny_gguf, tmp_path / "out", verify=False).verification is None
 
 
@@ -59,7 +62,7 @@ def test_a_damaged_source_gets_the_blame(tmp_path):
 def test_a_profile_that_ruins_the_model_says_so(tmp_path):
     head = np.random.default_rng(0).normal(size=(VOCABULARY, WIDTH)).astype("f4")  # for sharp predictions
     source = write_tiny_model(tmp_path / "tiny.gguf", tensors={"output.weight": head})
-    result = gguf2ir.export(source, tmp_path / "out", profile="npu-cw")
+    result = gguf2ir.export(source, tmp_path / "out", profile="npu-cw", quality="fast")
     assert result.verification["summary"].startswith("ruinous")
     assert report.RUINED in result.notices
     assert gguf2ir.verify(source, tmp_path / "out", device="CPU", tokens=64).problems == [report.RUINED]

@@ -39,7 +39,9 @@ def test_half_split_rows_are_two_ranges():
 def test_llama_cpp_with_the_same_weights_has_the_exports_logits(tmp_path, kind, profile):
     source, own_profile = write_tiny_model(tmp_path / "tiny.gguf", kind, "Q4_K_M"), tmp_path / "own.toml"
     own_profile.write_text(ZERO_POINT_A_ROW)
-    folder = gguf2ir.export(source, tmp_path / "out", profile=profile or own_profile, verify=False).output
+    folder = gguf2ir.export(
+        source, tmp_path / "out", profile=profile or own_profile, quality="fast", verify=False
+    ).output
     export = ExportedModel.described_by(read_manifest(folder), folder)
     passage = Passage((tokens(16),), 16)
     [logits] = runners.outputs(export, Backend.plain(export), [passage])
@@ -63,7 +65,9 @@ def test_exact_layouts_read_back_as_the_sources_rows(tmp_path, monkeypatch, kind
 
 def test_a_merged_adapter_is_not_applied_twice(tiny_gguf, tmp_path):
     adapter = write_adapter(tmp_path / "adapter.gguf", pairs(tiny_gguf))
-    folder = gguf2ir.export(tiny_gguf, tmp_path / "out", profile="npu", lora=adapter, verify=False).output
+    folder = gguf2ir.export(
+        tiny_gguf, tmp_path / "out", profile="npu", quality="fast", lora=adapter, verify=False
+    ).output
     result = gguf2ir.verify(tiny_gguf, folder, device="CPU", lora=adapter, tokens=64)
     assert result.runs[0]["same_weights"]["error"] < 0.003
 
@@ -74,7 +78,7 @@ def test_a_reworked_model_is_compared_with_the_source_alone(tiny_gguf, tmp_path)
             if node.get_type_name() == "Constant":
                 node.set_friendly_name(f"constant {number}")
 
-    folder = gguf2ir.export(tiny_gguf, tmp_path / "out", profile="npu", verify=False).output
+    folder = gguf2ir.export(tiny_gguf, tmp_path / "out", profile="npu", quality="fast", verify=False).output
     edit_model(folder, forget_names)
     result = gguf2ir.verify(tiny_gguf, folder, device="CPU", tokens=64)
     assert result.passed

@@ -31,7 +31,7 @@ def quantized(tmp_path_factory):
 @pytest.mark.parametrize("kind", ["llama", "qwen3moe", "qwen35"])
 def test_each_device_profile_exports_and_runs(tmp_path, quantized, kind, device):
     path, expected = quantized(kind)
-    folder = gguf2ir.export(path, tmp_path / "out", device=device, verify=False).output
+    folder = gguf2ir.export(path, tmp_path / "out", device=device, quality="fast", verify=False).output
     logits = openvino_logits(folder / "openvino_model.xml")
     assert relative_error(logits, expected) < TOLERANCES[device]
 
@@ -46,7 +46,9 @@ def test_each_device_profile_exports_and_runs(tmp_path, quantized, kind, device)
 @pytest.mark.parametrize("profile", ["cpu", "npu"])
 def test_two_exports_are_the_same_bytes(tmp_path, quantized, profile):
     path, _ = quantized("qwen35")
-    first, second = (gguf2ir.export(path, tmp_path / name, profile=profile, verify=False).output for name in "ab")
+    first, second = (
+        gguf2ir.export(path, tmp_path / name, profile=profile, quality="fast", verify=False).output for name in "ab"
+    )
     assert {file.name: file.read_bytes() for file in first.iterdir()} == {
         file.name: file.read_bytes() for file in second.iterdir()
     }

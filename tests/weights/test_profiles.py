@@ -21,7 +21,7 @@ ZERO_POINTS = "groups of 32, integer zero points"
 
 
 def test_there_are_seven_profiles_and_each_device_has_its_own():
-    assert profile_names() == ["cpu", "cpu-fast", "gpu", "gpu-int8", "npu", "npu-cw", "npu-fp16"]
+    assert profile_names() == ["cpu", "cpu-fast", "gpu", "gpu-int8", "npu", "npu-cw", "npu-fp16", "npu-int8"]
     assert all(load_profile(name).device == name[:3].upper() for name in profile_names())
     assert [profile_for_device(device).name for device in ("cpu", "GPU.1", "NPU")] == ["cpu", "gpu", "npu"]
 
@@ -59,6 +59,8 @@ def test_there_are_seven_profiles_and_each_device_has_its_own():
         ("npu-cw", "Q8_0", "head", "i8, one scale a row"),
         ("npu-fp16", "Q6_K", "feed_forward", "f16"),
         ("npu-fp16", "Q4_K", "feed_forward", "i4, groups of 128"),
+        ("npu-int8", "Q8_0", "attention", "i8, one scale a row"),
+        ("npu-int8", "Q8_0", "expert", "i8, groups of 128"),
         ("npu", "F32", "router", "f32"),
         ("gpu", "Q8_0", "router", "f32"),
     ],
@@ -165,3 +167,11 @@ def test_npu_scales_are_signed_so_that_the_largest_weight_is_kept(tmp_path):
 def test_the_plugins_settings_are_in_the_model(tmp_path, profile, key, value):
     store = store_of(tmp_path, "Q8_0", (32, 512), ggml_quantize(noise(32, 512), "Q8_0"), profile)
     assert core().read_model(save_linear(store, tmp_path)).get_rt_info(key).astype(str) == value
+
+
+@pytest.mark.parametrize(("type_name", "is_same"), [("Q8_0", True), ("Q6_K", False)])
+def test_a_profile_that_changes_nothing_says_so(tmp_path, type_name, is_same):
+    assert (
+        any("changes nothing" in text for text in plan_of(tmp_path, type_name, (32, 512), "npu-fp16").notices)
+        == is_same
+    )
