@@ -95,6 +95,13 @@ class DraftFacts(TypedDict):
     trial: DraftTrial | None  # None where the check did not run
 
 
+class Serving(TypedDict):
+    """For OpenVINO Model Server."""
+
+    options: list[str]  # of `ovms`, other than the port and the model's name and path
+    note: str  # a limit, if there is one
+
+
 class ExportFacts(TypedDict):
     """What the manifest, `ExportResult` and `Inspection` all say, under the same names."""
 
@@ -126,6 +133,7 @@ class ExportResult:
     backends: dict[str, BackendSupport] = field(default_factory=dict)
     projector: ProjectorFacts | None = None  # with it, the folder is for VLMPipeline
     draft: DraftFacts | None = None
+    serving: Serving | None = None
     verification: MeasuredLoss | None = None  # None where the check did not run
     notices: list[str] = field(default_factory=list)
 

@@ -6,10 +6,11 @@ import click
 
 import gguf2ir
 from gguf2ir.cli import options
-from gguf2ir.cli.summary import pipeline_call, program
+from gguf2ir.cli.summary import echo_program
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.npu.properties import describe_platform
+from gguf2ir.pipeline.usage import pipeline_call, program
 from gguf2ir.system.resources import format_bytes
 
 
@@ -40,4 +41,4 @@ def compile_command(folder: Path, platform: str | None, max_prompt: int | None, 
     if not str(result.blob).isascii():
         echo_row("Note", "On Windows, BLOB_PATH must be ASCII: run Python in that folder, and give the blob's name.")
     takes_images = "projector" in read_manifest(result.blob.parent)
-    echo(f"\n{program(pipeline_call(result.blob.parent, 'NPU', result.properties, takes_images), takes_images)}")
+    echo_program(program(pipeline_call(result.blob.parent, "NPU", result.properties, takes_images), takes_images))

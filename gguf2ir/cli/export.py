@@ -1,5 +1,6 @@
 """`gguf2ir export`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,24 +9,21 @@ import click
 import gguf2ir
 from gguf2ir.cli import options
 from gguf2ir.cli.summary import (
-    QUESTION,
-    as_python,
     describe_draft,
     describe_projector,
     describe_task,
-    drafted_call,
     echo_backends,
     echo_notices,
-    pipeline_call,
-    program,
+    echo_program,
 )
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
-from gguf2ir.npu.properties import DEFAULT_PROMPT, needed_by
+from gguf2ir.npu.properties import DEFAULT_PROMPT
+from gguf2ir.pipeline.commands import serve_command
+from gguf2ir.pipeline.usage import example, runs_on_npu
 from gguf2ir.results import ExportResult
 from gguf2ir.system.resources import format_bytes
 from gguf2ir.verification.report import is_worth_calibrating
 
-_NPU_EMBEDDING_TOKENS = 512
 _SMALL_MODEL = 1.5e9  # weights
 
 
@@ -68,7 +66,10 @@ _SMALL_MODEL = 1.5e9  # weights
     help="Use this chat template instead of the GGUF's: Jinja, or a .json file with a chat_template key.",
 )
 @click.option(
-    "--tokenizer-only", is_flag=True, help="Write only the tokenizer files. A vocabulary-only GGUF is enough."
+    "--tokenizer-only",
+    is_flag=True,
+    help="Write only the tokenizer files. A vocabulary-only GGUF is enough. With --overwrite, replace the tokenizer "
+    "and chat template of the model in OUTPUT, and keep its weights.",
 )
 @options.revision_option
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export in OUTPUT, and keep other files there.")
@@ -92,11 +93,12 @@ def export_command(source: str, output: str, as_json: bool, **settings: Any) -> 
     if as_json:
         echo_json(result.to_dict())
     else:
-        _echo_summary(result, result.output if output.startswith("~") else Path(output))
+        folder = result.output if output.startswith("~") else Path(output)
+        echo(f"Exported {'the tokenizer' if settings['tokenizer_only'] else 'the model'} to {folder}")
+        echo_export(result, folder)
 
 
-def _echo_summary(result: ExportResult, folder: Path) -> None:
-    echo(f"Exported {'the model' if result.task else 'the tokenizer'} to {folder}")
+def echo_export(result: ExportResult, folder: Path, further_rows: Sequence[tuple[str, str]] = ()) -> None:
     echo_row("Model", f"{result.name} ({result.architecture})")
     if result.task:
         echo_row("Task", describe_task(result.task, result.pooling, result.context_length))
@@ -109,12 +111,18 @@ def _echo_summary(result: ExportResult, folder: Path) -> None:
         echo_row("Loss", result.verification["summary"] if result.verification else "not measured")
         _echo_loss_advice(result)
         echo_backends(result.backends)
-        if _runs_on_npu(result):
+        if runs_on_npu(result):
             _echo_npu_advice(result)
     else:
         echo_row("Size", format_bytes(result.size_bytes))
+    if result.serving:
+        echo_row("Serve", serve_command(result.serving["options"], folder))
+        if result.serving["note"]:
+            echo_row("", result.serving["note"])
+    for label, text in further_rows:
+        echo_row(label, text)
     echo_notices(result.notices)
-    echo(f"\n{program(_usage(result, folder), bool(result.projector))}")
+    echo_program(example(result, folder))
 
 
 def _echo_loss_advice(result: ExportResult) -> None:
@@ -127,10 +135,6 @@ def _echo_loss_advice(result: ExportResult) -> None:
     if is_int4 and (is_small or is_large):
         reason = "a model this small bears int4 badly: " * is_small
         echo_row("", f"{reason}--profile npu-int8 loses far less at up to twice the size, and --max-size mixes the two")
-
-
-def _runs_on_npu(result: ExportResult) -> bool:
-    return str(result.device).startswith("NPU") and "npu" in result.backends and result.backends["npu"]["supported"]
 
 
 def _echo_npu_advice(result: ExportResult) -> None:
@@ -147,29 +151,3 @@ def _echo_npu_advice(result: ExportResult) -> None:
         echo_row("", "`gguf2ir compile` makes a blob of the model alone, which is not used with the draft")
         return
     echo_row("", 'to compile only once, give LLMPipeline CACHE_DIR="cache", or run `gguf2ir compile`')
-
-
-def _usage(result: ExportResult, folder: Path) -> str:
-    path = as_python(folder)
-    arguments, is_for_npu = f'{path}, "{result.device}"', str(result.device).startswith("NPU")
-    match result.task:
-        case None:
-            call = f"Tokenizer({path}).encode({QUESTION}).input_ids.data"
-        case "embedding":
-            if result.pooling:
-                arguments += f", pooling_type=genai.TextEmbeddingPipeline.PoolingType.{result.pooling}"
-            if is_for_npu:  # It takes only static shapes.
-                length = min(result.context_length or _NPU_EMBEDDING_TOKENS, _NPU_EMBEDDING_TOKENS)
-                arguments += f", batch_size=1, max_length={length}, pad_to_max_length=True"
-            call = f"TextEmbeddingPipeline({arguments}).embed_query({QUESTION})"
-        case "rerank":
-            if is_for_npu:  # This pipeline cannot make its shapes static.
-                arguments = f'{path}, "CPU"'
-            call = f'TextRerankPipeline({arguments}).rerank({QUESTION}, ["It is Paris.", "Cats purr."])'
-        case _ if result.draft:
-            call = drafted_call(folder, result, result.draft)
-        case _ if _runs_on_npu(result):
-            call = pipeline_call(folder, str(result.device), needed_by(result.backends), bool(result.projector))
-        case _:
-            call = pipeline_call(folder, "CPU" if is_for_npu else str(result.device), {}, bool(result.projector))
-    return call

@@ -1,16 +1,21 @@
 """`gguf2ir inspect`."""
 
+import os
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import click
 
 import gguf2ir
 from gguf2ir.cli import options
+from gguf2ir.cli.export import echo_export
 from gguf2ir.cli.summary import describe_projector, describe_task, echo_backends, echo_notices
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row, echo_table
 from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.folder.manifest import MANIFEST_NAME, damage_explained, read_manifest
 from gguf2ir.results import Inspection
+from gguf2ir.system.arguments import user_path
 from gguf2ir.system.resources import format_bytes
 
 _SIZE_PHRASES = {
@@ -22,7 +27,7 @@ _SIZE_PHRASES = {
 }
 
 
-@click.command("inspect", short_help="Describe a GGUF model, and show whether and how it will export.")
+@click.command("inspect", short_help="Show whether and how a GGUF model will export, or describe an export.")
 @click.argument("source")
 @options.device_option
 @options.profile_option
@@ -43,7 +48,14 @@ def inspect_command(source: str, graph: bool, as_json: bool, **settings: Any) ->
 
     SOURCE is as for `export`. For a Hugging Face file that is not cached, only the header is downloaded, to a
     temporary folder. llama.cpp reads a local file once, so a large one takes as long as the disk needs.
+
+    If SOURCE is an exported folder, or its gguf2ir.json, describe that, and print the command that repeats it.
     """
+    if folder := _exported_folder(user_path(source)):
+        if graph or any(settings.values()):
+            raise click.UsageError(f"{source} is an export, for which the only option is --json.")
+        _echo_folder(folder, as_json)
+        return
     if graph and settings["compare"]:
         raise click.UsageError("--graph and --compare print different things; give one of them.")
     if graph:
@@ -64,6 +76,41 @@ def inspect_command(source: str, graph: bool, as_json: bool, **settings: Any) ->
         _echo_profiles(inspection) if inspection.profiles else _echo_plan(inspection)
     if inspection.refusal:
         raise UnsupportedModelError(inspection.refusal)
+
+
+def _exported_folder(path: Path) -> Path | None:
+    """A folder that holds a GGUF too stands for the GGUF, as in the other commands."""
+    if path.name == MANIFEST_NAME:
+        return path.parent
+    is_export = os.path.lexists(path / MANIFEST_NAME)
+    return path if is_export and not any(file.suffix.lower() == ".gguf" for file in path.rglob("*")) else None
+
+
+def _echo_folder(folder: Path, as_json: bool) -> None:
+    from gguf2ir.pipeline.commands import export_command
+    from gguf2ir.pipeline.record import result_of, size_of
+
+    manifest = read_manifest(folder)
+    with damage_explained(folder):
+        result = result_of(manifest, folder.absolute(), size_of(folder, manifest["files"]))
+        source, command = manifest["source"], f"{export_command(manifest, folder)} --overwrite"
+        if missing := [name for name in manifest["files"] if not (folder / name).exists()]:
+            result.notices.append(f"These files of the export are missing: {', '.join(missing)}.")
+        if "settings" not in manifest:
+            result.notices.append("This export did not record all its options, so the command may lack some.")
+        if as_json:
+            origin = {"sha256": source.get("sha256"), "revision": source.get("revision")}
+            echo_json(result.to_dict() | origin | {"libraries": manifest["libraries"], "command": command})
+            return
+        rows = [
+            ("Source", source["origin"]),
+            ("Revision", source.get("revision") or ""),
+            *(("SHA-256", digest) for digest in source.get("sha256") or ()),
+            ("Made with", ", ".join(f"{name} {version}" for name, version in manifest["libraries"].items())),
+            ("Repeat", command),
+        ]
+        echo(f"{folder} is an export of {'a model' if result.task else 'a tokenizer'}")
+        echo_export(result, folder, [row for row in rows if row[1]])
 
 
 def _echo_source(inspection: Inspection) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gguf2ir.folder.manifest import TokenizerRecord
 from gguf2ir.source import GgufModel
 
 CONFIG_NAME = "config.json"
@@ -47,6 +48,11 @@ def model_sizes(model: GgufModel) -> dict[str, int]:
     if embedding := model.tensors.get("token_embd.weight"):
         sizes["vocab_size"] = embedding.shape[0]
     return sizes
+
+
+def token_ids(tokenizer: TokenizerRecord) -> dict[str, int | None]:
+    roles = {name: tokenizer[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    return {**roles, **tokenizer.get("pair_token_ids", {})}
 
 
 def model_config(model: GgufModel, task: str, context_length: int, token_ids: dict[str, int | None]) -> dict[str, Any]:

@@ -4,9 +4,10 @@ Later releases read every earlier format, so keys may be added but never change 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, cast
 
 from gguf2ir.errors import OutputError
 from gguf2ir.results import BackendSupport, DraftFacts, MeasuredLoss, Pooling, ProjectorFacts, Task, TensorRecord
@@ -31,11 +32,25 @@ class SourceRecord(TypedDict):
     name: str
     architecture: str
     tensor_bytes: int
+    sha256: NotRequired[list[str] | None]  # of each part
+    revision: NotRequired[str | None]  # the commit on the Hub
+    pinned_origin: NotRequired[str | None]  # the address at that commit
 
 
 class AdapterRecord(TypedDict):
     name: str
     scale: float
+
+
+class Parsers(TypedDict):
+    """By OpenVINO Model Server's names for them."""
+
+    tools: str
+    reasoning: str
+
+
+# How the server's input for a reranker compares with llama.cpp's. Unformatted, it lacks the rerank template.
+ServedPairs = Literal["same", "different", "unformatted"]
 
 
 class TokenizerRecord(TypedDict):
@@ -49,6 +64,10 @@ class TokenizerRecord(TypedDict):
     differing_texts: int
     chat_templates: dict[str, str]  # by name: "unchanged", "rewritten" or "left out"
     chat_template_replaced: bool
+    parsers: NotRequired[Parsers | None]  # None where the template writes no tool calls
+    served_pairs: NotRequired[ServedPairs | None]
+    pair_token_ids: NotRequired[dict[str, int]]  # for a reranker's config.json
+    notices: NotRequired[list[str]]  # those of the manifest's that a new tokenizer makes obsolete
 
 
 class Manifest(TypedDict, total=False):
@@ -57,6 +76,8 @@ class Manifest(TypedDict, total=False):
     format_version: int
     files: list[str]
     source: SourceRecord
+    settings: dict[str, Any]  # the arguments of `export` that differ from its defaults
+    card_sha256: str | None  # None where the user has a README.md of their own
     libraries: dict[str, str]
     notices: list[str]
     task: Task
@@ -94,10 +115,10 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
 
 
-def write_manifest(folder: Path, content: Manifest) -> None:
-    """Write the manifest last: it lists the files that are in `folder` now."""
-    files = sorted({*list_files(folder), MANIFEST_NAME})
-    write_json(folder / MANIFEST_NAME, {"format_version": FORMAT_VERSION, "files": files, **content})
+def write_manifest(folder: Path, content: Manifest, kept: Iterable[str] = ()) -> None:
+    """Write the manifest last: it lists the files that are in `folder` now, and those `kept` from an earlier export."""
+    files = sorted({*list_files(folder), *kept, MANIFEST_NAME})
+    write_json(folder / MANIFEST_NAME, {"format_version": FORMAT_VERSION, "files": files, **content} | {"files": files})
 
 
 def describe_source(model: "GgufModel") -> SourceRecord:
@@ -127,6 +148,15 @@ def read_manifest(folder: Path) -> Manifest:
         case {"format_version": int(), "files": list(files)} if all(map(is_inner_name, files)):
             return cast(Manifest, manifest)
     raise OutputError(f"{path} is not a manifest that gguf2ir wrote; export again, to a new folder.")
+
+
+@contextmanager
+def damage_explained(folder: Path) -> Iterator[None]:
+    """For code that takes values from a manifest, of which `read_manifest` checks only the list of files."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise OutputError(f"{folder / MANIFEST_NAME} is damaged ({error!r}); export again.") from error
 
 
 def list_files(folder: Path) -> list[str]:

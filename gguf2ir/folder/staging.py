@@ -11,7 +11,7 @@ import filelock
 
 from gguf2ir.errors import Gguf2irError, OutputError
 from gguf2ir.folder.exchange import Exchange, rename_patiently
-from gguf2ir.folder.manifest import MAIN_MODEL_NAMES, MANIFEST_NAME, list_files, read_manifest
+from gguf2ir.folder.manifest import MAIN_MODEL_NAMES, MANIFEST_NAME, Manifest, list_files, read_manifest
 from gguf2ir.system.arguments import user_path
 from gguf2ir.system.resources import format_bytes
 
@@ -40,6 +40,10 @@ class Staging:
     def keep(self, paths: Iterable[Path]) -> None:
         """Never remove these, whatever a manifest says."""
         self._kept += [form for path in paths for form in (path.resolve(), path.parent.resolve() / path.name)]
+
+    def earlier_manifest(self) -> Manifest:
+        """Empty if the output holds no export."""
+        return read_manifest(self.output) if os.path.lexists(self.output / MANIFEST_NAME) else {}
 
     def holds_model(self) -> bool:
         return any(name in MAIN_MODEL_NAMES for name in self._earlier_files())
@@ -85,11 +89,9 @@ class Staging:
             )
 
     def _earlier_files(self) -> list[str]:
-        if not os.path.lexists(self.output / MANIFEST_NAME):
-            return []
         return [
             name
-            for name in dict.fromkeys(read_manifest(self.output)["files"])
+            for name in dict.fromkeys(self.earlier_manifest().get("files", ()))
             if self._is_inside(name) and (self.output / name).is_file() and self.output / name not in self._kept
         ]
 

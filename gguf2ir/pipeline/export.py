@@ -1,26 +1,29 @@
 """`export` and `convert`."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from gguf2ir.errors import OptionError, OutputError
-from gguf2ir.folder.config import CONFIG_NAME, model_config
-from gguf2ir.folder.manifest import MODEL_NAME, Manifest, TokenizerRecord, describe_source, write_json, write_manifest
+from gguf2ir.folder.config import CONFIG_NAME, model_config, token_ids
+from gguf2ir.folder.manifest import MODEL_NAME, Manifest, TokenizerRecord, write_json
 from gguf2ir.folder.staging import Staging, staging_for
 from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.pipeline.commands import chosen_settings
 from gguf2ir.pipeline.conversion import Conversion, bytes_beside_weights, plan_conversion
 from gguf2ir.pipeline.drafts import Draft, DraftFile, open_draft, plan_draft
 from gguf2ir.pipeline.loading import load_source
+from gguf2ir.pipeline.record import Record, recording
+from gguf2ir.pipeline.retokenize import replace_tokenizer
 from gguf2ir.pipeline.settings import Settings
 from gguf2ir.pipeline.vision import open_projector
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import ExportResult
 from gguf2ir.source import GgufModel
 from gguf2ir.system.arguments import PathLike
-from gguf2ir.system.installation import library_versions
 from gguf2ir.vision.projector import Projector
 
 if TYPE_CHECKING:
@@ -58,6 +61,7 @@ def export(
 
     The arguments are the options of `gguf2ir export`. A failure raises a subclass of `Gguf2irError`.
     """
+    chosen = chosen_settings(locals(), export.__kwdefaults__ or {})
     settings = Settings.checked(
         device=device, profile=profile, context_length=context_length, quality=quality, imatrix=imatrix,
         dataset=dataset, lora=lora, paged_attention=paged_attention, tokenizer=tokenizer, chat_template=chat_template,
@@ -76,10 +80,11 @@ def export(
     with staging_for(output, overwrite) as staging:
         if not tokenizer_only:
             staging.require_names(_USUAL_NAMES)
-        elif staging.holds_model():
-            raise OutputError(f"--tokenizer-only would remove the model in {staging.output}; choose another folder.")
-        with load_source(source, reporter, revision=revision, vocab_only=tokenizer_only, staging=staging) as loaded:
-            job = _Export(*loaded, settings, staging, reporter)
+        with (
+            load_source(source, reporter, revision=revision, vocab_only=tokenizer_only, staging=staging) as loaded,
+            recording(loaded[0], chosen, staging, reporter) as record,
+        ):
+            job = _Export(*loaded, settings, staging, reporter, record)
             if tokenizer_only:
                 result = job.write_tokenizer_only()
             else:
@@ -129,6 +134,7 @@ class _Export:
     settings: Settings
     staging: Staging
     reporter: Reporter
+    record: Record
     projector: Projector | None = None
     draft_file: DraftFile | None = None
 
@@ -150,16 +156,23 @@ class _Export:
             manifest["draft"] = draft.save(self.staging.folder)
         if verify:
             self._verify(manifest, draft)
-        return self._finish(manifest)
+        result = self.record.finish(manifest)
+        if result.size_bytes > (self.settings.max_size or math.inf):  # Only writing shows that scales need f32.
+            raise OutputError(
+                f"The export came to {result.size_bytes:,} bytes, and was not kept; give a somewhat smaller --max-size."
+            )
+        return result
 
     def write_tokenizer_only(self) -> ExportResult:
         from gguf2ir.trace.tasks import detect_task
 
         self._require_room(weight_bytes=0)
+        if self.staging.holds_model():
+            return replace_tokenizer(self.record, self._write_tokenizer)
         self.reporter.notice(*self.llama.facts.notices)
         context_length = self.settings.context_length_for(self.model, self.reporter)
         tokenizer = self._write_tokenizer(detect_task(self.model, self.llama), context_length)
-        return self._finish({"tokenizer": tokenizer})
+        return self.record.finish({"tokenizer": tokenizer})
 
     def _require_tokenizer(self) -> None:
         from gguf2ir.tokenizer import require_supported
@@ -180,7 +193,9 @@ class _Export:
             conversion.save(self.staging.folder, self.reporter, calibrator)
         return tokenizer.result()
 
-    def _write_tokenizer(self, task: str, context_length: int | None) -> TokenizerRecord:
+    def _write_tokenizer(
+        self, task: str, context_length: int | None, image_tokens: Sequence[str] = ()
+    ) -> TokenizerRecord:
         from gguf2ir.tokenizer import write_tokenizer
 
         return write_tokenizer(
@@ -192,11 +207,11 @@ class _Export:
             context_length=context_length,
             tokenizer=self.settings.tokenizer,
             chat_template=self.settings.chat_template,
+            image_tokens=image_tokens,
         )
 
     def _write_config(self, conversion: Conversion, tokenizer: TokenizerRecord) -> None:
-        token_ids = {name: tokenizer[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        config = model_config(self.model, conversion.graph.task, conversion.context_length, token_ids)
+        config = model_config(self.model, conversion.graph.task, conversion.context_length, token_ids(tokenizer))
         write_json(self.staging.folder / CONFIG_NAME, conversion.others.config(config) if conversion.others else config)
 
     def _describe(self, conversion: Conversion, tokenizer: TokenizerRecord, quality: str) -> Manifest:
@@ -232,25 +247,3 @@ class _Export:
             draft.verify(
                 Exported(self.model, self.llama, ExportedModel.described_by(manifest, export.folder)), manifest["draft"]
             )
-
-    def _finish(self, manifest: Manifest) -> ExportResult:
-        model, folder, notices = self.model, self.staging.folder, self.reporter.notices
-        # Sorted, as two threads gave them, and the same input should give the same bytes.
-        origin: Manifest = {"source": describe_source(model), "libraries": library_versions()}
-        write_manifest(folder, {**origin, "notices": sorted(notices), **manifest})
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        if size > (self.settings.max_size or size):  # Only writing shows that a matrix needs f32 scales.
-            raise OutputError(
-                f"The export came to {size:,} bytes, and was not kept; give a somewhat smaller --max-size."
-            )
-        names = {field.name for field in fields(ExportResult)}
-        shared: dict[str, Any] = {key: value for key, value in manifest.items() if key in names}
-        return ExportResult(
-            output=self.staging.output,
-            source=model.origin,
-            name=model.name,
-            architecture=model.architecture,
-            size_bytes=size,
-            notices=list(notices),
-            **shared,
-        )

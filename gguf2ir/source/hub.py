@@ -7,7 +7,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -41,6 +41,7 @@ from gguf2ir.source.names import (
     part_names,
     with_quantization,
 )
+from gguf2ir.source.provenance import Provenance
 from gguf2ir.source.rewrite import write_preview
 
 _STEP = 2**20
@@ -114,10 +115,27 @@ def open_hub_model(text: str, revision: str | None, reporter: Reporter, preview_
         name = _choose_file(address, files, reporter)
     if description := describe_piece(PurePosixPath(name).name):
         raise SourceError(f"{address.spell(name)} is {description}.")
-    model = open_gguf(fetch(name))
+    model = open_gguf(first := fetch(name))
     model.origin = address.spell(name)
+    if not preview_folder:
+        snapshot = first.parents[name.count("/")]  # The cache names it for its commit.
+        pinned = replace(address, revision=snapshot.name)
+        digest = partial(_known_digest, pinned, snapshot.absolute())
+        model.provenance = Provenance(tuple(model.files), digest, pinned.revision, pinned.spell(name))
     model.companions = partial(_companions, address, name, list_files, fetch)
     return model
+
+
+def _known_digest(address: HubAddress, snapshot: Path, path: Path) -> str | None:
+    """A large file's ETag is its SHA-256, and names its blob in the cache. Windows often has no links to blobs."""
+    with suppress(*_FAILURES):
+        if path.is_symlink():
+            etag: str | None = path.readlink().name
+        else:
+            url = hub.hf_hub_url(address.repository, path.relative_to(snapshot).as_posix(), revision=address.revision)
+            etag = hub.get_hf_file_metadata(url).etag
+        return etag if re.fullmatch("[0-9a-f]{64}", etag or "") else None
+    return None
 
 
 def _choose_file(address: HubAddress, files: dict[str, int], reporter: Reporter) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 from gguf2ir.errors import SourceError
 from gguf2ir.source.header import MAX_HEADER_BYTES, Header, TensorInfo, UnfinishedHeaderError, parse_header
 from gguf2ir.source.names import CompanionKind, model_stem, part_names
+from gguf2ir.source.provenance import Provenance
 
 MAX_NAME_LENGTH = 200
 _FIRST_READ = 2**18
@@ -48,8 +49,11 @@ class GgufModel:
     # The best match first. Listing them downloads nothing, and does not fail.
     companions: Callable[[CompanionKind], list[Companion]] = field(default=lambda kind: [])
     load_advice: str = ""  # what to do if llama.cpp refuses the file, where its usual advice would not help
+    provenance: Provenance = field(default_factory=lambda: Provenance(()))
 
     def __post_init__(self) -> None:
+        if not self.provenance.files:
+            self.provenance = Provenance(tuple(self.files))
         self._files = {file.path: file for file in self.files}
         self.paths: tuple[Path, ...] = tuple(self._files)
         self.header: Header = self.files[0].header

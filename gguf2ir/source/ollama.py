@@ -7,6 +7,7 @@ import re
 import sqlite3
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,7 @@ def open_ollama_model(name: str, reporter: Reporter) -> GgufModel:
 
     model = open_gguf(weights)
     model.origin, model.adapter_paths, model.load_advice = PREFIX + name, tuple(adapters), compat.ADVICE
+    model.provenance = replace(model.provenance, known_digest=lambda blob: blob.name.removeprefix("sha256-").lower())
     model.generation_overrides, model.system_prompt = _generation_settings(parameters), system_prompt or None
     model.default_context_length = _context_length(parameters, model)
     model.companions = lambda kind: _companions(model.origin, layers, kind)

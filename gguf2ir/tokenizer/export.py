@@ -7,24 +7,25 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gguf2ir.folder.manifest import TokenizerRecord, write_json
+from gguf2ir.folder.manifest import ServedPairs, TokenizerRecord, write_json
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import spell, token_roles
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
+from gguf2ir.tokenizer.chat.parsers import server_parsers
 from gguf2ir.tokenizer.chat.templates import WrittenTemplates, write_templates
 from gguf2ir.tokenizer.check import TokenizerCheck, hard_texts
 from gguf2ir.tokenizer.generation import generation_config, preserved_tokens
 from gguf2ir.tokenizer.huggingface import CONFIG_NAME, tokenizer_config, write_tokenizer_json
 from gguf2ir.tokenizer.recipe import recipe_for
-from gguf2ir.tokenizer.vocabulary import GENERATION, Vocabulary, framing_for
+from gguf2ir.tokenizer.vocabulary import GENERATION, Framing, Vocabulary, framing_for
 
 
 def write_tokenizer(
     model: GgufModel,
     folder: Path,
     llama: LlamaProcess,
-    reporter: Reporter,
+    outer: Reporter,
     *,
     task: str = GENERATION,
     context_length: int | None = None,
@@ -35,6 +36,7 @@ def write_tokenizer(
     """`tokenizer` and `chat_template` replace those of the file. Each of `image_tokens` is made to encode to one id."""
     from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models, tokenizer_model
 
+    reporter = Reporter()  # The record says which notices are the tokenizer's.
     vocabulary = Vocabulary(model.metadata, llama.call(token_roles))
     is_comparable = bool(vocabulary.tokens)
     supplied = None
@@ -72,6 +74,8 @@ def write_tokenizer(
     texts = hard_texts(vocabulary, llama) if is_comparable else []
     check = TokenizerCheck(folder, llama, vocabulary, framing, preserved)
     check.require_single_tokens(image_tokens)
+    differing = check.review(texts, bool(supplied), reporter) if texts else 0
+    outer.notice(*reporter.notices)
     return TokenizerRecord(
         kind=recipe.kind.value if recipe else "supplied",
         pre_tokenizer=recipe.pre_tokenizer if recipe else None,
@@ -80,7 +84,25 @@ def write_tokenizer(
         pad_token_id=vocabulary.pad,
         preserved_token_ids=preserved,
         checked_texts=len(texts),
-        differing_texts=check.review(texts, bool(supplied), reporter) if texts else 0,
+        differing_texts=differing,
         chat_templates=templates.states,
         chat_template_replaced=chat_template is not None,
+        parsers=server_parsers(templates.tool_call, templates.answer_markup, vocabulary.ids),
+        served_pairs=_served_pairs(framing, bool(supplied)) if framing.takes_pairs else None,
+        pair_token_ids=_pair_token_ids(framing),
+        notices=sorted(reporter.notices),
     )
+
+
+def _pair_token_ids(framing: Framing) -> dict[str, int]:
+    """OpenVINO Model Server joins a pair as BOS query EOS SEP document EOS, with the ids in config.json."""
+    if not (framing.takes_pairs and framing.between):
+        return {}
+    return {"eos_token_id": framing.between[0], "sep_token_id": framing.between[-1]}
+
+
+def _served_pairs(framing: Framing, is_supplied: bool) -> ServedPairs:
+    if framing.pair_template:
+        return "unformatted"
+    is_same = len(framing.before) == 1 and len(framing.between) == 2 and framing.after == framing.between[:1]
+    return "same" if is_same and not is_supplied else "different"

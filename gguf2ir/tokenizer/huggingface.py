@@ -70,6 +70,8 @@ def tokenizer_config(vocabulary: Vocabulary, framing: Framing) -> Json:
     }
     if framing.max_length:
         config["model_max_length"] = framing.max_length
+    if framing.takes_pairs and not framing.before:  # Or OpenVINO Model Server would add special tokens of its own.
+        config["add_bos_token"] = False
     # transformers would cut an ordinary token out of every word if it were named here.
     return config | {f"{role}_token": text for role, token in named.items() if (text := vocabulary.special_text(token))}
 

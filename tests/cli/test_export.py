@@ -31,6 +31,7 @@ def test_the_summary_ends_with_two_lines_that_load_the_result(kind, options, cal
     summary = succeed("export", source, "it's é 模型", *options).stdout
     code = "\n".join(summary.splitlines()[-2:])
     assert f"genai.{call}(" in code
+    assert code.isascii()  # whatever the pipe's code page
     exec(code, {})
     assert capsys.readouterr().out.strip()
 
@@ -122,7 +123,7 @@ def test_a_failed_overwrite_leaves_the_old_export(tiny_gguf, tiny_export):
     out = shutil.copytree(tiny_export, Path("out"))
     Path("bad.gguf").write_bytes(edited(tiny_gguf, {"llama.block_count": 3}))
     assert "llama.cpp cannot load" in refuse("export", "bad.gguf", out, "--overwrite")
-    assert "would remove the model" in refuse("export", tiny_gguf, out, "--overwrite", "--tokenizer-only")
+    assert "another file" in refuse("export", "bad.gguf", out, "--overwrite", "--tokenizer-only")
     assert read_files(out) == read_files(tiny_export)
 
 

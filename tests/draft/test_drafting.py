@@ -20,6 +20,7 @@ from gguf2ir.source import open_gguf
 from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
 from tests.draft.heads import LAYERS, write_head, write_model
 from tests.support.command import refuse, succeed
+from tests.support.gguf_bytes import read_files
 from tests.support.tiny_architectures import VOCABULARY, WIDTH
 from tests.support.tiny_models import _noise
 
@@ -72,6 +73,12 @@ def test_the_summarys_python_uses_the_draft(with_head, capsys):
     assert f'genai.draft_model("{folder.as_posix()}/draft", "CPU")' in program
     exec(program.replace("do_sample", "max_new_tokens=8, do_sample"))
     assert capsys.readouterr().out.strip()
+
+
+def test_writing_the_tokenizer_again_keeps_the_draft(files, with_head, tmp_path):
+    copy = shutil.copytree(with_head[0], tmp_path / "copy")
+    succeed("export", files[0], copy, "--tokenizer-only", "--overwrite")
+    assert read_files(copy) == read_files(with_head[0])
 
 
 def test_chat_gives_the_same_answers_however_it_drafts(with_head):

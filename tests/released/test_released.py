@@ -47,3 +47,16 @@ def test_a_profile_of_version_1_chooses_the_layouts_that_it_did(released):
     now = gguf2ir.inspect(source, profile=HERE / "profile-1.toml").tensors
     assert now == read_manifest(folder)["tensors"]
     assert len({tensor["layout"] for tensor in now}) == 3
+
+
+def test_a_folder_of_manifest_1_is_described_and_gets_a_new_tokenizer(released):
+    source, folder = released
+    before = read_manifest(folder)
+    text = succeed("inspect", folder).stdout
+    assert f"--profile {before['profile']}.toml" in text
+    assert "did not record all its options" in text
+    gguf2ir.export(source, folder, tokenizer_only=True, overwrite=True)
+    after = read_manifest(folder)
+    assert {key for key in before if before[key] != after[key]} <= {"tokenizer", "files"}
+    assert after["files"] == list_files(folder)
+    assert succeed("chat", folder, "--device", "CPU", "--prompt", "Hello", "--max-new-tokens", "4").stdout

@@ -97,5 +97,6 @@ def test_the_command_writes_only_the_tokenizer_from_a_vocabulary_only_file(tmp_p
     assert first.keys() == {
         *(f"openvino_{model}.{suffix}" for model in ("tokenizer", "detokenizer") for suffix in ("xml", "bin")),
         *("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", "gguf2ir.json"),
+        "README.md",
     }
     assert json.loads(first["gguf2ir.json"])["tokenizer"]["pre_tokenizer"] == "gpt-2"

@@ -1,8 +1,11 @@
 """Padding, truncation and pairs, as the embedding and rerank pipelines ask for them."""
 
+import json
+
 import openvino_genai
 import pytest
 
+from gguf2ir.folder.config import token_ids
 from gguf2ir.tokenizer.check import unpadded
 from tests.tokenizer.vocabularies import BOS, EOS, SEP, bpe, unigram, wordpiece
 
@@ -44,7 +47,7 @@ def test_a_pair_is_joined_as_by_the_server_of_llama_cpp(vocabulary, flags, betwe
 
     long_query, short_documents = "a b " * 30, ["c"] * 50
     assert unpadded(pairs.encode([long_query], short_documents)) == unpadded(pairs.encode([long_query], ["c"])) * 50
-    assert exported.encode([QUERY]) == [[BOS, *query, *end]]
+    assert exported.encode([QUERY]) == [query]  # Model Server frames the parts itself.
     (cut,) = unpadded(pairs.encode([QUERY], ["a b " * 99], truncation=True))
     assert (len(cut), cut[: len(query) + 2], cut[len(cut) - len(end) :]) == (64, [BOS, *query, between[0]], end)
 
@@ -57,3 +60,33 @@ def test_a_rerank_template_is_filled_in(oracle, export):
     assert exported.notices == []
     assert unpadded(pairs.encode([QUERY], DOCUMENTS)) == exported.llama.encode(prompts)
     assert exported.encode(prompts) == exported.llama.encode(prompts)
+
+
+def as_model_server_joins(exported, query, document):
+    """The server asks for no special tokens when it loads the tokenizer, where GenAI ignores that."""
+    tokenizer = openvino_genai.Tokenizer(exported.folder, add_special_tokens=False)
+    if json.loads((exported.folder / "tokenizer_config.json").read_bytes()).get("add_bos_token") is False:
+        return unpadded(tokenizer.encode([query + document]))
+    ids, (first, second) = token_ids(exported.report), unpadded(tokenizer.encode([query, document]))
+    return [[ids["bos_token_id"], *first, ids["eos_token_id"], ids["sep_token_id"], *second, ids["eos_token_id"]]]
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "flags", "verdict"),
+    [
+        (unigram, {"add_bos_token": True, "add_sep_token": True, "seperator_token_id": EOS}, "same"),
+        (wordpiece, {"add_eos_token": True, "add_sep_token": True}, "same"),
+        (wordpiece, {"add_eos_token": True, "add_sep_token": False}, "different"),
+    ],
+)
+def test_the_record_says_whether_model_server_joins_a_pair_alike(vocabulary, flags, verdict, oracle, export):
+    exported = export(oracle(vocabulary(), **flags), task="rerank")
+    pair = unpadded(openvino_genai.Tokenizer(exported.folder, add_second_input=True).encode([QUERY], DOCUMENTS[:1]))
+    assert exported.report["served_pairs"] == verdict
+    assert (as_model_server_joins(exported, QUERY, DOCUMENTS[0]) == pair) is (verdict == "same")
+
+
+def test_model_server_adds_nothing_to_a_template_that_the_client_has_filled_in(oracle, export):
+    exported = export(oracle(bpe(), **{"tokenizer.chat_template.rerank": "<s>{query}: {document}"}), task="rerank")
+    assert as_model_server_joins(exported, "<s>the dog: ", "a fox") == exported.llama.encode(["<s>the dog: a fox"])
+    assert exported.encode_with_transformers(["<s>a fox"]) == exported.llama.encode(["<s>a fox"])

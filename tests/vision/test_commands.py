@@ -13,6 +13,7 @@ import gguf2ir
 from gguf2ir.graph import ops
 from gguf2ir.lift import split
 from tests.support.command import invoke, refuse, succeed
+from tests.support.gguf_bytes import read_files
 from tests.support.tiny_models import write_tiny_model
 from tests.support.tiny_projectors import write_tiny_projector
 from tests.vision.pairs import write_pair
@@ -39,6 +40,13 @@ def test_the_summary_ends_in_a_program_that_runs(exported, monkeypatch, capsys):
 def test_the_manifest_names_no_local_folder(exported):
     pair, folder, _ = exported
     assert pair.model.parent.name not in (folder / "gguf2ir.json").read_text()
+
+
+def test_writing_the_tokenizer_again_changes_nothing(exported, tmp_path):
+    pair, folder, _ = exported
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    gguf2ir.export(pair.model, copy, tokenizer_only=True, overwrite=True)
+    assert read_files(copy) == read_files(folder)
 
 
 def test_verify_finds_the_projector_and_runs_the_pipeline(exported):

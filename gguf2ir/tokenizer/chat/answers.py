@@ -19,6 +19,7 @@ _USER = {"role": "user", "content": _QUESTION}
 _ANSWER = {"role": "assistant", "content": _CONTENT}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 _REASONING_PART = [{"type": "thinking", "thinking": _REASONING}, {"type": "text", "text": _CONTENT}]
+_LONGEST_CALL = 2000
 _TAG = r"<[^<>]*>|\[[^\[\]]*\]"
 _THINKING_TAG = re.compile(r"(?i)[<\[][/|]*think\w*\|?[>\]]")  # Some templates name theirs only in a system prompt.
 
@@ -71,6 +72,12 @@ class AnswerSamples:
             for content in ("", None)
         )
         return with_null and not with_text
+
+    def tool_call(self) -> str:
+        """An answer that calls a tool; empty if the template writes none."""
+        calls = (call | {"content": content} for call in tool_calls() for content in ("", None))
+        answers = (self._answer(self._after_question(call)) for call in calls)
+        return next((text[:_LONGEST_CALL] for text in answers if "Bern" in text), "")
 
     def markup(self, source: str) -> str:
         """Text that holds every tag which the template writes inside an answer, or looks for in one."""

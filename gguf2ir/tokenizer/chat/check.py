@@ -47,7 +47,8 @@ def check_template(request: Request, empty_folder: Path) -> Outcome:
         if not JINJA.parse(request.source).find(nodes.Name):
             return Outcome(request.source, unusable="it is fixed text")
         outcome = _best_form(reference, request.source) if request.form is None else reference.compare(request.form)
-        return replace(outcome, answer_markup=reference.answers.markup(request.source))
+        answers = reference.answers
+        return replace(outcome, answer_markup=answers.markup(request.source), tool_call=answers.tool_call())
     except (RenderError, RunawayError) as error:
         return Outcome(request.source, unusable=textwrap.shorten(str(error), 200))
     except (OSError, MemoryError):

@@ -46,6 +46,7 @@ class Outcome:
     unchecked: str | None = None  # The error that the template raises on every conversation.
     unusable: str | None = None  # Why it is no chat template at all, or must not be run.
     answer_markup: str = ""  # Holds the tags that belong inside an answer.
+    tool_call: str = ""  # A sample answer that calls a tool.
 
 
 class _MemoryLimitError(Exception):

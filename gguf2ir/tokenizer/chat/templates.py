@@ -23,6 +23,7 @@ _CHAT_NAMES = (_DEFAULT, "tool_use")
 class WrittenTemplates:
     states: dict[str, str]  # By name: "unchanged", "rewritten" or "left out".
     answer_markup: str  # Holds the tags that belong inside an answer.
+    tool_call: str = ""  # A sample answer that calls a tool.
 
 
 def write_templates(
@@ -37,7 +38,7 @@ def write_templates(
     elif vocabulary.roles.add_bos and not vocabulary.special_text(vocabulary.roles.bos):
         reporter.notice("The BOS token is not a control token, so no text stands for it and chat prompts will lack it.")
 
-    states, markup, is_checked = {}, "", False
+    states, markup, call, is_checked = {}, "", "", False
     for name, source in templates.items():
         request = _request(source, vocabulary, model.system_prompt if name in _CHAT_NAMES else None)
         outcome = check_in_sandbox(request, folder.parent)
@@ -45,13 +46,14 @@ def write_templates(
         states[name] = "left out" if form is None else "unchanged" if form == request.source else "rewritten"
         is_checked |= name == _DEFAULT and outcome.conversations > 0
         markup += outcome.answer_markup if name in _CHAT_NAMES else ""
+        call = call or (outcome.tool_call if name in _CHAT_NAMES else "")
         if form is not None:
             _write(_path(folder, name), form)
         if name == _DEFAULT and form != request.source:
             _write(folder / _ORIGINAL_NAME, source)
     if model.system_prompt and not is_checked:
         reporter.notice("The model's system prompt is not used, since it needs a chat template that could be checked.")
-    return WrittenTemplates(states, markup)
+    return WrittenTemplates(states, markup, call)
 
 
 def check_written_template(

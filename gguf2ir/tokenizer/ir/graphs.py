@@ -41,10 +41,12 @@ def tokenizer_model(vocabulary: Vocabulary, recipe: Recipe, framing: Framing) ->
     limit = op.select(truncates, integers(room), integers(_UNLIMITED))
     kept = extension("Truncate", *chain(*texts), limit, blob("right"), blob("longest_first"))
 
-    segments = [*_fixed(framing.before, integers(1)), *kept[:3]]
+    # A reranker frames only pairs: OpenVINO Model Server encodes query and document apart, and frames them itself.
+    framed = op.minimum(length(inputs[1].output(0)), integers(1)) if framing.takes_pairs else integers(1)
+    segments = [*_fixed(framing.before, framed), *kept[:3]]
     if len(texts) == 2:
-        segments += [*_fixed(framing.between, op.minimum(length(inputs[1].output(0)), integers(1))), *kept[3:]]
-    segments += _fixed(framing.after, integers(1))
+        segments += [*_fixed(framing.between, framed), *kept[3:]]
+    segments += _fixed(framing.after, framed)
     rows = Rows(*extension("CombineSegments", *segments, integers([0] * (len(segments) // 3)))[:3])
 
     width = op.reduce_max(op.subtract(rows.ends, rows.begins), integers(0))

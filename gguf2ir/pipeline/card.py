@@ -1,0 +1,124 @@
+"""README.md: a model card for the Hugging Face Hub. Text from the GGUF is never read as YAML, Markdown or HTML."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from gguf2ir.folder.manifest import Manifest
+from gguf2ir.pipeline.commands import export_command, serve_command
+from gguf2ir.pipeline.usage import example
+from gguf2ir.results import ExportResult
+from gguf2ir.source import GgufModel
+
+CARD_NAME = "README.md"
+_FOLDER = Path("FOLDER")  # The same export gives the same bytes, wherever it is written.
+_PIPELINE_TAGS = {"text-generation": "text-generation", "embedding": "feature-extraction", "rerank": "text-ranking"}
+_REPOSITORY = re.compile(r"https://huggingface\.co/(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
+_MOST_ITEMS, _LONGEST_ITEM = 200, 200
+
+
+def model_card(model: GgufModel, manifest: Manifest, result: ExportResult) -> str:
+    # JSON is YAML, and its quotes keep Norwegian ("no") from being false.
+    front = [f"{key}: {json.dumps(x, ensure_ascii=False)}" for key, x in _front_matter(model, result).items() if x]
+    content = "model" if result.task else "tokenizer"
+    blocks = [
+        "\n".join(["---", *front, "---"]),
+        f"# {_text(result.name)} for OpenVINO",
+        f"This {content} was exported from a GGUF file to OpenVINO IR with gguf2ir. The source's licence applies.",
+        "\n".join(f"- **{label}:** {text}" for label, text in _facts(manifest, result)),
+        "## Load it",
+        f"Install `openvino-genai`, and download these files to a folder. Below, `{_FOLDER}` stands for it.",
+        _fenced("python", example(result, _FOLDER).splitlines()),
+    ]
+    if result.serving:
+        note = f" Note that {result.serving['note']}." if result.serving["note"] else ""
+        command = serve_command(result.serving["options"], _FOLDER)
+        blocks += ["## Serve it", f"This command is for OpenVINO Model Server.{note}", _fenced("sh", [command])]
+    blocks += [
+        "## Make it again",
+        _fenced("sh", [export_command(manifest, _FOLDER)]),
+        "`gguf2ir.json` has the library versions and all other details.",
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _front_matter(model: GgufModel, result: ExportResult) -> dict[str, str | list[str] | None]:
+    own_tags = [tag for tag in _texts(model, "general.tags") if tag.lower() != "gguf"]
+    languages = [code for code in _texts(model, "general.languages") if re.fullmatch("[a-z]{2,3}|multilingual", code)]
+    return {
+        **_licence(model),
+        **_base_model(model),
+        "language": languages,
+        "library_name": "openvino",
+        "pipeline_tag": "image-text-to-text" if result.projector else _PIPELINE_TAGS.get(result.task or ""),
+        "tags": list(dict.fromkeys(["openvino", "gguf2ir", *own_tags])),
+    }
+
+
+def _licence(model: GgufModel) -> dict[str, str]:
+    """The Hub takes an identifier such as apache-2.0, or else "other" with a name in the same style and a link."""
+    given, name, link = (model.text(f"general.license{key}").strip() for key in ("", ".name", ".link"))
+    is_identifier = re.fullmatch(r"[a-z0-9][a-z0-9.+_-]{0,50}", given.lower())
+    name = "-".join(re.findall(r"[a-z0-9.]+", (name or ("" if is_identifier else given)).lower()))[:_LONGEST_ITEM]
+    return {
+        "license": given.lower() if is_identifier else "other" if given or name else "",
+        "license_name": name,
+        "license_link": link if re.fullmatch(r"https://[\w.~:/?#@&+=%-]{1,500}", link, re.ASCII) else "",
+    }
+
+
+def _base_model(model: GgufModel) -> dict[str, str | list[str]]:
+    """`general.base_model` names what the source was trained from, so the source's own repository comes first."""
+    if own := _REPOSITORY.fullmatch(model.text("general.source.repo_url")):
+        return {"base_model": [own[1]], "base_model_relation": "quantized"}
+    if pinned := model.provenance.pinned_origin:
+        return {"base_model": [pinned.partition("@")[0]], "base_model_relation": "quantized"}
+    count = min(model.integer("general.base_model.count") or 0, _MOST_ITEMS)
+    found = (_REPOSITORY.fullmatch(model.text(f"general.base_model.{number}.repo_url")) for number in range(count))
+    return {"base_model": [match[1] for match in found if match]}
+
+
+def _texts(model: GgufModel, key: str) -> list[str]:
+    values = model.metadata.get(key)
+    texts = [x for x in values if isinstance(x, str)] if isinstance(values, list | tuple) else []
+    return [text for text in texts if text.isprintable() and 0 < len(text) <= _LONGEST_ITEM][:_MOST_ITEMS]
+
+
+def _facts(manifest: Manifest, result: ExportResult) -> Iterator[tuple[str, str]]:
+    source = manifest["source"]
+    yield "Source", _code(source["origin"])
+    if revision := source.get("revision"):
+        yield "Revision", _code(revision)
+    if digests := source.get("sha256"):
+        yield "SHA-256 of the source", ", ".join(map(_code, digests))
+    yield "Architecture", _code(result.architecture)
+    if result.task:
+        yield "Made for", f"the {result.device}, with the profile {_code(str(result.profile))}"
+        yield "Weights", f"{result.bits_per_weight:.2f} bits each"
+        yield "Context", f"{result.context_length:,} tokens"
+        loss = result.verification["summary"] if result.verification else "not measured"
+        yield "Loss against the source in llama.cpp", loss
+
+
+def _text(text: str) -> str:
+    return text if re.fullmatch(r"([A-Za-z0-9 -]|(?<=\d)\.(?=\d))+", text) else _code(text)
+
+
+def _code(text: str) -> str:
+    fence = _fence(text, shortest=1)
+    padding = " " * ("`" in text)
+    return f"{fence}{padding}{_one_line(text)}{padding}{fence}"
+
+
+def _fenced(language: str, lines: list[str]) -> str:
+    fence = _fence(" ".join(lines), shortest=3)
+    return "\n".join([fence + language, *map(_one_line, lines), fence])
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _one_line(text: str) -> str:
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
