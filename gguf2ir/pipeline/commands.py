@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gguf2ir.folder.manifest import Manifest, forbids_prefix_cache
+from gguf2ir.folder.manifest import MODEL_NAME, Manifest, forbids_prefix_cache, model_name
 from gguf2ir.npu.properties import for_vlm, needed_by, npu_obstacle
 from gguf2ir.results import Serving
 from gguf2ir.system.arguments import user_path
@@ -105,12 +105,12 @@ _PARSER_NOTES = {
 
 
 def _pipeline_options(manifest: Manifest, device: str) -> list[str]:
-    backends, takes_images = manifest["backends"], "projector" in manifest
+    backends, is_vlm = manifest["backends"], model_name(manifest) != MODEL_NAME
     if device.startswith("NPU"):
-        needed = for_vlm(device, needed_by(backends)) if takes_images else needed_by(backends)
+        needed = for_vlm(device, needed_by(backends)) if is_vlm else needed_by(backends)
         return ["--plugin_config", json.dumps(needed)] if needed else []
     if not backends["pa"]["supported"]:
-        return ["--pipeline_type", "VLM" if takes_images else "LM"]
+        return ["--pipeline_type", "VLM" if is_vlm else "LM"]
     return ["--enable_prefix_caching", "false"] if forbids_prefix_cache(backends) else []
 
 

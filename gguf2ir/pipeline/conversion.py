@@ -102,7 +102,7 @@ class Conversion:
     vision: Vision | None  # With it, all of the above describe the language model.
     layout: "PromptLayout"
     values: "dict[Node, Value]"  # what each node of the graph became in the model
-    paged_attention: bool
+    paged_attention: bool = False
     text_embeddings: TextEmbeddings | None = None  # in place of `vision`, for a text model with an MTP head
 
     @property

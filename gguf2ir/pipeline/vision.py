@@ -40,11 +40,13 @@ def open_projector(
             )
         yield None
         return
-    if not isinstance(mmproj, Path):
-        if not found:
-            raise OptionError(f"There is no projector beside {model.origin}; pass its mmproj file as --mmproj FILE.")
-        mmproj = next((each for each in found if _name(each.origin) == preferred), found[0]).fetch()
-    with open_gguf(mmproj) as file:
+    if isinstance(mmproj, Path):
+        path = model.as_projector(mmproj)
+    elif found:
+        path = next((each for each in found if _name(each.origin) == preferred), found[0]).fetch()
+    else:
+        raise OptionError(f"There is no projector beside {model.origin}; pass its mmproj file as --mmproj FILE.")
+    with open_gguf(path) as file:
         yield describe_projector(file, model)
 
 

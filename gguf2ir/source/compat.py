@@ -16,7 +16,7 @@ from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.progress import Reporter
 from gguf2ir.source.header import DEFAULT_ALIGNMENT
 from gguf2ir.source.model import GgufFile, GgufModel
-from gguf2ir.source.projectors import with_plain_projectors
+from gguf2ir.source.projectors import plain_projector, with_plain_projectors
 from gguf2ir.source.rewrite import Rewrite
 
 ADVICE = "some of Ollama's files suit only Ollama, so take a GGUF of the same model from the Hub"
@@ -69,7 +69,10 @@ def make_loadable(
         model.load_advice = ADVICE
     _name_llama3_pre_tokenizer(file, reporter)
     _stack_experts(file)
-    model.companions = with_plain_projectors(model, folder, reporter, preview=preview, require_room=require_room)
+    model.as_projector = lambda path: plain_projector(
+        path, folder, reporter, preview=preview, require_room=require_room
+    )
+    model.companions = with_plain_projectors(model)
 
     needs_copy = file.changes_metadata
     if not vocab_only:

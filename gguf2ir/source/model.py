@@ -48,6 +48,7 @@ class GgufModel:
     default_context_length: int | None = None
     # The best match first. Listing them downloads nothing, and does not fail.
     companions: Callable[[CompanionKind], list[Companion]] = field(default=lambda kind: [])
+    as_projector: Callable[[Path], Path] = field(default=lambda path: path)  # the file, or a copy that libmtmd reads
     load_advice: str = ""  # what to do if llama.cpp refuses the file, where its usual advice would not help
     provenance: Provenance = field(default_factory=lambda: Provenance(()))
 

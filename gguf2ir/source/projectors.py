@@ -26,14 +26,12 @@ _SIZES = (
 _CLIP_MEAN, _CLIP_DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
-def with_plain_projectors(
-    model: GgufModel, folder: Path, reporter: Reporter, *, preview: bool, require_room: Callable[[int], None]
-) -> Callable[[CompanionKind], list[Companion]]:
-    """`model.companions`, with the model's own encoder first. A projector that needs it is mended into `folder`."""
+def with_plain_projectors(model: GgufModel) -> Callable[[CompanionKind], list[Companion]]:
+    """`model.companions`, with the model's own encoder first, and each projector mended if it needs that."""
     beside = model.companions
 
     def fetch_plain(fetch: Callable[[], Path]) -> Path:
-        return plain_projector(fetch(), folder, reporter, preview=preview, require_room=require_room)
+        return model.as_projector(fetch())
 
     def companions(kind: CompanionKind) -> list[Companion]:
         found = beside(kind)

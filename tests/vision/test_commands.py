@@ -17,6 +17,7 @@ from tests.support.gguf_bytes import read_files
 from tests.support.tiny_models import write_tiny_model
 from tests.support.tiny_projectors import write_tiny_projector
 from tests.vision.pairs import write_pair
+from tests.weights.test_lora import pairs, write_adapter
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,22 @@ def test_inspect_describes_the_projector_and_counts_its_size(exported):
     inspection = gguf2ir.inspect(pair.model, mmproj="auto", profile="cpu-fast")
     assert (inspection.projector["model_type"], inspection.projector["layers"]) == ("qwen3_vl", 2)
     assert inspection.size_bytes == pytest.approx(sum(path.stat().st_size for path in folder.iterdir()), rel=0.2)
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_projector_from_before_the_key_for_its_type(tmp_path, is_named):
+    pair = write_pair(tmp_path, "llava")
+    write_tiny_projector(pair.mmproj, "mlp", settings={"clip.projector_type": ""})
+    inspection = gguf2ir.inspect(pair.model, mmproj=pair.mmproj if is_named else "auto")
+    assert (inspection.refusal, inspection.projector["model_type"]) == (None, "llava")
+
+
+def test_an_adapter_is_merged_into_a_model_for_images(tmp_path):
+    pair = write_pair(tmp_path, "llava")
+    adapter = write_adapter(tmp_path / "adapter.gguf", pairs(pair.model, lambda name: "blk" in name))
+    plain, adapted = pair.export("plain", verify=False), pair.export(lora=adapter)  # checked against llama.cpp with it
+    weights = [(each.output / "openvino_language_model.bin").read_bytes() for each in (plain, adapted)]
+    assert weights[0] != weights[1]
 
 
 def test_two_way_images_keep_a_gpu_export_off_paged_attention(tmp_path):
