@@ -1,14 +1,31 @@
 """Fixtures and settings that all tests share."""
 
 import functools
+import os
 
 import pytest
 from hypothesis import settings
 
 import gguf2ir
+from gguf2ir.folder.held_files import require_movable
+from gguf2ir.folder.staging import Staging
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=os.name == "nt")
+def nothing_is_open_in_a_folder_that_is_published():
+    """Windows does not rename a folder in which a file is open or mapped. Wine does, and refuses only the file."""
+
+    def publish(staging, publish=Staging.publish):
+        for path in staging.folder.rglob("*.*"):
+            require_movable(path)
+        publish(staging)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Staging, "publish", publish)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -5,13 +5,11 @@ everything back, in this process or in the next one.
 """
 
 import json
-import time
 from contextlib import suppress
 from pathlib import Path
 
+from gguf2ir.folder.held_files import rename_patiently
 from gguf2ir.folder.manifest import MAIN_MODEL_NAMES, MANIFEST_NAME, is_inner_name, list_files
-
-_PAUSES = (0.05, 0.2, 0.5, 1, 2)  # seconds
 
 
 class Exchange:
@@ -41,16 +39,6 @@ class Exchange:
         for name in _model_last(list_files(self._outgoing)):
             _move(name, self._outgoing, self._output)
         self._journal.unlink()
-
-
-def rename_patiently(source: Path, target: Path) -> None:
-    """Windows refuses to rename what a virus scanner or an indexer has open, and they open every new file."""
-    for pause in _PAUSES:
-        with suppress(PermissionError):
-            source.rename(target)
-            return
-        time.sleep(pause)
-    source.rename(target)
 
 
 def _model_last(names: list[str]) -> list[str]:

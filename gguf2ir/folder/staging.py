@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -10,12 +11,15 @@ from pathlib import Path
 import filelock
 
 from gguf2ir.errors import Gguf2irError, OutputError
-from gguf2ir.folder.exchange import Exchange, rename_patiently
+from gguf2ir.folder.exchange import Exchange
+from gguf2ir.folder.held_files import remove_patiently, rename_patiently, require_movable
 from gguf2ir.folder.manifest import MAIN_MODEL_NAMES, MANIFEST_NAME, Manifest, list_files, read_manifest
 from gguf2ir.system.arguments import user_path
 from gguf2ir.system.resources import format_bytes
 
-_WORK_SUFFIX, _LOCK_SUFFIX = ".gguf2ir-work", ".gguf2ir-lock"
+_WORK_SUFFIX, _LOCK_NAME = ".gguf2ir-work", "lock"
+_LONGEST_NAME = 48  # of those that every export may write, with their subfolders
+_WINDOWS_LONG_PATH = 248  # From here on a folder's path is too long, unless long paths are enabled; a file's from 260.
 _NEARLY_FULL = 2**20
 
 
@@ -30,12 +34,16 @@ class Staging:
         self._kept: list[Path] = []
 
     def prepare(self) -> None:
-        self.clear()
+        self._exchange.undo()
+        for path in self._leftovers():  # One that stayed would pass for a file of the export that is replaced.
+            remove_patiently(path)
         if not self._overwrite:
             self._require_empty()
         self._earlier_files()
         self.folder.mkdir(parents=True)
         self.scratch.mkdir()
+        (probe := self.folder / ("x" * _LONGEST_NAME)).touch()  # Better to fail now than after an hour.
+        remove_patiently(probe)
 
     def keep(self, paths: Iterable[Path]) -> None:
         """Never remove these, whatever a manifest says."""
@@ -57,10 +65,12 @@ class Staging:
             )
 
     def require_names(self, names: Iterable[str]) -> None:
-        """Refuse if one of the user's own files has one of these names."""
+        """Refuse if one of the user's own files has one of these names, or a program holds an earlier export's."""
         earlier = set(self._earlier_files())
         for name in names:
-            if name not in earlier and (os.path.lexists(self.output / name) or not self._is_inside(name)):
+            if name in earlier:
+                require_movable(self.output / name)
+            elif os.path.lexists(self.output / name) or not self._is_inside(name):
                 raise OutputError(
                     f"{self.output / name} was not written by an earlier export, so it will not be replaced; "
                     "move it away, or choose another folder."
@@ -76,13 +86,17 @@ class Staging:
         self._exchange.run(self._earlier_files())
 
     def clear(self) -> None:
-        """Remove what this run, or a killed one, has left. An old export that was being replaced goes back first."""
+        """Remove what this run has left. An old export that was being replaced goes back first."""
         self._exchange.undo()
-        shutil.rmtree(self._work, ignore_errors=True)
+        for path in self._leftovers():
+            with suppress(OSError):  # The next export to this folder tries again.
+                remove_patiently(path)
+
+    def _leftovers(self) -> list[Path]:
+        return [path for path in self._work.glob("*") if path.name != _LOCK_NAME]
 
     def _require_empty(self) -> None:
-        own = (_WORK_SUFFIX, _LOCK_SUFFIX)
-        if self.output.exists() and any(path.name not in own for path in self.output.iterdir()):
+        if self.output.exists() and any(path.name != _WORK_SUFFIX for path in self.output.iterdir()):
             raise OutputError(
                 f"{self.output} is not empty; choose a new folder, or add --overwrite, which replaces an earlier "
                 "export and leaves other files alone."
@@ -113,11 +127,9 @@ def staging_for(output: str | os.PathLike[str], overwrite: bool) -> Iterator[Sta
         if target.exists() and not target.is_dir():
             raise OutputError(f"{target} is a file; give a folder for the output.")
         stack.enter_context(_parents_made(target))
-        # A rename works only within one file system, so a mount point must hold its own work.
-        beside = not target.exists() or (not os.path.ismount(target) and os.access(target.parent, os.W_OK))
-        stem = str(target.with_name(f".{target.name}")) if beside else f"{target}{os.sep}"
-        stack.enter_context(_locked(Path(stem + _LOCK_SUFFIX), target))
-        staging = Staging(target, Path(stem + _WORK_SUFFIX), overwrite)
+        work = stack.enter_context(_work_folder(target))
+        stack.enter_context(_locked(work / _LOCK_NAME, target))
+        staging = Staging(target, work, overwrite)
         stack.callback(staging.clear)
         staging.prepare()
         stack.enter_context(_full_disk_noticed(staging.folder))
@@ -133,9 +145,17 @@ def _write_failures_explained(output: Path) -> Iterator[None]:
             advice = "make room, or choose another disk"
         elif isinstance(error, PermissionError):
             advice = "close any program that has the model loaded, or choose a folder that you may write to"
+        elif _is_path_too_long(error):
+            advice = "the path is too long, so choose a shorter one, or on Windows enable long paths"
         else:
             advice = "choose another place"
         raise OutputError(f"Cannot write {output}: {error.strerror or error}; {advice}.") from error
+
+
+def _is_path_too_long(error: OSError) -> bool:
+    """Windows reports such a path as not found."""
+    is_long = len(str(error.filename)) >= _WINDOWS_LONG_PATH
+    return error.errno == errno.ENAMETOOLONG or (sys.platform == "win32" and error.errno == errno.ENOENT and is_long)
 
 
 @contextmanager
@@ -159,6 +179,25 @@ def _parents_made(path: Path) -> Iterator[None]:
         for parent in missing:
             with suppress(OSError):  # It holds the export.
                 parent.rmdir()
+
+
+@contextmanager
+def _work_folder(output: Path) -> Iterator[Path]:
+    """It is all that is made beside the output, since a Windows user may make folders in C:\\ but no files."""
+    work = output / _WORK_SUFFIX
+    if not (output.exists() and os.path.ismount(output)):  # A rename works only within one file system.
+        try:  # On Windows, `os.access` calls every folder writable.
+            (beside := output.parent / f".{output.name}{_WORK_SUFFIX}").mkdir(exist_ok=True)
+            work = beside
+        except OSError:
+            if not output.exists():
+                raise
+    work.mkdir(exist_ok=True)
+    try:
+        yield work
+    finally:
+        with suppress(OSError):  # It is another export's, or holds what could not be removed.
+            work.rmdir()
 
 
 @contextmanager

@@ -5,9 +5,11 @@ import itertools
 import json
 import os
 import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -256,4 +258,65 @@ def test_a_disk_that_fills_up(out, earlier, monkeypatch, error):
     with pytest.raises(OutputError, match="make room"):
         publish(out, NEW, overwrite=True, meanwhile=raising(error))
     assert read_files(out) == earlier
+    assert list(out.parent.iterdir()) == [out]
+
+
+def refusing(monkeypatch, owner, name, is_refused, error=PermissionError, number=errno.EACCES):
+    """Makes the function fail for some paths, as Windows would."""
+    function = getattr(owner, name)
+
+    def guarded(path, *arguments, **options):
+        if is_refused(Path(path)):
+            raise error(number, os.strerror(number), os.fspath(path))
+        return function(path, *arguments, **options)
+
+    monkeypatch.setattr(owner, name, guarded)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+
+
+def test_no_file_is_made_beside_the_output_as_the_root_of_a_windows_drive_takes_only_folders(out):
+    with staging_for(out, overwrite=False):
+        assert [path.is_dir() for path in out.parent.iterdir()] == [True]
+
+
+def test_a_parent_that_only_seems_writable(out, earlier, monkeypatch):
+    refusing(monkeypatch, Path, "mkdir", lambda path: path.parent == out.parent and not path.exists())
+    publish(out, NEW, overwrite=True)
+    assert exported(out) == NEW | USERS
+    with pytest.raises(OutputError, match="a folder that you may write to"):
+        publish(out.with_name("other"), NEW)
+
+
+def test_a_path_too_long_for_windows_is_refused_before_any_work(tmp_path, monkeypatch):
+    refusing(monkeypatch, Path, "touch", lambda path: len(str(path)) >= 260, FileNotFoundError, errno.ENOENT)
+    monkeypatch.setattr("gguf2ir.folder.staging.sys", SimpleNamespace(platform="win32"))
+    with pytest.raises(OutputError, match="enable long paths"):
+        publish(tmp_path / ("x" * (200 - len(str(tmp_path)))), NEW, meanwhile=raising(AssertionError()))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(os.name != "nt", reason="Only Windows locks a file that is open")
+def test_an_open_file_is_noticed_before_any_work(out, earlier):
+    held, refusal = out / "openvino_model.bin", pytest.raises(OutputError, match="close any program")
+    with held.open("rb"), refusal, staging_for(out, overwrite=True) as staging:
+        staging.require_names(NEW)
+    assert read_files(out) == earlier
+
+
+def test_work_files_that_are_held_for_a_moment_or_read_only_are_removed(out, earlier, monkeypatch):
+    calls = itertools.count()
+    (out / "openvino_model.bin").chmod(stat.S_IRUSR)
+    refusing(monkeypatch, shutil, "rmtree", lambda path: next(calls) < 2)
+    publish(out, NEW, overwrite=True)
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_old_weights_that_could_be_moved_but_not_removed_never_come_back(out, earlier, monkeypatch):
+    with monkeypatch.context() as mapped:
+        refusing(mapped, shutil, "rmtree", lambda path: path.name == "old")
+        publish(out, NEW, overwrite=True)
+        with pytest.raises(OutputError, match="close any program"):
+            publish(out, OLD, overwrite=True)
+    assert exported(out) == NEW | USERS
+    publish(out, OLD, overwrite=True)
     assert list(out.parent.iterdir()) == [out]
