@@ -1,7 +1,9 @@
 """When llama.cpp's process stops, the model is blamed only if it may be at fault."""
 
+import ctypes
 import os
 import signal
+import sys
 
 import pytest
 
@@ -14,9 +16,14 @@ def die_of(session, name):
     signal.raise_signal(getattr(signal, name))
 
 
-def fail_as_ctypes_does_on_windows(session):
-    error = OSError("Windows Error 0xc000001d")
-    error.winerror = -1073741795
+def fail_as_ctypes_does_on_windows(session, status=0xC000001D):
+    """It gives the status as a signed number, or for the usual crashes only words."""
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.RaiseException(ctypes.c_uint(status), 0, 0, None)
+    if status == 0xC00000FD:
+        raise OSError("exception: stack overflow")
+    error = OSError(f"Windows Error {status:#x}")
+    error.winerror = ctypes.c_int32(status).value
     raise error
 
 
@@ -39,3 +46,9 @@ def test_an_illegal_instruction_on_windows_is_blamed_on_the_build(tiny_gguf):
     assert isinstance(cause_of_death(ChildDiedError(3221225501, "chatter")), InstallationError)
     with LlamaProcess([tiny_gguf]) as llama, pytest.raises(InstallationError, match="compiled for another"):
         llama.call(fail_as_ctypes_does_on_windows)
+
+
+@pytest.mark.parametrize(("status", "cause"), [(0xC00000FD, "stack overflow"), (0xE06D7363, "exception 0xe06d7363")])
+def test_a_crash_or_an_exception_of_cpp_on_windows_is_blamed_on_the_model(tiny_gguf, status, cause):
+    with LlamaProcess([tiny_gguf]) as llama, pytest.raises(SourceError, match=rf"stopped on this model \({cause}\)"):
+        llama.call(fail_as_ctypes_does_on_windows, status)

@@ -15,7 +15,8 @@ from gguf2ir.system.child import Arguments, Child, ChildDiedError, Result, wait_
 if TYPE_CHECKING:
     from gguf2ir.llama.session import Session
 
-_WINDOWS_ILLEGAL_INSTRUCTION = 0xC000001D
+_WINDOWS_ILLEGAL_INSTRUCTION, _WINDOWS_ACCESS_VIOLATION = 0xC000001D, 0xC0000005
+_LAST_WINDOWS_ERROR = 0xFFFF  # Higher codes are those of exceptions.
 _BUILT_FOR_ANOTHER_PROCESSOR = (
     "llama.cpp met an instruction that this processor lacks, so llama-cpp-python was compiled for another; "
     "uninstall it, then install gguf2ir again with pip's `--no-cache-dir --no-binary llama-cpp-python`."
@@ -101,7 +102,7 @@ def _load(paths: list[str], vocab_only: bool, load_mtp: bool) -> ModelFacts:
 
         _sessions.append(Session(paths, vocab_only, load_mtp))
     except (ImportError, OSError, RuntimeError) as error:
-        _raise_if_illegal_instruction(error)
+        _raise_if_crash(error)
         raise InstallationError(f"Cannot start llama.cpp ({error}); reinstall llama-cpp-python.") from None
     return _sessions[0].facts()
 
@@ -110,11 +111,14 @@ def _with_session(function: Callable[..., Result], args: tuple[Any, ...], kwargs
     try:
         return function(_sessions[0], *args, **kwargs)
     except OSError as error:
-        _raise_if_illegal_instruction(error)
+        _raise_if_crash(error)
         raise
 
 
-def _raise_if_illegal_instruction(error: Exception) -> None:
-    """On Windows the process survives one: ctypes raises an OSError, with the status as a signed number."""
-    if getattr(error, "winerror", None) == _WINDOWS_ILLEGAL_INSTRUCTION - 2**32:
-        raise InstallationError(_BUILT_FOR_ANOTHER_PROCESSOR) from None
+def _raise_if_crash(error: Exception) -> None:
+    """On Windows the process survives a crash or an exception of C++: ctypes turns it into an OSError."""
+    status = (getattr(error, "winerror", None) or 0) % 2**32
+    if status > _LAST_WINDOWS_ERROR:
+        raise ChildDiedError(status, f"exception {status:#x}") from None
+    if isinstance(error, OSError) and str(error).startswith("exception: "):  # The usual crashes come in words alone.
+        raise ChildDiedError(_WINDOWS_ACCESS_VIOLATION, str(error).removeprefix("exception: ")) from None
