@@ -10,7 +10,7 @@ from gguf2ir.cli.compile import compile_command
 from gguf2ir.cli.export import export_command
 from gguf2ir.cli.failures import failures_explained
 from gguf2ir.cli.inspect import inspect_command
-from gguf2ir.cli.terminal import tolerate_any_character
+from gguf2ir.cli.terminal import use_utf8_for_pipes
 from gguf2ir.cli.verify import verify_command
 from gguf2ir.version import __version__
 
@@ -21,7 +21,7 @@ class _Commands(click.Group):
         return super().main(*args, windows_expand_args=False, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
-        tolerate_any_character()
+        use_utf8_for_pipes()
         with failures_explained():
             return super().invoke(ctx)
 

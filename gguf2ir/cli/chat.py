@@ -181,3 +181,7 @@ def _read_line() -> str | None:
         return input("> " if sys.stdin.isatty() else "").strip().removeprefix("\ufeff")
     except EOFError:
         return None
+    except UnicodeDecodeError as error:
+        raise OptionError(
+            f"The input is not {error.encoding.upper()}; save it so, or name its encoding in PYTHONIOENCODING."
+        ) from None

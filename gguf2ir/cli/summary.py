@@ -11,7 +11,7 @@ _DRAFT_KINDS = {"model": "a model", "eagle3": "an EAGLE-3 head", "mtp": "an MTP 
 
 
 def echo_program(code: str) -> None:
-    """A pipe on Windows has a code page, where Python reads UTF-8, so a path's other letters go there as escapes."""
+    """Windows PowerShell recodes what is piped, so a path's letters beyond ASCII go there as escapes."""
     echo("\n" + (code if sys.stdout.isatty() else code.encode("ascii", "backslashreplace").decode()))
 
 

@@ -1,11 +1,14 @@
 """Write to a terminal, which must never take a model's text for its own commands."""
 
+import errno
 import io
 import json
+import os
 import re
 import shutil
 import sys
 import time
+from contextlib import suppress
 from typing import Any, Self
 
 import click
@@ -19,11 +22,15 @@ _SECONDS_BETWEEN_LOG_LINES = 15
 _SECONDS_BEFORE_ESTIMATE = 2
 
 
-def tolerate_any_character() -> None:
-    """A pipe on Windows has a code page, which lacks most of Unicode."""
-    for stream in (sys.stdout, sys.stderr):
+def use_utf8_for_pipes() -> None:
+    """On Windows, Python gives pipes and files a code page, which lacks most of Unicode and misreads UTF-8."""
+    for stream, errors in ((sys.stdin, "strict"), (sys.stdout, "backslashreplace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            if not stream.isatty() and not os.environ.get("PYTHONIOENCODING"):
+                with suppress(io.UnsupportedOperation):  # The program that calls this has read from it.
+                    stream.reconfigure(encoding="utf-8", errors=errors)
+            elif stream is not sys.stdin:
+                stream.reconfigure(errors=errors)
 
 
 def as_text(text: str) -> str:
@@ -31,7 +38,18 @@ def as_text(text: str) -> str:
 
 
 def echo(text: str = "", *, err: bool = False, newline: bool = True) -> None:
-    click.echo(as_text(text), err=err, nl=newline)
+    _write(as_text(text) + "\n" * newline, err)
+
+
+def _write(text: str, err: bool = False) -> None:
+    """A reader that has gone, as `more` may, ends the command quietly. click does that only for EPIPE."""
+    try:
+        click.echo(text, err=err, nl=False)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Windows' word for it
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if err else sys.stdout).fileno())  # for the last flush
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
 
 
 def echo_row(label: str, text: str) -> None:
@@ -48,7 +66,7 @@ def echo_table(rows: list[list[str]]) -> None:
 
 
 def echo_json(content: dict[str, Any]) -> None:
-    click.echo(json.dumps(content, indent=2))
+    _write(json.dumps(content, indent=2) + "\n")
 
 
 class ProgressDisplay:

@@ -16,13 +16,18 @@ from tests.support.gguf_bytes import read_files
 
 # The command, but it stops to wait once it has written the weights.
 PAUSING_COMMAND = """
-import signal, time
+import signal, sys, time
 from gguf2ir.cli import main
 from gguf2ir.weights import WeightStore
 
 def save_and_wait(*arguments, save=WeightStore.save):
     save(*arguments)
     print("written", flush=True)
+    if sys.platform == "win32" and sys.stdin.readline():  # Ctrl-C, for every process of this Windows console
+        from ctypes import windll
+
+        windll.kernel32.SetConsoleCtrlHandler(None, False)
+        windll.kernel32.GenerateConsoleCtrlEvent(signal.CTRL_C_EVENT, 0)
     for _ in range(600):
         time.sleep(0.1)
 
@@ -33,14 +38,14 @@ if hasattr(signal, "SIGHUP"):
 main()
 """
 
-posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these to one process")
-
 
 @pytest.fixture
 def paused(tiny_gguf, tmp_path):
     """An export to `tmp_path / "out"` that is half done, and the processes that it has started."""
     command = [sys.executable, "-c", PAUSING_COMMAND, "export", tiny_gguf, tmp_path / "out"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as export:
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    own_console = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+    with subprocess.Popen(command, **pipes, encoding="utf-8", creationflags=own_console) as export:
         assert export.stdout.readline() == "written\n"
         children = psutil.Process(export.pid).children(recursive=True)
         assert children
@@ -51,17 +56,19 @@ def paused(tiny_gguf, tmp_path):
 def wait_for_the_end(processes):
     """An orphan that nobody reaps stays a zombie, which `psutil.wait_procs` takes for alive."""
     for _ in range(200):
-        processes = [each for each in psutil.wait_procs(processes, 0.05)[1] if each.status() != psutil.STATUS_ZOMBIE]
-        if not processes:
-            return
+        with contextlib.suppress(psutil.NoSuchProcess):  # It ended between the two questions.
+            if all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(processes, 0.05)[1]):
+                return
     raise AssertionError(f"{processes} survived")
 
 
-@posix_only
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize("name", ["CTRL_C_EVENT"] if os.name == "nt" else ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_ctrl_c_leaves_nothing(paused, tmp_path, name):
     export, children = paused
-    export.send_signal(getattr(signal, name))
+    if os.name == "nt":
+        print(file=export.stdin, flush=True)
+    else:
+        export.send_signal(getattr(signal, name))
     assert export.wait(30) == 130
     assert export.stderr.read().endswith("\nInterrupted.\n")
     assert not list(tmp_path.iterdir())
@@ -127,7 +134,7 @@ def test_too_little_address_space(tiny_gguf, tmp_path, megabytes):
     assert not list(tmp_path.iterdir())
 
 
-@posix_only
+@pytest.mark.skipif(os.name == "nt", reason="making a link takes a privilege on Windows")
 @pytest.mark.parametrize("output", ["first", "first/out"])
 def test_an_output_that_is_a_loop_of_links(tiny_gguf, tmp_path, output):
     (tmp_path / "first").symlink_to("second")
