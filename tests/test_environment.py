@@ -15,7 +15,7 @@ def test_a_failed_step_passes_on_its_status():
 
 
 @pytest.mark.skipif(os.name == "nt", reason="On Windows, ctypes turns a crash into an exception.")
-@pytest.mark.parametrize(("name", "advice"), [("SIGILL", "pip cache remove llama_cpp_python"), ("SIGKILL", "Killed")])
+@pytest.mark.parametrize(("name", "advice"), [("SIGILL", "compiled for another. Delete"), ("SIGKILL", "Killed")])
 def test_a_step_that_dies_is_explained(name, advice):
     with pytest.raises(SystemExit, match=advice):
         run(sys.executable, "-c", f"import signal; signal.raise_signal(signal.{name})")

@@ -19,7 +19,7 @@ _WINDOWS_ILLEGAL_INSTRUCTION, _WINDOWS_ACCESS_VIOLATION = 0xC000001D, 0xC0000005
 _LAST_WINDOWS_ERROR = 0xFFFF  # Higher codes are those of exceptions.
 _BUILT_FOR_ANOTHER_PROCESSOR = (
     "llama.cpp met an instruction that this processor lacks, so llama-cpp-python was compiled for another; "
-    "uninstall it, then install gguf2ir again with pip's `--no-cache-dir --no-binary llama-cpp-python`."
+    "in gguf2ir's clone, run `python -m examples.llama_wheel dist --compile`, and reinstall it from that wheel."
 )
 _sessions: "list[Session]" = []  # In the child, the one that it holds.
 

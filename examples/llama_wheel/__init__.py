@@ -1,0 +1,1 @@
+"""Gets a wheel of llama-cpp-python that runs on this machine, with only Python. docs/install.md describes how."""
