@@ -1,6 +1,7 @@
 """Fixtures and settings that all tests share."""
 
 import functools
+from pathlib import Path
 import os
 
 import pytest
@@ -12,6 +13,24 @@ from gguf2ir.folder.staging import Staging
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Files that download nothing and take seconds, from every stage of an export.
+QUICK = (
+    "calibrate/test_rounding.py", "folder/test_config.py", "graph/test_build.py", "graph/test_passes.py",
+    "lift/test_geometry.py", "lift/test_refusals.py", "lower/test_ops.py", "released/test_released.py",
+    "source/test_header.py", "source/test_local.py", "tokenizer/test_rewriting.py", "verify/test_metrics.py",
+    "weights/test_bits.py", "weights/test_types.py", "test_imports.py",
+)  # fmt: skip
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Run only the test files that take seconds.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.name.startswith("test_"):
+        return collection_path not in [Path(__file__).parent / name for name in QUICK]
+    return None
 
 
 @pytest.fixture(scope="session", autouse=os.name == "nt")

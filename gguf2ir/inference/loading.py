@@ -25,6 +25,8 @@ from gguf2ir.system.arguments import is_present, parse_device
 Tell = Callable[[str], None]
 ROOM_FOR_ANSWER = 512  # tokens
 _PLACE_IN_SOURCE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:?")
+# GenAI's advice to programmers comes before the template's own words, and excerpts of the template follow them.
+_TEMPLATE_ERROR = re.compile(r"Minja's error: (.*?)(?: at row \d+, column \d+:|\Z)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,9 @@ def load_tokenizer(folder: Path) -> genai.Tokenizer:
 
 def cause_of(error: Exception) -> str:
     """All of OpenVINO's message on one line, without the places in its source that the error passed."""
-    lines = [line for line in map(str.strip, str(error).splitlines()) if line]
+    in_template = _TEMPLATE_ERROR.search(str(error))
+    text = f"its chat template failed: {in_template[1]}" if in_template else str(error)
+    lines = [line for line in map(str.strip, text.splitlines()) if line]
     told = [line for line in lines if not _PLACE_IN_SOURCE.fullmatch(line)]
     return " ".join(dict.fromkeys(told or lines[-1:])).rstrip(".:") or "no reason given"
 

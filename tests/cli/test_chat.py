@@ -64,7 +64,7 @@ def templated(tiny_gguf, tmp_path_factory):
 
 def test_a_failure_is_told_in_full_and_fails_a_piped_conversation(templated):
     result = invoke(("chat", templated, *BRIEFLY), typed="refuse\nHello\n")
-    assert "First line. Second line." in result.stderr
+    assert "The model could not answer: its chat template failed: First line. Second line.\n" in result.stderr
     assert ".cpp" not in result.stderr
     assert result.stdout.strip()
     assert result.exit_code == 1
