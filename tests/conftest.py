@@ -16,8 +16,8 @@ settings.load_profile("seeded")
 
 # Files that download nothing and take seconds, from every stage of an export.
 QUICK = (
-    "calibrate/test_rounding.py", "folder/test_config.py", "graph/test_build.py", "graph/test_passes.py",
-    "lift/test_geometry.py", "lift/test_refusals.py", "lower/test_ops.py", "released/test_released.py",
+    "calibrate/test_rounding.py", "graph/test_build.py", "graph/test_passes.py", "lift/test_geometry.py",
+    "lift/test_refusals.py", "lower/test_ops.py", "released/test_released.py",
     "source/test_header.py", "source/test_local.py", "tokenizer/test_rewriting.py", "verify/test_metrics.py",
     "weights/test_bits.py", "weights/test_types.py", "test_imports.py",
 )  # fmt: skip

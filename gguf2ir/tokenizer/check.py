@@ -11,6 +11,7 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import spell, token_roles, tokenize
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
+from gguf2ir.tokenizer.chat.conversations import FED_BACK, NULL_CONTENT
 from gguf2ir.tokenizer.chat.templates import check_written_template
 from gguf2ir.tokenizer.huggingface import JSON_NAME
 from gguf2ir.tokenizer.recipe import ADVICE
@@ -145,6 +146,7 @@ class TokenizerComparison:
     rare: list[str]  # Those on hard texts, and in decoding.
     conversations: int
     chat: dict[str, str]  # By feature, how GenAI's prompt differs from Jinja2's.
+    unprepared: tuple[str, ...] = ()  # Features that differ as the export's release did not yet prepare messages.
 
 
 def compare_tokenizer(
@@ -163,12 +165,16 @@ def compare_tokenizer(
     rare = [*check.encoding(hard).values(), *check.decoding(hard).values()]
     was_replaced = bool(record.get("chat_template_replaced"))
     outcome = check_written_template(folder, model, vocabulary, was_replaced) if task == GENERATION else None
+    failures = outcome.failures if outcome else {}
+    prepares_messages = "preserved_token_ids" in record  # Both came with one release.
+    unprepared = () if prepares_messages else tuple(name for name in (FED_BACK, NULL_CONTENT) if name in failures)
     return TokenizerComparison(
         texts=len(ordinary) + len(hard),
         wrong=list(check.encoding(ordinary).values()),
         rare=rare,
         conversations=outcome.conversations if outcome else 0,
-        chat=outcome.failures if outcome else {},
+        chat={name: cause for name, cause in failures.items() if name not in unprepared},
+        unprepared=unprepared,
     )
 
 

@@ -187,6 +187,11 @@ class FullCheck:
         if found.chat:
             features, cause = " or ".join(found.chat), next(iter(found.chat.values()))
             self._problems.append(f"The chat prompt differs from the source's with {features}: {cause}.")
+        if found.unprepared:
+            self._reporter.notice(
+                f"This folder's chat template handles {' and '.join(found.unprepared)} differently from llama.cpp's "
+                "server, as it is from an earlier gguf2ir; to renew it, export again with --tokenizer-only --overwrite."
+            )
         if found.rare:
             self._reporter.notice(f"The tokenizer differs from llama.cpp's on unusual text: {found.rare[0]}.")
         return TokenizerCounts(

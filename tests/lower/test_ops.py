@@ -87,8 +87,8 @@ def value_of(weights, node):
 
 
 def test_every_op_has_a_lowering():
-    missing = lower_op.dispatch(ops.Op)
-    assert [op for op in ops.Op.__subclasses__() if lower_op.dispatch(op) is missing] == []
+    missing, computed_by_genai = lower_op.dispatch(ops.Op), [ops.ResizedTable]
+    assert [op for op in ops.Op.__subclasses__() if lower_op.dispatch(op) is missing] == computed_by_genai
 
 
 def test_several_inputs_and_outputs_keep_their_names(weights):

@@ -25,7 +25,9 @@ def released(tmp_path):
 def test_a_folder_of_manifest_1_verifies_chats_and_is_replaced_whole(released):
     source, folder = released
     assert read_manifest(folder)["format_version"] == 1
-    assert gguf2ir.verify(source, folder, tokens=32).problems == []
+    verification = gguf2ir.verify(source, folder, tokens=32)
+    assert verification.problems == []
+    assert [notice for notice in verification.notices if "--tokenizer-only --overwrite" in notice]
     assert succeed("chat", folder, "--device", "CPU", "--prompt", "Hello", "--max-new-tokens", "4").stdout
     gguf2ir.export(source, folder, overwrite=True, verify=False)
     assert list_files(folder) == read_manifest(folder)["files"]
