@@ -1,8 +1,8 @@
 """Fixtures and settings that all tests share."""
 
 import functools
-from pathlib import Path
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
