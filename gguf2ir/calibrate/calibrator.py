@@ -21,7 +21,8 @@ from gguf2ir.weights import Job, Role, WeightStore
 class Calibrator:
     """A `Calibration`. It reads and checks the user's files at once; the long work begins when it is called.
 
-    Without a `quality`, int4 for the NPU gets `good`, as does any export with an importance matrix or a dataset.
+    Without a `quality`, int4 in wide groups gets `good` on the CPU and NPU, as does any export with an importance
+    matrix or a dataset.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Calibrator:
     ) -> None:
         self._store, self._model, self._reporter = store, store.model, reporter
         self._is_required = quality is not None or dataset is not None
-        is_usual = store.profile.device == "NPU" and any(map(is_coarse, _multiplied(store.jobs())))
+        is_usual = store.profile.device != "GPU" and any(map(_loses_much, _multiplied(store.jobs())))
         self.quality = quality or ("good" if is_usual or imatrix or dataset else "fast")  # in the end, what was done
         self._setup = replace(setup, passages=None if dataset is None else read_dataset(dataset))
         self._imatrix: Mapping[str, Importance] = {} if imatrix is None else read_imatrix(imatrix, store.model)
@@ -99,6 +100,11 @@ class Calibrator:
                 self._reporter.notice(f"Calibration used the importance matrix {name}, which lies beside the model.")
                 return imatrix
         return {}
+
+
+def _loses_much(job: Job) -> bool:
+    """The NPU's groups are always this wide."""
+    return is_coarse(job) and job.layout.group >= 64
 
 
 def _multiplied(jobs: Sequence[Job]) -> list[Job]:

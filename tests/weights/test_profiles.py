@@ -39,8 +39,11 @@ def test_there_are_seven_profiles_and_each_device_has_its_own():
         ("cpu", "F32", "attention", "f32"),
         ("cpu", "F16", "attention", "f16"),
         ("cpu", "BF16", "attention", "bf16"),
-        ("cpu-fast", "Q4_K", "attention", "i4, groups of 32, offsets"),
-        ("cpu-fast", "Q4_K", "expert", f"u4, {ZERO_POINTS}"),
+        ("cpu-fast", "Q4_0", "attention", "i4, groups of 32"),
+        ("cpu-fast", "Q4_K", "attention", "i4, groups of 64"),
+        ("cpu-fast", "Q4_K", "expert", "i4, groups of 64"),
+        ("cpu-fast", "Q4_K", "embedding", "i4, groups of 32, offsets"),
+        ("cpu-fast", "IQ4_XS", "embedding", "i4, groups of 32"),
         ("cpu-fast", "Q6_K", "attention", "i8, one scale a row"),
         ("gpu", "Q4_0", "attention", "i4, groups of 32"),
         ("gpu", "Q4_K", "attention", f"u4, {ZERO_POINTS}"),
@@ -88,7 +91,7 @@ def test_a_group_that_does_not_divide_falls_back_and_says_so(tmp_path, profile, 
     values = noise(33, columns)
     store = store_of(tmp_path, "F32", values.shape, values, profile)
     assert relative_error(weights_of(save_linear(store, tmp_path)), values) < (0.11 if "i4" in layout else 0.008)
-    assert store.plan().notices == (f"w is stored as {layout}: {reason}.",)
+    assert [text for text in store.plan().notices if "stored as" in text] == [f"w is stored as {layout}: {reason}."]
 
 
 def test_experts_that_the_npu_cannot_take_as_integers_become_floats(tmp_path):
@@ -133,8 +136,14 @@ def test_rounding_loses_no_more_than_its_bits_explain(tmp_path, profile, type_na
     (tensor,) = store.plan().tensors
     # On normal noise, 16 even steps lose about 0.1 and 256 steps about 0.007.
     assert error < (0.001 if tensor.exact else 0.13 if tensor.layout[1] == "4" else 0.01)
-    assert profile == "cpu-fast" or ("float zero" not in tensor.layout and "offsets" not in tensor.layout)
+    assert "float zero" not in tensor.layout
+    assert "offsets" not in tensor.layout
     assert profile != "npu" or "zero points" not in tensor.layout
+
+
+@pytest.mark.parametrize("type_name", ["IQ4_XS", "IQ3_S"])
+def test_cpu_fast_keeps_types_with_lookup_tables_near_their_size(tmp_path, type_name):
+    assert plan_of(tmp_path, type_name, (32, 512), "cpu-fast").total_bytes < 1.3 * sample(type_name)[0].nbytes
 
 
 def test_refitted_zero_points_beat_rounded_ones(tmp_path):
