@@ -14,6 +14,7 @@ import openvino.opset13 as ops
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
 from gguf2ir.source.header import TensorInfo
+from gguf2ir.weights import activations
 from gguf2ir.weights.layout import Layout, Use, choose
 from gguf2ir.weights.plan import Plan, make_plan
 from gguf2ir.weights.profile import Profile, Role
@@ -108,7 +109,11 @@ class WeightStore:
             if not any(user.get_node().get_name() in used for user in stored.weights.get_target_inputs()):
                 for placeholder in self._stored.pop(key).placeholders:
                     model.remove_parameter(placeholder)
-        for option, value in self.profile.runtime_options.items():
+        options = dict(self.profile.runtime_options)
+        group = activations.activation_group(self._stored.values())
+        if self.profile.device == "CPU" and group != activations.PLUGINS_GROUP:
+            options.setdefault(activations.OPTION, str(group))
+        for option, value in options.items():
             model.set_rt_info(value, ["runtime_options", option])
         narrow = [stored for stored in self._stored.values() if stored.choice.layout.bits == 4]
         if narrow and all(stored.choice.layout.group == stored.rows.columns for stored in narrow):
