@@ -12,6 +12,15 @@ from gguf2ir.npu.properties import Properties, needed_by
 
 PROMPT_LOOKUP = {"num_assistant_tokens": 5, "max_ngram_size": 3}  # GenAI has no defaults for these.
 MTP_TOKENS = 2  # nor for how many an MTP head proposes, which is trained for one
+# Other drafts propose 5 by default. A CPU takes longer for each token that it checks, and most of those are rejected.
+CPU_TOKENS = 3
+
+
+def proposal_settings(kind: str, device: str) -> dict[str, int]:
+    """For the generation config."""
+    if kind == "mtp":
+        return {"num_assistant_tokens": MTP_TOKENS}
+    return {"num_assistant_tokens": CPU_TOKENS} if device == "CPU" else {}
 
 
 @dataclass(frozen=True)
@@ -19,11 +28,7 @@ class DraftLoading:
     folder: Path
     kind: str
     npu_properties: Properties  # that it needs there
-
-    @property
-    def settings(self) -> dict[str, int]:
-        """Those that the generation config needs."""
-        return {"num_assistant_tokens": MTP_TOKENS} if self.kind == "mtp" else {}
+    settings: dict[str, int]  # for the generation config
 
 
 def usable_draft(
@@ -41,7 +46,8 @@ def usable_draft(
         return None
     if not (folder / DRAFT_FOLDER / (MTP_NAME if draft["kind"] == "mtp" else MODEL_NAME)).is_file():
         raise OutputError(f"The draft in {folder} is missing; export again, or pass --no-draft.")
-    return DraftLoading(folder / DRAFT_FOLDER, draft["kind"], needed_by(draft["backends"]))
+    settings = proposal_settings(draft["kind"], device)
+    return DraftLoading(folder / DRAFT_FOLDER, draft["kind"], needed_by(draft["backends"]), settings)
 
 
 def require_prompt_lookup(manifest: Manifest, device: str) -> None:
