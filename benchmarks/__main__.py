@@ -7,7 +7,7 @@ import click
 import openvino as ov
 import psutil
 
-from benchmarks import exporting, inference, models, npu, vision
+from benchmarks import drafts, exporting, inference, matmul, models, npu, vision
 from benchmarks.report import Setup, markdown
 from gguf2ir.system.installation import library_versions
 
@@ -18,7 +18,12 @@ BENCHMARKS = {
     "large": ("Large models", exporting.large_models),
     "calibration": ("Calibration at 8B", exporting.calibration),
     "dense": ("Decode and prefill", inference.dense_speed),
+    "types": ("Other file types", inference.other_types),
+    "sizes": ("Size against the file", inference.sizes),
+    "matmul": ("One MatMul", matmul.single_products),
     "mixture": ("Mixture of experts", inference.mixture_speed),
+    "sparsity": ("Experts in use", inference.sparsity),
+    "drafts": ("Drafts, with the plot in docs/drafts.svg", drafts.draft_speed),
     "vision": ("Image encoder", vision.encoder_speed),
 }
 
@@ -37,4 +42,5 @@ def main(names: tuple[str, ...], optimum_cli: Path | None) -> None:
             click.echo(f"\n## {title}\n\n{markdown(benchmark(Setup(Path(scratch), optimum_cli)))}")
 
 
-main()
+if __name__ == "__main__":
+    main()

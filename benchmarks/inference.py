@@ -1,67 +1,91 @@
 """How fast the exported models run on the CPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import gguf2ir
-from benchmarks import models
+from benchmarks import models, optimum_peer
+from benchmarks.modes import MODES, in_mode, plugin_properties
 from benchmarks.report import FILE_TYPES, Row, Setup
 from gguf2ir.inference.loading import Loading
 from gguf2ir.inference.speed import Engine, Prompt, Speed, genai_engine, llama_engine
 
+_PROFILES = ("cpu", "cpu-fast")
+_READER, _LLAMA = "GenAI's reader", "llama.cpp"
+_DENSE_HEADING = "File", "Mode", "Run by", "Decode", "Against the reader", _LLAMA, "Prefill", "Reader", _LLAMA
+
 
 def dense_speed(setup: Setup) -> Iterator[Row]:
-    yield "File", "Run by", "Decode", "Against the reader", "Against llama.cpp", "Prefill", "Reader", "llama.cpp"
-    for file_type in FILE_TYPES:
-        yield from _dense_rows(file_type, setup.scratch)
+    yield _DENSE_HEADING
+    yield from _dense_rows("Q4_K_M", setup, rounds=7)
+
+
+def other_types(setup: Setup) -> Iterator[Row]:
+    yield _DENSE_HEADING
+    for file_type in FILE_TYPES[1:]:
+        yield from _dense_rows(file_type, setup, rounds=3)
 
 
 def mixture_speed(setup: Setup) -> Iterator[Row]:
+    yield "Mode", "Run by", "Decode", "Against llama.cpp"
+    source = models.enlarged(models.MIXTURE, setup.scratch / "mixture.gguf")
+    contenders = _exports(source, setup.scratch) | {_LLAMA: source}
+    for mode in MODES:
+        speeds = in_mode(mode, compare, contenders, 4, 32, 7)
+        for name, speed in speeds.items():
+            yield mode, name, f"{speed.decode:.1f}", f"{speed.decode / speeds[_LLAMA].decode:.2f}×"
+
+
+def sparsity(setup: Setup) -> Iterator[Row]:
     yield "Run by", "4 experts in use", "All 64 in use", "Ratio"
-    sources = [
-        models.enlarged(replace(models.MIXTURE, experts_used=used), setup.scratch / f"{used}-in-use.gguf")
-        for used in (4, 64)
-    ]
-    for name, load in {
-        "gguf2ir, `cpu`": lambda source: _exported(source, "cpu", setup.scratch / source.stem),
-        "gguf2ir, `cpu-fast`": lambda source: _exported(source, "cpu-fast", setup.scratch / source.stem),
-        "llama.cpp": _llama,
-    }.items():
-        few, every = _compare([load(source) for source in sources], prompt_length=4, steps=16, rounds=3)
-        yield name, f"{few.decode:.1f}", f"{every.decode:.1f}", f"{few.decode / every.decode:.1f}×"
+    speeds = []
+    for used in (4, 64):
+        source = models.enlarged(replace(models.MIXTURE, experts_used=used), setup.scratch / f"{used}-in-use.gguf")
+        speeds.append(compare(_exports(source, setup.scratch) | {_LLAMA: source}, 4, 16, 3))
+    for name in speeds[0]:
+        few, every = (each[name].decode for each in speeds)
+        yield name, f"{few:.1f}", f"{every:.1f}", f"{few / every:.1f}×"
 
 
-def _dense_rows(file_type: str, scratch: Path) -> Iterator[Row]:
+def sizes(setup: Setup) -> Iterator[Row]:
+    yield "File", "MB", *(f"`{profile}`, against the file" for profile in _PROFILES)
+    for file_type in ("Q4_K_M", "IQ4_XS", "IQ3_S"):
+        source = models.from_narrow(file_type, setup.scratch / "sized.gguf")
+        size = source.stat().st_size
+        ratios = ((gguf2ir.inspect(source, profile=profile).size_bytes or 0) / size for profile in _PROFILES)
+        yield file_type, f"{size / 1e6:.0f}", *(f"{ratio:.2f}×" for ratio in ratios)
+
+
+def _dense_rows(file_type: str, setup: Setup, rounds: int) -> Iterator[Row]:
     source = models.llama_1b(file_type)
-    # `npu-cw` has the fewest bytes of any profile, and so shows the most that coarser weights gain.
-    profiles = ("cpu", "cpu-fast", "npu-cw") if file_type == "Q4_K_M" else ("cpu", "cpu-fast")
-    contenders = {f"gguf2ir, `{name}`": _exported(source, name, scratch / name) for name in profiles}
-    contenders |= {"GenAI's reader": _genai(source), "llama.cpp": _llama(source)}
-    speeds = _compare(list(contenders.values()), prompt_length=256, steps=16, rounds=9)
-    for name, speed in zip(contenders, speeds, strict=True):
-        decode = (f"{speed.decode / peer.decode:.2f}×" for peer in speeds[-2:])
-        prefill = (f"{speed.prefill / peer.prefill:.2f}×" for peer in speeds[-2:])
-        yield file_type, name, f"{speed.decode:.1f}", *decode, f"{speed.prefill:.0f}", *prefill
+    contenders = _exports(source, setup.scratch)
+    if setup.optimum_cli and file_type == "Q4_K_M":
+        contenders["optimum-intel, int4"] = optimum_peer.llama_1b(setup.optimum_cli)
+    for mode in MODES:
+        speeds = in_mode(mode, compare, contenders | {_READER: source, _LLAMA: source}, 256, 16, rounds)
+        for name, speed in speeds.items():
+            decode = (f"{speed.decode / speeds[peer].decode:.2f}×" for peer in (_READER, _LLAMA))
+            prefill = (f"{speed.prefill / speeds[peer].prefill:.2f}×" for peer in (_READER, _LLAMA))
+            yield file_type, mode, name, f"{speed.decode:.1f}", *decode, f"{speed.prefill:.0f}", *prefill
 
 
-def _exported(source: Path, profile: str, folder: Path) -> Engine:
-    gguf2ir.export(source, folder, profile=profile, quality="fast", verify=False, overwrite=True)
-    return _genai(folder)
+def _exports(source: Path, scratch: Path) -> dict[str, Path]:
+    """Without calibration, which does not change the speed."""
+    for profile in _PROFILES:
+        gguf2ir.export(source, scratch / profile, profile=profile, quality="fast", verify=False, overwrite=True)
+    return {f"gguf2ir, `{profile}`": scratch / profile for profile in _PROFILES}
+
+
+def compare(contenders: Mapping[str, Path], prompt_length: int, steps: int, rounds: int) -> dict[str, Speed]:
+    """Medians of runs in turn, after one to warm up. Each round has a new prompt, so that no cache can serve it."""
+    engines = [llama_engine([path], 512) if name == _LLAMA else _genai(path) for name, path in contenders.items()]
+    prompts = np.random.default_rng(0).integers(100, models.VOCABULARY, (1 + rounds, prompt_length)).tolist()
+    results = [[engine(Prompt(tokens), steps) for engine in engines] for tokens in prompts]
+    return dict(zip(contenders, map(Speed.median, zip(*results[1:], strict=True)), strict=True))
 
 
 def _genai(folder_or_gguf: Path) -> Engine:
-    return genai_engine(Loading(folder_or_gguf, "text-generation", "CPU", {}))
-
-
-def _llama(source: Path) -> Engine:
-    return llama_engine([source], context_length=512)
-
-
-def _compare(engines: Sequence[Engine], prompt_length: int, steps: int, rounds: int) -> list[Speed]:
-    """Medians of runs in turn, after one to warm up. Each round has a new prompt, so that no cache can serve it."""
-    prompts = np.random.default_rng(0).integers(100, models.VOCABULARY, (1 + rounds, prompt_length)).tolist()
-    results = [[engine(Prompt(tokens), steps) for engine in engines] for tokens in prompts]
-    return [Speed.median(runs) for runs in zip(*results[1:], strict=True)]
+    return genai_engine(Loading(folder_or_gguf, "text-generation", "CPU", plugin_properties()))

@@ -41,6 +41,7 @@ LLAMA_8B = Shape(width=4096, hidden=14336, kv_heads=16, layers=32)  # Llama 3 8B
 LAYERS_OF_8B = replace(LLAMA_8B, layers=2)
 # With more layers and all experts in use, the graph would exceed llama.cpp's budget of nodes.
 MIXTURE = replace(LLAMA_1B, layers=4, hidden=2048, experts=64, experts_used=4)
+_NARROW = Shape(width=256, hidden=256, kv_heads=1)
 
 
 def llama_1b(file_type: str) -> Path:
@@ -59,7 +60,19 @@ def llama_1b(file_type: str) -> Path:
 
 def enlarged(shape: Shape, path: Path, file_type: str = "Q4_K_M") -> Path:
     """A model of another shape. It repeats the blocks of `llama_1b`, as quantizing anew would take an hour."""
-    base = {tensor.name: tensor for tensor in gguf.GGUFReader(llama_1b(file_type)).tensors}
+    return _repeated(llama_1b(file_type), shape, path)
+
+
+def from_narrow(file_type: str, path: Path) -> Path:
+    """The 1B model in a type that is slow to quantize. llama.cpp gives a narrow model of its depth the same types."""
+    floats, narrow, random = path.with_suffix(".floats"), path.with_suffix(".narrow"), np.random.default_rng(0)
+    _write(floats, _NARROW, _float_type, lambda name, shape: _noise(random, name, shape))
+    quantize(floats, narrow, file_type)
+    return _repeated(narrow, LLAMA_1B, path)
+
+
+def _repeated(source: Path, shape: Shape, path: Path) -> Path:
+    base = {tensor.name: tensor for tensor in gguf.GGUFReader(source).tensors}
     random = np.random.default_rng(0)
 
     def counterpart(name: str) -> gguf.ReaderTensor | None:
@@ -95,7 +108,22 @@ def _write(
     type_of: Callable[[str], gguf.GGMLQuantizationType],
     data: Callable[[str, tuple[int, ...]], np.ndarray],
 ) -> None:
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = start_file(path, "llama", shape)
+    tensors = shape.tensors()
+    for name, size in tensors.items():
+        byte_shape = gguf.quant_shape_to_byte_shape(size, type_of(name))
+        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), int(np.prod(byte_shape)), type_of(name))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for name, size in tensors.items():
+        writer.write_tensor_data(data(name, size))
+    writer.close()
+
+
+def start_file(path: Path, architecture: str, shape: Shape) -> gguf.GGUFWriter:
+    """With the vocabulary and the settings, and no tensors yet."""
+    writer = gguf.GGUFWriter(path, architecture)
     for key, field in gguf.GGUFReader(sample_gguf("F16")).fields.items():
         if key.startswith("tokenizer."):
             writer.add_key_value(key, field.contents(), *field.types)
@@ -110,17 +138,8 @@ def _write(
         "expert_count": shape.experts,
         "expert_used_count": shape.experts_used,
     }.items():
-        writer.add_uint32(f"llama.{key}", value)
+        writer.add_uint32(f"{architecture}.{key}", value)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_rope_freq_base(5e5)
-    tensors = shape.tensors()
-    for name, size in tensors.items():
-        byte_shape = gguf.quant_shape_to_byte_shape(size, type_of(name))
-        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), int(np.prod(byte_shape)), type_of(name))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for name, size in tensors.items():
-        writer.write_tensor_data(data(name, size))
-    writer.close()
+    return writer
