@@ -80,7 +80,7 @@ def test_a_folder_without_a_tokenizer_is_refused(oracle, export, tmp_path):
 def test_code_in_the_folder_is_never_run(oracle, export, tmp_path):
     config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!a}, 'w')")
     with pytest.raises(gguf2ir.OptionError, match="Cannot load a tokenizer"):
         export(oracle(bpe()), tokenizer=str(tmp_path))
     assert not (tmp_path / "ran").exists()
