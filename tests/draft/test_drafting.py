@@ -70,7 +70,7 @@ def test_the_summarys_python_uses_the_draft(with_head, capsys):
     folder, summary = with_head
     assert re.search(r"Draft +eagle3-model.gguf, an EAGLE-3 head .* supplied [1-9]\d* of 24 tokens", summary)
     program = summary[summary.index("import openvino_genai") :]
-    assert f'genai.draft_model("{folder.as_posix()}/draft", "CPU")' in program
+    assert f'genai.draft_model("{folder.as_posix()}/draft", "CPU")' in program.encode().decode("unicode_escape")
     exec(program.replace("do_sample", "max_new_tokens=8, do_sample"))
     assert capsys.readouterr().out.strip()
 

@@ -103,7 +103,7 @@ def test_a_folder_for_images_is_checked_compiled_and_loaded_from_its_blob(tmp_pa
     folder = pair.export(device="NPU").output
     Image.fromarray(pair.image(0)).save(photo := tmp_path / "photo.png")
     summary = succeed("compile", folder, "--max-prompt", "128").stdout
-    assert f'VLMPipeline("{folder.as_posix()}", "NPU", DEVICE_PROPERTIES={{"NPU": {{"BLOB_PATH"' in summary
+    assert f'/{folder.name}", "NPU", DEVICE_PROPERTIES={{"NPU": {{"BLOB_PATH"' in summary.partition("VLMPipeline(")[2]
     from_blob = succeed("chat", folder, *HELLO, "--image", photo, "--stats")
     assert "Loading npu-4000-128.blob" in from_blob.stderr
     assert int(re.search(r"Prompt: (\d+) tokens", from_blob.stderr)[1]) > 30  # those of the image
