@@ -20,6 +20,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import IO, Any, ParamSpec, Self, TypeVar, cast
 
 from gguf2ir.errors import Gguf2irError
+from gguf2ir.system.code_page import use_utf8_in_libraries
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -138,6 +139,7 @@ def _in_background(function: Callable[..., object], *args: object) -> threading.
 def serve(parent: int) -> None:
     """The child's side."""
     _end_with(parent)
+    use_utf8_in_libraries()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever C code prints must not reach the replies.
