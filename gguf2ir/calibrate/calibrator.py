@@ -52,13 +52,16 @@ class Calibrator:
             jobs = list(filter(is_coarse, jobs)) or jobs
         self._imatrix = self._imatrix or self._imatrix_beside_source()
         if self.quality != "fast":
+            has_begun = False
             try:
-                yield from self._counted(jobs, self._on_text(jobs))
+                for rounded in self._counted(jobs, self._on_text(jobs)):
+                    has_begun = True
+                    yield rounded
                 return
             except (Gguf2irError, MemoryError) as error:
                 if self._is_required:
                     raise
-                self._fall_back(error)
+                self._fall_back(error, has_begun)
         if self._imatrix:
             yield from self._counted(jobs, round_by_importance(self._model, jobs, self._imatrix, self._reporter))
 
@@ -72,11 +75,12 @@ class Calibrator:
             self._reporter.progress(f"Calibration will take about {duration}; --quality fast skips it")
         return remote.run(self._setup, self._reporter, remote.round_model, level, jobs, self._imatrix)
 
-    def _fall_back(self, error: Exception) -> None:
+    def _fall_back(self, error: Exception, has_begun: bool) -> None:
         self.quality = "fast"
         cause = "Memory ran out" if isinstance(error, MemoryError) else str(error).partition("; ")[0].rstrip(".")
         method = "by the importance matrix alone" if self._imatrix else "as at --quality fast"
-        self._reporter.notice(f"Calibration was left out, and the weights are rounded {method}. {cause}.")
+        outcome = "stopped part of the way, and the other" if has_begun else "was left out, and the"
+        self._reporter.notice(f"Calibration {outcome} weights are rounded {method}. {cause}.")
 
     def _counted(self, jobs: Sequence[Job], results: Iterator[Rounded]) -> Iterator[Rounded]:
         rows: Counter[str] = Counter()

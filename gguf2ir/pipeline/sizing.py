@@ -10,12 +10,12 @@ from tempfile import TemporaryDirectory
 import openvino as ov
 
 from gguf2ir.calibrate import remote
-from gguf2ir.errors import OptionError
+from gguf2ir.errors import OptionError, UnsupportedModelError
 from gguf2ir.pipeline.conversion import Conversion
 from gguf2ir.progress import Reporter
 from gguf2ir.weights import mixing
 
-_SMALL_FILES = 20_000  # config.json, and the manifest without its list of tensors
+_SMALL_FILES = 20_000  # config.json, and what the manifest and the model card say of any model
 _PLACEHOLDER_BYTES = 128  # its offset and size in the XML, and its alignment in the .bin file
 
 
@@ -30,7 +30,7 @@ def within_size(
     }
     options = mixing.options_by_kind({bits: each.records(each.store.plan()) for bits, each in variants.items()})
     own_bytes = sum(choices[0].size for choices in options.values())
-    other_bytes = conversion.weight_bytes - own_bytes + _bytes_written(write_tokenizer)
+    other_bytes = conversion.weight_bytes - own_bytes + _bytes_written(write_tokenizer) + _card_bytes(conversion)
     other_bytes += max(_graph_bytes(conversion.for_profile(base)), _graph_bytes(variants[4]), _graph_bytes(variants[8]))
 
     smallest = other_bytes + sum(min(option.size for option in choices) for choices in options.values())
@@ -52,14 +52,26 @@ def _losses(int4: Conversion, reporter: Reporter) -> dict[str, float]:
     for store in (int4.store, *(store for store, _ in (int4.vision.tables.values() if int4.vision else ()))):
         for job in store.jobs():
             groups[mixing.kind_of(job.matrix.tensor, job.roles)].append(job)
-    return dict(remote.run(int4.setup(), reporter, remote.measure_losses, dict(groups)))
+    try:
+        return dict(remote.run(int4.setup(), reporter, remote.measure_losses, dict(groups)))
+    except UnsupportedModelError as error:  # Its advice is about --quality, which would not help here.
+        cause = str(error).partition("; ")[0].rstrip(".")
+        raise UnsupportedModelError(f"{cause}; leave out --max-size, and choose a profile that fits.") from error
+
+
+def _card_bytes(conversion: Conversion) -> int:
+    """The most that the model card takes from the source: its tags, languages, licence and base models."""
+    metadata = conversion.store.model.metadata
+    general = [metadata[key] for key in metadata if key.startswith("general.")]
+    return len(json.dumps(general, default=str))
 
 
 def _graph_bytes(conversion: Conversion) -> int:
     """All that grows with the number of layers, other than the weights."""
     graph = _bytes_written(lambda folder: ov.serialize(conversion.model, folder / "graph.xml", folder / "graph.bin"))
-    records = json.dumps({"tensors": conversion.records(conversion.store.plan())}, indent=2)
-    return graph + len(records) + _PLACEHOLDER_BYTES * len(conversion.store.placeholders) + _SMALL_FILES
+    records = conversion.records(conversion.store.plan())
+    listed = json.dumps({"tensors": records, "divisors": conversion.activation_divisors}, indent=2)
+    return graph + len(listed) + _PLACEHOLDER_BYTES * len(conversion.store.placeholders) + _SMALL_FILES
 
 
 def _bytes_written(write: Callable[[Path], object]) -> int:

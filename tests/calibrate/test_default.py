@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import gguf2ir
+from gguf2ir.calibrate.remote import round_model
 from gguf2ir.errors import OptionError, UnsupportedModelError
 from tests.calibrate.models import convert, losses, weights
 from tests.calibrate.test_imatrix import ENTRIES, write_current
@@ -53,6 +54,19 @@ def refuse(*arguments):
 
 def crash(*arguments):
     os._exit(3)
+
+
+def run_out_of_memory(*arguments):
+    yield next(item for item in round_model(*arguments) if isinstance(item, tuple))
+    raise MemoryError
+
+
+def test_a_calibration_that_stops_keeps_what_it_has_done(uneven, plain, monkeypatch):
+    monkeypatch.setattr("gguf2ir.calibrate.remote.round_model", run_out_of_memory)
+    model, notices = convert(uneven)
+    ours, fast = weights(model), weights(plain)
+    assert len({name.partition("/")[0] for name in ours if ours[name] != fast[name]}) == 1
+    assert "stopped part of the way, and the other weights are rounded as at --quality fast. Memory ran out." in notices
 
 
 def test_only_a_calibration_that_was_asked_for_fails_the_export(uneven, plain, monkeypatch):
@@ -104,3 +118,12 @@ def test_the_q8_0_file_of_the_same_model_is_suggested_by_name(tmp_path):
     assert "same size: take one-Q8_0.gguf." in " ".join(
         gguf2ir.inspect(tmp_path / "one-Q4_0.gguf", device="NPU").notices
     )
+
+
+def test_a_repository_gives_its_importance_matrix_and_the_name_of_its_q8_0_file(hub, tmp_path):
+    files = {"m-Q8_0.gguf": b"", "m-Q4_0.gguf": write_tiny_model(tmp_path / "m.gguf", file_type="Q4_0").read_bytes()}
+    write_current(tmp_path / "imatrix.gguf", ENTRIES)
+    hub.add("org/m", files | {"m-imatrix.gguf": (tmp_path / "imatrix.gguf").read_bytes()})
+    notices = convert("org/m:Q4_0")[1]
+    assert "used the importance matrix m-imatrix.gguf" in notices
+    assert "take org/m/m-Q8_0.gguf." in notices

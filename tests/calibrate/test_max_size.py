@@ -3,6 +3,7 @@
 import itertools
 import re
 
+import gguf
 import numpy as np
 import pytest
 
@@ -11,6 +12,7 @@ from gguf2ir.errors import OptionError, ProfileError
 from gguf2ir.pipeline.settings import Settings
 from gguf2ir.weights import load_profile
 from gguf2ir.weights.mixing import Option, least_loss
+from tests.calibrate.test_default import refuse
 from tests.support.tiny_architectures import HIDDEN, WIDTH
 from tests.support.tiny_models import write_tiny_model
 
@@ -47,6 +49,24 @@ def test_the_smallest_size_can_be_met(tmp_path):
         < gguf2ir.export(source, tmp_path / "a", device="GPU", max_size=size, verify=False).size_bytes
         <= size
     )
+
+
+def test_a_long_model_card_is_counted(tmp_path, monkeypatch):
+    def add_tags(writer, count):
+        writer.add_uint32("llama.block_count", count)
+        writer.add_tags([f"{number} {'語' * 190}" for number in range(200)])
+
+    monkeypatch.setattr(gguf.GGUFWriter, "add_block_count", add_tags)
+    size = smallest_size(source := write_tiny_model(tmp_path / "m.gguf"), device="NPU")
+    result = gguf2ir.export(source, tmp_path / "a", device="NPU", max_size=size, quality="fast", verify=False)
+    assert (result.output / "README.md").stat().st_size > 100_000
+    assert result.size_bytes == sum(path.stat().st_size for path in result.output.iterdir()) <= size
+
+
+def test_where_sensitivity_cannot_be_measured_the_advice_is_about_the_size(tiny_gguf, monkeypatch):
+    size = smallest_size(tiny_gguf, device="NPU") + 50_000
+    monkeypatch.setattr("gguf2ir.calibrate.remote.measure_losses", refuse)
+    assert "graph changes; leave out --max-size" in gguf2ir.inspect(tiny_gguf, device="NPU", max_size=size).refusal
 
 
 def test_with_room_for_it_an_exact_profile_stays_exact(tiny_gguf):
