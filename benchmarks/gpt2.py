@@ -7,22 +7,16 @@ import gguf
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
-from examples.sample_model import quantize, sample_gguf
+from examples.sample_model import kept, quantize
 
 _REPOSITORY = "openai-community/gpt2"
 
 
 def gpt2_gguf(file_type: str) -> Path:
     """Made on first use, and kept beside the samples."""
-    path = sample_gguf("F16").with_name(f"gpt2-{file_type}.gguf")
-    if not path.exists():
-        unfinished = path.with_suffix(".unfinished")
-        if file_type == "F16":
-            _convert_checkpoint(unfinished)
-        else:
-            quantize(gpt2_gguf("F16"), unfinished, file_type)
-        unfinished.replace(path)
-    return path
+    if file_type == "F16":
+        return kept("gpt2-F16.gguf", _convert_checkpoint)
+    return kept(f"gpt2-{file_type}.gguf", lambda target: quantize(gpt2_gguf("F16"), target, file_type))
 
 
 def _convert_checkpoint(target: Path) -> None:

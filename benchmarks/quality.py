@@ -29,8 +29,9 @@ CASES = (
     Case("SmolLM2", "Q8_0", "npu-cw", "good"),
     Case("SmolLM2", "Q4_0", "npu", "good"),
     Case("SmolLM2", "Q4_K_M", "cpu"),
-    *(Case("GPT-2", "Q8_0", "npu", quality, recall=True) for quality in ("fast", "good", "best")),
-    Case("GPT-2", "Q8_0", "npu-int8", recall=True),
+    Case("GPT-2", "Q8_0", "cpu", recall=True),
+    *(Case("GPT-2", "Q8_0", "npu", quality, recall=True) for quality in ("fast", "good")),
+    *(Case("GPT-2", "Q8_0", "npu-int8", quality, recall=True) for quality in ("fast", "good")),
 )
 _OPTIMUM_PLAIN = "--task text-generation-with-past --weight-format int4 --sym --group-size 64 --ratio 1.0"
 _OPTIMUM_LEVELS = {"no data": "", "AWQ, scale estimation": "--awq --scale-estimation --dataset auto"}
