@@ -40,6 +40,7 @@ def test_an_export_beside_llama_cpp(tiny_gguf, tiny_export):
     assert [each.pop("engine") for each in printed["results"]] == ["OpenVINO GenAI", "llama.cpp"]
     for each in printed["results"]:
         assert each.pop("device") == "CPU"
+        assert each.pop("accepted_tokens") is None
         assert all(0 < value < math.inf for value in each.values())
 
 
