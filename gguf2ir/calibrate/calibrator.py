@@ -48,8 +48,9 @@ class Calibrator:
         if not (jobs := _multiplied(jobs)):
             self._reporter.notice(f"The profile {self._store.profile.name} leaves nothing to calibrate in this model.")
             return
-        if self.quality == "good":  # Beside the errors of 4 bits, those of 8 are not worth the time.
-            jobs = list(filter(is_coarse, jobs)) or jobs
+        if self.quality == "good" and any(map(is_coarse, jobs)):
+            # Beside the errors of 4 bits, those of 8 are worth the time only in the head, where they move the logits.
+            jobs = [job for job in jobs if is_coarse(job) or Role.head in job.roles]
         self._imatrix = self._imatrix or self._imatrix_beside_source()
         if self.quality != "fast":
             has_begun = False

@@ -39,6 +39,12 @@ def test_other_layouts_are_not_calibrated_unasked(uneven, tmp_path, profile):
     assert gguf2ir.export(uneven, tmp_path, profile=profile, verify=False).quality == "fast"
 
 
+def test_the_head_is_calibrated_although_it_has_8_bits(uneven, plain):
+    ours, fast = weights(convert(uneven)[0]), weights(plain)
+    assert ours["output.weight"] != fast["output.weight"]
+    assert ours["token_embd.weight"] == fast["token_embd.weight"]
+
+
 def test_with_too_little_memory_it_is_the_fast_export(uneven, plain, tmp_path, monkeypatch):
     memory = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=10**8))
     monkeypatch.setattr("gguf2ir.calibrate.calibrator.psutil", memory)
