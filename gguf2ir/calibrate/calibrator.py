@@ -73,7 +73,7 @@ class Calibrator:
             raise Gguf2irError(f"It needs {format_bytes(needed)} of free memory")
         if (seconds := needed_seconds(level, jobs, self._model)) > 5:
             duration = f"{seconds / 60:.0f} minutes" if seconds > 100 else f"{round(seconds, -1):.0f} seconds"
-            self._reporter.progress(f"Calibration will take about {duration}; --quality fast skips it")
+            self._reporter.progress(f"Calibration will take about {duration}; --quality fast skips it.")
         return remote.run(self._setup, self._reporter, remote.round_model, level, jobs, self._imatrix)
 
     def _fall_back(self, error: Exception, has_begun: bool) -> None:

@@ -92,10 +92,13 @@ class ProgressDisplay:
                 line += f", {left / 60:.0f} min left" if left > 100 else f", {left:.0f} s left"
         elif now - started > _SECONDS_BEFORE_ESTIMATE:
             line += f", {now - started:.0f} s so far"
-        if self._is_terminal:
-            self._redraw(line[1 - shutil.get_terminal_size().columns :])
-        else:
+        if not self._is_terminal:
             click.echo(line, err=True)
+        elif progress.stage.endswith("."):  # A sentence, such as an estimate of the time, stays to be read.
+            self._redraw("")
+            click.echo(line, err=True)
+        else:
+            self._redraw(line[1 - shutil.get_terminal_size().columns :])
 
     def __enter__(self) -> Self:
         return self

@@ -102,8 +102,9 @@ def _npu_advice(matrices: Sequence[Stored], model: GgufModel) -> Iterator[str]:
             f"This model has {_weights(matrices) / 1e9:.1f} billion parameters. Above 4 to 5 billion, Intel advises "
             "one scale a row on the NPU: try --profile npu-cw."
         )
-    twice = (s for s in narrow if not s.choice.exact and 8 * s.rows.info.nbytes <= 5 * math.prod(s.rows.info.shape))
-    if 2 * _weights(twice) > _weights(narrow):
+    rounded = narrow or [stored for stored in matrices if stored.choice.layout.group]
+    twice = (s for s in rounded if not s.choice.exact and 8 * s.rows.info.nbytes <= 5 * math.prod(s.rows.info.shape))
+    if 2 * _weights(twice) > _weights(rounded):
         better = [PurePath(each.origin) for each in model.companions("Q8_0")]
         # A local file is named without its folder, as notices go into the manifest.
         named = "".join(f": take {each.name if each.is_absolute() else each.as_posix()}" for each in better[:1])

@@ -123,8 +123,9 @@ def test_one_scale_a_row_is_suggested_for_large_npu_models(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(("type_name", "advised"), [("Q4_1", True), ("Q3_K", True), ("Q5_0", False), ("Q8_0", False)])
-def test_a_larger_source_is_advised_for_the_npu(tmp_path, type_name, advised):
-    assert any("A Q8_0 file" in text for text in plan_of(tmp_path, type_name, (32, 512), "npu").notices) == advised
+@pytest.mark.parametrize("profile", ["npu", "npu-int8"])
+def test_a_larger_source_is_advised_for_the_npu(tmp_path, profile, type_name, advised):
+    assert any("A Q8_0 file" in text for text in plan_of(tmp_path, type_name, (32, 512), profile).notices) == advised
 
 
 @pytest.mark.parametrize("type_name", WEIGHT_TYPES)
