@@ -1,6 +1,7 @@
 """Single ops against NumPy: those that no tiny model uses, and rearrangements of every kind."""
 
 import math
+from importlib import import_module
 from typing import get_args
 
 import numpy as np
@@ -87,6 +88,7 @@ def value_of(weights, node):
 
 
 def test_every_op_has_a_lowering():
+    import_module("gguf2ir.lower.image")  # Only an export with a projector loads these rules.
     missing, computed_by_genai = lower_op.dispatch(ops.Op), [ops.ResizedTable]
     assert [op for op in ops.Op.__subclasses__() if lower_op.dispatch(op) is missing] == computed_by_genai
 
