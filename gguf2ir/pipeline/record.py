@@ -17,6 +17,7 @@ from gguf2ir.progress import Reporter
 from gguf2ir.results import ExportResult
 from gguf2ir.source import GgufModel
 from gguf2ir.source.provenance import hashing
+from gguf2ir.system.child import wait_for
 from gguf2ir.system.installation import library_versions
 
 
@@ -33,7 +34,7 @@ class Record:
             self.reporter.progress("Hashing the source")
         provenance = self.model.provenance
         return describe_source(self.model) | {
-            "sha256": self.digests.result(),
+            "sha256": wait_for(self.digests),
             "revision": provenance.revision,
             "pinned_origin": provenance.pinned_origin,
         }

@@ -13,6 +13,7 @@ import numpy as np
 import openvino as ov
 
 from gguf2ir.progress import Reporter
+from gguf2ir.system.child import wait_for
 from gguf2ir.system.resources import usable_cores
 from gguf2ir.weights.bits import HALF_MIN_NORMAL
 from gguf2ir.weights.encode import BeyondHalfError, Encoded, encode, encode_quantized, step_rows
@@ -159,7 +160,7 @@ class Writer:
         with ThreadPoolExecutor(threads, "gguf2ir-weights") as pool:
             try:
                 for worker in [pool.submit(work) for _ in range(threads)]:
-                    worker.result()
+                    wait_for(worker)
             finally:
                 stopped.set()  # on Ctrl-C too
 

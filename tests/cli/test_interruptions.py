@@ -1,17 +1,21 @@
 """Real processes, stopped in the middle of an export."""
 
+import _thread
 import contextlib
 import os
 import re
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from tests.support.command import refuse, succeed
+from gguf2ir.weights.encode import encode
+from tests.support.command import invoke, refuse, succeed
 from tests.support.gguf_bytes import read_files
 
 # The command, but it stops to wait once it has written the weights.
@@ -169,3 +173,30 @@ def test_a_busy_child_ends_with_a_killed_parent():
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             child.kill()
+
+
+def test_ctrl_c_stops_the_threads_that_write_weights(tiny_gguf, tmp_path, monkeypatch):
+    """`interrupt_main` does not wake a thread that waits for a lock, and neither does Ctrl-C on Windows."""
+    first, noticed, in_time, shutdown = threading.Lock(), threading.Event(), [], ThreadPoolExecutor.shutdown
+
+    def slow_encode(*arguments):
+        if first.acquire(blocking=False):
+            time.sleep(0.5)  # The main thread has begun to wait.
+            _thread.interrupt_main()
+            in_time.append(noticed.wait(60))
+        return encode(*arguments)
+
+    def noticing_shutdown(pool, **options):
+        if sys.exc_info()[0] is KeyboardInterrupt:
+            noticed.set()
+        shutdown(pool, **options)
+
+    monkeypatch.setattr("gguf2ir.weights.writer.encode", slow_encode)
+    monkeypatch.setattr(ThreadPoolExecutor, "shutdown", noticing_shutdown)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert invoke(["export", tiny_gguf, tmp_path / "out"], None).exit_code == 130
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert in_time == [True]
+    assert not list(tmp_path.iterdir())
