@@ -18,6 +18,10 @@ def rename_patiently(source: Path, target: Path) -> None:
     _patiently(lambda: source.rename(target))
 
 
+def replace_patiently(source: Path, target: Path) -> None:
+    _patiently(lambda: source.replace(target))
+
+
 def require_movable(path: Path) -> None:
     """A rename to the same name changes nothing, and fails where any other would."""
     _patiently(lambda: os.rename(path, path))  # noqa: PTH104

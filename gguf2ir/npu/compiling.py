@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gguf2ir.errors import InstallationError, OptionError, OutputError
+from gguf2ir.folder.held_files import replace_patiently
 from gguf2ir.folder.manifest import LANGUAGE_MODEL_NAME, MANIFEST_NAME, MODEL_NAME, read_manifest, write_json
 from gguf2ir.folder.staging import staging_for
 from gguf2ir.npu import properties as npu
@@ -85,8 +86,8 @@ def compile(
         staging.require_names([blob.name])
         write_json(staging.scratch / MANIFEST_NAME, _with_blob(manifest, blob))
         # The manifest goes first: a blob that it does not list would outlive its model.
-        (staging.scratch / MANIFEST_NAME).replace(path / MANIFEST_NAME)
-        unfinished.replace(path / blob.name)
+        replace_patiently(staging.scratch / MANIFEST_NAME, path / MANIFEST_NAME)
+        replace_patiently(unfinished, path / blob.name)
     return Compilation(
         blob=path / blob.name,
         platform=target,

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import openvino_genai as genai
 import pytest
@@ -75,6 +76,21 @@ def test_the_printed_python_loads_the_blob_and_answers_as_the_ir_does(folder, ca
     exec(printed.split("\n\n")[-1].replace('?"))', '?", max_new_tokens=8))'))
     plain = genai.LLMPipeline(folder, "NPU", NPUW_DEVICES="CPU", MAX_PROMPT_LEN=128)
     assert capsys.readouterr().out == f"{plain.generate('What is the capital of France?', max_new_tokens=8)}\n"
+
+
+@pytest.mark.usefixtures("cpu_as_npu")
+def test_a_blob_that_a_virus_scanner_holds_for_a_moment(folder, monkeypatch):
+    replace, scanned = Path.replace, set()
+
+    def after_the_scan(source, target):
+        if source not in scanned:
+            scanned.add(source)
+            raise PermissionError
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", after_the_scan)
+    assert gguf2ir.compile(folder, max_prompt=64).blob.is_file()
+    assert len(scanned) == 2
 
 
 @pytest.mark.usefixtures("cpu_as_npu")
