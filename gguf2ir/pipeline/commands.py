@@ -108,7 +108,8 @@ def _pipeline_options(manifest: Manifest, device: str) -> list[str]:
     backends, is_vlm = manifest["backends"], model_name(manifest) != MODEL_NAME
     if device.startswith("NPU"):
         needed = for_vlm(device, needed_by(backends)) if is_vlm else needed_by(backends)
-        return ["--plugin_config", json.dumps(needed)] if needed else []
+        # The server would switch on the NPU's prefix cache, which fails on a long prompt with recurrent layers.
+        return ["--enable_prefix_caching", "false", *(["--plugin_config", json.dumps(needed)] if needed else [])]
     if not backends["pa"]["supported"]:
         return ["--pipeline_type", "VLM" if is_vlm else "LM"]
     return ["--enable_prefix_caching", "false"] if forbids_prefix_cache(backends) else []
@@ -116,7 +117,8 @@ def _pipeline_options(manifest: Manifest, device: str) -> list[str]:
 
 def serve_command(options: Iterable[str], folder: Path) -> str:
     place = ["--model_name", "model", "--model_path", _operand(folder.as_posix())]
-    return _joined(["ovms", "--rest_port", "8000", *place, *options])
+    # By default it would answer anyone on the network.
+    return _joined(["ovms", "--rest_bind_address", "127.0.0.1", "--rest_port", "8000", *place, *options])
 
 
 def _operand(name: str) -> str:

@@ -52,7 +52,8 @@ def test_a_new_template_changes_the_printed_command(tiny_gguf, tmp_path, monkeyp
     assert "--tool_parser" not in gguf2ir.export(tiny_gguf, "my out", verify=False).serving["options"]
     summary = succeed("export", tiny_gguf, "my out", "--tokenizer-only", "--overwrite", "--chat-template=tools.jinja")
     options = "--task text_generation --target_device CPU --tool_parser hermes3 --reasoning_parser qwen3"
-    assert f'ovms --rest_port 8000 --model_name model --model_path "my out" {options}\n' in summary.stdout
+    server = "ovms --rest_bind_address 127.0.0.1 --rest_port 8000"
+    assert f'{server} --model_name model --model_path "my out" {options}\n' in summary.stdout
     assert options in (tmp_path / "my out" / "README.md").read_text("utf-8")
 
 
@@ -63,6 +64,7 @@ def test_a_new_template_changes_the_printed_command(tiny_gguf, tmp_path, monkeyp
         ({"backends": {"pa": {"supported": False}}, "projector": {}}, "CPU --pipeline_type VLM"),
         ({"backends": {"pa": {"supported": True, "note": _WITHOUT_PREFIX_CACHE}}}, "--enable_prefix_caching false"),
         ({"device": "NPU", "backends": {"npu": {"supported": True, "properties": {"A": 1}}}}, 'config {"A": 1}'),
+        ({"device": "NPU", "backends": {"npu": {"supported": True}}}, "NPU --enable_prefix_caching false"),
         ({"task": "embedding", "pooling": "LAST_TOKEN"}, "--task embeddings --target_device CPU --pooling LAST"),
     ],
 )
