@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,10 @@ def quantize(source: Path, target: Path, file_type: str) -> None:
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = _file_type_number(file_type)
     llama_cpp.llama_log_set(_discard_log, ctypes.c_void_p())
-    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(settings)):
+    names = os.fsencode(source.absolute()), os.fsencode(target.name)
+    with chdir(target.parent):  # On Windows, llama.cpp cannot write to a path beyond ASCII, as a home folder may be.
+        status = llama_cpp.llama_model_quantize(*names, ctypes.byref(settings))
+    if status:
         raise RuntimeError(f"llama.cpp could not quantize {source} to {file_type}; some types need an imatrix.")
 
 
