@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gguf2ir.folder.manifest import TokenizerRecord
+from gguf2ir.folder.manifest import TokenizerRecord, write_json
 from gguf2ir.source import GgufModel
 
 CONFIG_NAME = "config.json"
@@ -48,6 +48,12 @@ def model_sizes(model: GgufModel) -> dict[str, int]:
     if embedding := model.tensors.get("token_embd.weight"):
         sizes["vocab_size"] = embedding.shape[0]
     return sizes
+
+
+def write_image_configs(folder: Path, settings: dict[str, Any]) -> None:
+    """Without the second, GenAI logs the folder's path, which fails on a letter beyond Windows' code page."""
+    write_json(folder / "preprocessor_config.json", settings)
+    write_json(folder / "processor_config.json", dict.fromkeys(("image_processor", "video_processor"), settings))
 
 
 def token_ids(tokenizer: TokenizerRecord) -> dict[str, int | None]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gguf2ir.errors import OptionError, UnsupportedModelError
-from gguf2ir.folder.manifest import PER_LAYER_NAME, TEXT_EMBEDDINGS_NAME, describe_source, write_json
+from gguf2ir.folder.config import write_image_configs
+from gguf2ir.folder.manifest import PER_LAYER_NAME, TEXT_EMBEDDINGS_NAME, describe_source
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.pipeline.settings import Mmproj
 from gguf2ir.progress import Reporter
@@ -108,7 +109,7 @@ class TextEmbeddings:
 
         self.store.save(self.model, folder / TEXT_EMBEDDINGS_NAME, reporter)
         ov.save_model(absent_encoder(), folder / EMBEDDINGS_FILE)
-        write_json(folder / "preprocessor_config.json", {})
+        write_image_configs(folder, {})
 
     def config(self, text: dict[str, Any]) -> dict[str, Any]:
         """Of GenAI's model types, this one does nothing to a text prompt."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gguf2ir.calibrate.peaks import named_peaks, require_within_f16
-from gguf2ir.folder.manifest import write_json
+from gguf2ir.folder.config import write_image_configs
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.lift.image import lift_encoder
 from gguf2ir.llama.process import LlamaProcess
@@ -25,7 +25,6 @@ from gguf2ir.vision.qwen import QwenAdapter
 from gguf2ir.vision.tiles import TilesAdapter
 from gguf2ir.weights import Plan, Profile, WeightStore
 
-PREPROCESSOR_NAME = "preprocessor_config.json"
 _ADAPTERS: dict[str, type[Adapter]] = {"tiles": TilesAdapter, "qwen": QwenAdapter, "gemma4": Gemma4Adapter}
 
 
@@ -66,7 +65,7 @@ class Encoder:
     def save(self, folder: Path, reporter: Reporter) -> None:
         for name, model in self.files.models.items():
             self.files.stores[name].save(model, folder / name, reporter)
-        write_json(folder / PREPROCESSOR_NAME, self.adapter.preprocessor_config())
+        write_image_configs(folder, self.adapter.preprocessor_config())
 
 
 def plan_encoder(

@@ -152,7 +152,7 @@ def describe_projector(file: GgufModel, model: GgufModel) -> Projector:
     if family.adapter == "qwen" and (stated := projector.stated_token_range[1]) > (most := projector.token_range[1]):
         notice = (
             f"A large image is scaled down to {most} tokens, where the projector allows {stated}, as memory grows "
-            "with their square. To change that, edit max_pixels in preprocessor_config.json."
+            "with their square. To change that, edit max_pixels in processor_config.json."
         )
         return replace(projector, notices=(*notices, notice))
     return projector

@@ -38,9 +38,14 @@ def test_the_summary_ends_in_a_program_that_runs(exported, monkeypatch, capsys):
     assert capsys.readouterr().out.strip()
 
 
+def test_genai_finds_the_config_without_which_it_fails_in_a_folder_beyond_the_code_page(exported):
+    combined, plain = (json.loads((exported[1] / f"{x}processor_config.json").read_bytes()) for x in ("", "pre"))
+    assert combined == {"image_processor": plain, "video_processor": plain}
+
+
 def test_the_manifest_names_no_local_folder(exported):
     pair, folder, _ = exported
-    assert pair.model.parent.name not in (folder / "gguf2ir.json").read_text()
+    assert pair.model.parent.name not in (folder / "gguf2ir.json").read_text("ascii")
 
 
 def test_writing_the_tokenizer_again_changes_nothing(exported, tmp_path):
