@@ -1,7 +1,7 @@
 """The size of the groups in which the CPU plugin rounds activations to 8 bits, as it does when it computes in f32.
 
 One size serves the whole model. Larger groups are faster, but a matrix whose own groups are smaller loses the integer
-kernel, and then takes up to three times as long.
+kernel, and is then much slower on a prompt.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ OPTION = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 PLUGINS_GROUP = 32
 _SMALL_GROUP, _LARGE_GROUP = 16, 64
 # A size pays while no more than this share of the weights loses the integer kernel by it.
-_MOST_LEFT_OUT = {_LARGE_GROUP: 0.05, PLUGINS_GROUP: 0.25}
+_MOST_LEFT_OUT = {_LARGE_GROUP: 0.05, PLUGINS_GROUP: 0.5}
 
 
 def activation_group(matrices: Iterable[Stored]) -> int:

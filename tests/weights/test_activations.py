@@ -23,8 +23,8 @@ def compiled(folder, profile, type_names, role=Role.feed_forward):
     ("profile", "type_names", "group"),
     [
         ("cpu", ["Q6_K"], 16),
-        ("cpu", ["Q3_K", "Q4_K"], 16),
-        ("cpu", ["Q6_K", *["Q4_K"] * 9], 32),
+        ("cpu", ["Q3_K", "Q2_K", "Q4_K"], 16),
+        ("cpu", ["Q6_K", *["Q4_K"] * 3], 32),
         ("cpu", ["TQ2_0"], 32),
         ("cpu", ["F16"], 32),
         ("cpu-fast", ["Q4_K", "Q6_K"], 64),
