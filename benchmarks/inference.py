@@ -20,7 +20,7 @@ _DENSE_HEADING = "File", "Mode", "Run by", "Decode", "Against the reader", _LLAM
 
 def dense_speed(setup: Setup) -> Iterator[Row]:
     yield _DENSE_HEADING
-    yield from _dense_rows("Q4_K_M", setup, rounds=7)
+    yield from _dense_rows("Q4_K_M", setup, rounds=5)
 
 
 def other_types(setup: Setup) -> Iterator[Row]:
