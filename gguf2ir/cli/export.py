@@ -45,7 +45,8 @@ _SMALL_MODEL = 1.5e9  # weights
     "--quality",
     metavar="fast|good|best",
     help="Calibration level: good and best take longer, and give a more accurate model of the same size. "
-    "Default: good for int4 on the NPU and with --imatrix or --dataset, otherwise fast (no calibration).",
+    "Default: good for int4 on the NPU or in cpu-fast, and with --imatrix or --dataset; "
+    "otherwise fast (no calibration).",
 )
 @click.option("--imatrix", metavar="FILE", help="Calibrate with this importance matrix from llama-imatrix.")
 @click.option(

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gguf2ir.inference.drafts import MTP_TOKENS
+from gguf2ir.inference.drafts import proposal_settings
 from gguf2ir.npu.properties import for_vlm, needed_by
 from gguf2ir.results import DraftFacts, ExportResult
 
@@ -71,9 +71,8 @@ def _drafted_call(folder: Path, result: ExportResult, draft: DraftFacts) -> str:
     arguments += ", scheduler_config=genai.SchedulerConfig()" * (draft["kind"] == "mtp")  # without the prefix cache
     request = _ABOUT_IMAGE if result.projector else _QUESTION
     request += ", do_sample=False" * (draft["kind"] != "model")
-    if draft["kind"] == "mtp":
-        return f"VLMPipeline({arguments}).generate({request}, num_assistant_tokens={MTP_TOKENS})"
-    return f"LLMPipeline({arguments}).generate({request})"
+    request += "".join(f", {key}={value}" for key, value in proposal_settings(draft["kind"], device).items())
+    return f"{'VLM' if draft['kind'] == 'mtp' else 'LLM'}Pipeline({arguments}).generate({request})"
 
 
 def _arguments(folder: Path, device: str, properties: dict[str, Any]) -> str:
