@@ -79,7 +79,7 @@ def test_the_help_lists_every_profile():
         (["--profile", "fastest"], "npu-cw"),
         (["--context-length", "0"], "positive number"),
         (["--quality", "great"], "fast, good or best"),
-        (["--quality", "fast", "--dataset", __file__], "uses no data"),
+        (["--quality", "fast", "--dataset", __file__], "does not run the model"),
         (["--dataset", "absent.txt"], "no file 'absent.txt' for --dataset"),
         (["--chat-template", "."], "for --chat-template"),
         (["--lora", "absent.gguf:0.5"], "no LoRA adapter"),

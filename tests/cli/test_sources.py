@@ -151,7 +151,7 @@ def test_a_model_for_another_program_is_not_met_with_an_upgrade(tmp_path):
     ("metadata", "cause"),
     [
         ({"general.architecture": "imagegen"}, "imagegen"),
-        ({"llama.block_count": 0}, "llama.cpp stopped"),
+        ({"llama.block_count": 0}, "1 to 512 layers"),
         ({"llama.rope.local.freq_base": 1e4}, "would ignore the setting"),
     ],
 )
