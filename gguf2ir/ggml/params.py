@@ -48,6 +48,10 @@ class FlashAttention(NamedTuple):
     softcap: float
 
 
+class GatedLinearAttention(NamedTuple):
+    scale: float
+
+
 class Glu(NamedTuple):
     function: int
     swapped: bool  # the second half of the operand is the gate

@@ -60,6 +60,18 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     return apply(ops.Concat(axis % len(shape)), *parts, shape=tuple(shape), integer=parts[0].integer)
 
 
+def convolve(x: Node, kernel: Node, delay: int = 0) -> Node:
+    """Each element of `x` filtered over the last tokens, as it was `delay` tokens ago."""
+    if delay:
+        kernel = concat([kernel, constant(np.zeros((x.size, delay)))], axis=1)
+    return apply(ops.CausalConv(), reshape(x, (x.size,)), kernel)
+
+
+def delayed(x: Node, delay: int) -> Node:
+    """The value of the token that many places before, and zeros before the first."""
+    return reshape(convolve(x, constant(np.ones((x.size, 1))), delay), x.shape) if delay else x
+
+
 def places(shape: Shape) -> np.ndarray:
     """The flat index of each element: rearrange this with NumPy to describe a rearrangement."""
     return np.arange(math.prod(shape)).reshape(shape)

@@ -45,10 +45,11 @@ class ReplaceIds(Op):
 
 @dataclass(frozen=True)
 class Positions(Op):
-    """How many whole `period`s fit into the token's position plus `offset`."""
+    """How many whole `period`s fit into the token's position plus `offset`, or else the `remainder`."""
 
     offset: int = 0
     period: int = 1
+    remainder: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,6 +215,7 @@ class Rope(Op):
     offset: int
     interleaved: bool
     position_rows: tuple[int, ...] | None = None  # M-RoPE: whether each pair follows time (0), row (1) or column (2)
+    period: int | None = None  # If x has a value for each of the `Blocks`, each is turned as its first token would be.
 
     def half_split_order(self, size: int) -> np.ndarray:
         """The order of a head's features that puts the first of each pair of neighbours before all the seconds."""
@@ -254,10 +256,59 @@ class DistanceBias(Op):
 
 
 @dataclass(frozen=True)
-class Attention(Op):
-    """(queries [heads, size], KeyValues, DistanceBias if any, sinks [heads] if any) -> [heads, value size].
+class Blocks(Op):
+    """(x [size]) -> [length, size] for each block of `period` tokens so far: x of the tokens that end with its last.
 
-    Scores are scaled, then squeezed to ±`softcap`, then lowered by each head's slope times the distance.
+    Places before the first token hold `filler`. Nodes that read this one have a value for each block, not each token.
+    """
+
+    period: int
+    length: int
+    filler: float = 0.0
+
+
+@dataclass(frozen=True)
+class BlockScores(Op):
+    """(queries [heads, size], weights [heads], a key [size] for each block, DroppedBlocks if any) -> a score for each.
+
+    It is the weighted sum of the heads' rectified products. Unfinished and dropped blocks score lowest.
+    """
+
+    period: int
+
+
+@dataclass(frozen=True)
+class DroppedBlocks(Op):
+    """(BlockScores) -> for each finished block, whether it is not among the best `count`.
+
+    With a `group`, that many neighbours count as one, by their best score, and the newest group is always kept.
+    """
+
+    period: int
+    count: int
+    group: int | None = None
+
+
+@dataclass(frozen=True)
+class DroppedKeys(Op):
+    """(DroppedBlocks) -> a mask that hides the tokens of those blocks."""
+
+    period: int
+
+
+@dataclass(frozen=True)
+class CompressedKeys(Op):
+    """(x [size] for each block, DroppedBlocks if any) -> another key for each finished block. It is its own value."""
+
+    period: int
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """(queries [heads, size], KeyValues, an extra if any, sinks [heads] if any) -> [heads, value size].
+
+    The extra is a DistanceBias, DroppedKeys or CompressedKeys. Scores are scaled, then squeezed to ±`softcap`, then
+    lowered by each head's slope times the distance.
     """
 
     scale: float
@@ -279,6 +330,27 @@ class DeltaNet(Op):
 @dataclass(frozen=True)
 class SelectiveScan(Op):
     """(x [heads, size], step [heads], A [heads, 1 or n], B, C [groups, n]) -> the state space model's output."""
+
+
+@dataclass(frozen=True)
+class Wkv(Op):
+    """(r, k, v, decay, and a, b if any, all [heads, size]) -> state · r, which is RWKV's recurrence.
+
+    Each token makes it state · diag(decay) + v ⊗ k + (state · a) ⊗ b. With `reads_first`, r reads it before that.
+    """
+
+    reads_first: bool = False
+
+
+@dataclass(frozen=True)
+class HashedRows(Op):
+    """(a, b: n numbers each, as bytes [n, 8], lowest first) -> row ids. Each is an offset plus a hash modulo a size.
+
+    The hashes are the XOR of the first 2, 3, ... n numbers of both, and each gives an equal share of the ids.
+    """
+
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)

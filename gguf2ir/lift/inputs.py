@@ -7,6 +7,7 @@ import numpy as np
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import UntranslatableError
+from gguf2ir.lift.ngrams import hashed_ngrams
 from gguf2ir.lift.site import Site, rule
 from gguf2ir.trace.model import LONGEST_PROBE
 from gguf2ir.trace.traces import Leaf, Probe
@@ -28,7 +29,7 @@ def _input(site: Site) -> Node:
     if site.lifter.model.batch != "text" and holds(site, lambda probe: probe.embeddings(width)):
         return build.named_input("inputs_embeds", (width,))
     if holds(site, lambda probe: probe.tokens):
-        return site.lifter.shared.setdefault(build.token_ids, build.token_ids())
+        return site.lifter.token_ids
     if holds(site, lambda probe: probe.positions):
         positions = Node(ops.Positions(), (), (), per_token=True, integer=True)
         return positions if site.tensor.dtype.startswith("I") else build.apply(ops.Cast(), positions)
@@ -39,7 +40,16 @@ def _input(site: Site) -> Node:
         return build.constant(np.full(site.geometry.shape, seen[0].flat[0]))
     if site.geometry.shape == (1,) and site.tensor.dtype == "F32":
         return _temperature(site)
+    if site.tensor.dtype == "I32" and (ids := _place_in_block(site) or hashed_ngrams(site)):
+        return ids
     raise UntranslatableError(_UNEXPLAINED)
+
+
+def _place_in_block(site: Site) -> Node | None:
+    for period in site.lifter.model.block_periods:
+        if holds(site, lambda probe, period=period: probe.positions % period):  # type: ignore[misc]
+            return Node(ops.Positions(period=period, remainder=True), (), (), per_token=True, integer=True)
+    return None
 
 
 def _temperature(site: Site) -> Node:

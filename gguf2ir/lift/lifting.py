@@ -33,7 +33,6 @@ def lift_product(model: TracedModel, weight: str) -> Graph:
 
 
 def _lift_traces(model: TracedModel, traces: list[Trace], last_weight: str | None = None) -> Graph:
-    _require_one_graph(traces)
     lifter = Lifter(model, traces)
     result = _find_product(lifter, last_weight) if last_weight else _find_result(lifter)
     # In order, so that no rule recurses deeply. Cache plumbing fails here, which only counts if the result needs it.
@@ -46,16 +45,6 @@ def _lift_traces(model: TracedModel, traces: list[Trace], last_weight: str | Non
     if len(output.shape) != 1 or not (pooled or result.geometry.token_axis == 2):
         raise result.refusal("it is not one row for each token")
     return Graph({"last_hidden_state" if model.task == "embedding" else "logits": output}, model.task)
-
-
-def _require_one_graph(traces: list[Trace]) -> None:
-    first, *others = ([(tensor.op, tensor.sources) for tensor in trace.tensors] for trace in traces)
-    for outline in others:
-        if outline != first:
-            op = next((a[0] for a, b in zip(outline, first, strict=False) if a != b), outline[-1][0])
-            raise UnsupportedModelError(
-                f"Cannot translate op {op}: llama.cpp builds another graph for another length or position."
-            )
 
 
 def _find_product(lifter: Lifter, weight: str) -> Site:

@@ -8,34 +8,34 @@ from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
-from gguf2ir.lift.site import VIEW_OPS, Site
+from gguf2ir.lift import selection
+from gguf2ir.lift.blocks import sees_finished_blocks
+from gguf2ir.lift.site import COPYING_OPS, Site
 from gguf2ir.trace.model import TracedModel
 from gguf2ir.trace.traces import Leaf, Probe
 
-_SPARSE_KEYS = "attention.indexer.top_k"
-_COPIES = VIEW_OPS | {"CPY", "CONT"}
 _COMPUTED = "it computes an attention mask or bias, which gguf2ir cannot follow"
 
 
 def explain_mask(site: Site) -> tuple[ops.Mask, Node | None]:
-    """The mask, and the `DistanceBias` that is added to it, if there is one."""
+    """The mask, and the `DistanceBias` or `DroppedKeys` that goes with it, if there is one."""
     site = _original(site)
+    if site.op == "TOP_K_MASK":
+        return _sparse_mask(site)
     if site.op == "ADD":
         bias = _distance_bias(site)
-        return _plain_mask(site.source(1)), bias
-    return _plain_mask(site), None
+        return plain_mask(site.source(1)), bias
+    return plain_mask(site), None
 
 
 def _original(site: Site) -> Site:
-    while site.op in _COPIES and site.tensor.sizes == site.source(0).tensor.sizes:
+    while site.op in COPYING_OPS and site.tensor.sizes == site.source(0).tensor.sizes:
         site = site.source(0)
     return site
 
 
-def _plain_mask(site: Site) -> ops.Mask:
+def plain_mask(site: Site) -> ops.Mask:
     site = _original(site)
-    if site.op == "TOP_K_MASK":
-        return _with_every_key_chosen(site)
     if site.op != Leaf.INPUT:
         raise site.refusal(_COMPUTED)
     key = (ops.Mask, site.index)
@@ -86,36 +86,32 @@ def _fits(mask: ops.Mask, values: np.ndarray, probe: Probe) -> bool:
     return True
 
 
-def _with_every_key_chosen(site: Site) -> ops.Mask:
-    """Sparse attention keeps the best keys, or blocks of keys. In a short enough context, that is all of them."""
-    model, cells = site.lifter.model, site.tensor.sizes[0]
-    kept = model.settings.get(_SPARSE_KEYS)
-    block = site.source(3).tensor.sizes[0] if site.has(3) else 1
-    if not isinstance(kept, int) or site.source(1).tensor.sizes[0] != min(kept, cells) // block:
-        raise site.refusal("it chooses keys in a way that gguf2ir cannot follow")
-    if model.context_length > (longest := kept // block * block):
-        raise site.refusal(f"sparse attention is only exact for {longest} tokens; pass --context-length {longest}")
-    return _mask_of_all_blocks(site) if site.has(3) else _plain_mask(site.source(0))
-
-
-def _mask_of_all_blocks(site: Site) -> ops.Mask:
-    """The blocks that a query may choose, and the cells that it keeps anyway, must be its whole past."""
-    base, scores = site.source(0), site.source(2)
-    if base.op != "FILL" or base.params(params.Fill).value or scores.op != "LIGHTNING_INDEXER" or not site.has(4):
+def _sparse_mask(site: Site) -> tuple[ops.Mask, Node | None]:
+    """TOP_K_MASK(mask, chosen keys), or TOP_K_MASK(zeros, chosen blocks, scores, each block's cells, other cells)."""
+    if not site.has(3):
+        mask, indexer = plain_mask(site.source(0)), selection.indexer_of(site.source(1))
+        if mask != ops.Mask() or plain_mask(indexer.source(3)) != mask:
+            raise site.refusal(_COMPUTED)
+        return mask, selection.dropped_keys(site.source(1), period=None)
+    base, scores, period = site.source(0), site.source(2), site.source(3).tensor.sizes[0]
+    is_plain = base.op == "FILL" and not base.params(params.Fill).value and not site.lifter.model.window
+    if not is_plain or scores != selection.indexer_of(site.source(1)) or not site.has(4):
         raise site.refusal(_COMPUTED)
-    inputs = (source.input_values() for source in (scores.source(3), site.source(3), site.source(4)))
-    for trace, eligible, blocks, extra in zip(site.lifter.traces, *inputs, strict=True):
-        for token in () if trace.probe.start else trace.probe.positions:
-            cells = np.append(blocks[0, 0][eligible[0, 0, token] > -np.inf], extra[0, 0, token])
-            if site.lifter.model.window or set(cells[cells < site.tensor.sizes[0]]) != set(range(token + 1)):
+    cells = (source.input_values() for source in (site.source(3), site.source(4)))
+    for trace, blocks, others in zip(site.lifter.traces, *cells, strict=True):
+        for row, position in enumerate(trace.probe.positions if trace.probe.has_whole_past else ()):
+            found = np.append(blocks[0, 0, : (position + 1) // period], others[0, 0, row])
+            if set(found[found < trace.tensors[site.index].sizes[0]]) != set(range(position + 1)):
                 raise site.refusal("its blocks of keys do not cover each token's past")
-    return ops.Mask()
+    if not sees_finished_blocks(scores.source(3), period):
+        raise site.refusal(_COMPUTED)
+    return ops.Mask(), selection.dropped_keys(site.source(1), period)
 
 
 def _distance_bias(total: Site) -> Node:
     """ADD(GET_ROWS(each token's table, distances), mask), with the heads moved outwards in between."""
     views, rows = [], total.source(0)
-    while rows.op in _COPIES:
+    while rows.op in COPYING_OPS:
         views.append(rows)
         rows = rows.source(0)
     heads, cells, count, _ = rows.tensor.sizes

@@ -16,6 +16,7 @@ from gguf2ir.trace.model import TracedModel
 from gguf2ir.trace.traces import Leaf, Trace, TracedTensor
 
 VIEW_OPS = frozenset({"VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"})
+COPYING_OPS = VIEW_OPS | {"CPY", "CONT"}
 # These take sizes or addresses from the token count; their rules compare the traces themselves.
 _PARAMS_MAY_VARY = VIEW_OPS | {"FLASH_ATTN_EXT"}
 
@@ -35,15 +36,33 @@ def rule(*op_names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-class Lifter:
-    """What the sites of one model share."""
+def require_one_graph(traces: list[Trace]) -> None:
+    first, *others = ([(tensor.op, tensor.sources) for tensor in trace.tensors] for trace in traces)
+    for outline in others:
+        if outline != first:
+            op = next((a[0] for a, b in zip(outline, first, strict=False) if a != b), outline[-1][0])
+            raise UnsupportedModelError(
+                f"Cannot translate op {op}: llama.cpp builds another graph for another length or position."
+            )
 
-    def __init__(self, model: TracedModel, traces: list[Trace]) -> None:
+
+class Lifter:
+    """What the sites of one model share.
+
+    With a `period`, it lifts what is computed once for each block of that many tokens, and `counts` are of blocks.
+    """
+
+    def __init__(
+        self, model: TracedModel, traces: list[Trace], period: int | None = None, counts: tuple[int, ...] = ()
+    ) -> None:
+        require_one_graph(traces)
         self.model = model
         self.traces = traces
         self.tensors = traces[0].tensors
-        self.counts = tuple(len(trace.probe.tokens) for trace in traces)
+        self.period = period
+        self.counts = counts or tuple(len(trace.probe.tokens) for trace in traces)
         self.outcomes: dict[tuple[int, int], Node | UnsupportedModelError] = {}
+        self.token_ids = build.token_ids()
         self.shared: dict[Any, Any] = {}
         self.writers: defaultdict[int, list[int]] = defaultdict(list)
         for index, tensor in enumerate(self.tensors):
@@ -85,6 +104,14 @@ class Site:
         """The tensor at the end of this chain of views."""
         site = self
         while site.op in VIEW_OPS:
+            site = site.source(0)
+        return site
+
+    @property
+    def origin(self) -> "Site":
+        """The same, for a chain of views and copies."""
+        site = self
+        while site.op in COPYING_OPS:
             site = site.source(0)
         return site
 

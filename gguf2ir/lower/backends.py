@@ -39,13 +39,15 @@ def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_
     """
     kinds = {type(node.op) for node in nodes}
     backends: dict[Backend, Support] = {"sdpa": Support(), "pa": Support(), "npu": Support()}
-    if device == "CPU" and any(isinstance(node.op, ops.Experts) and fuses_only_on_cpu(node.op) for node in nodes):
+    has_unusual_experts = any(isinstance(node.op, ops.Experts) and fuses_only_on_cpu(node.op) for node in nodes)
+    if device == "CPU" and (has_unusual_experts or ops.ExpertLinear in kinds):
         backends["sdpa"] = Support(note="its experts are arranged for the CPU; for a GPU, export with --device GPU")
     if any(isinstance(node.op, ops.Rope) and node.op.position_rows for node in nodes) and not kinds & _RECURRENT:
         backends["sdpa"] = Support(note="; ".join(filter(None, (backends["sdpa"].note, _LATER_TURNS))))
     if ops.Attention not in kinds:
         return backends | {"pa": Support(False, _NO_ATTENTION), "npu": Support(False, _NO_ATTENTION)}
-    if obstacle := next(filter(None, (_beyond_paged_attention(node, device, image_tokens) for node in nodes)), None):
+    obstacles = (_beyond_paged_attention(node, device, image_tokens) for node in nodes)
+    if obstacle := _choice_of_keys(nodes) or next(filter(None, obstacles), None):
         backends["pa"] = Support(False, f"it cannot express {obstacle}")
     elif kinds & _RECURRENT:
         backends["pa"] = Support(note=_WITHOUT_PREFIX_CACHE) if paged_attention else Support(False, _OFF_BY_DEFAULT)
@@ -53,6 +55,8 @@ def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_
         backends["pa"] = Support(note=_WHOLE_IMAGES) if backends["pa"] == Support() else backends["pa"]
     if device != "NPU":
         backends["npu"] = Support(False, f"this export is arranged for the {device}; export with --device NPU")
+    elif obstacle := _beyond_the_npu(nodes):
+        backends["npu"] = Support(False, f"it cannot run {obstacle}")
     elif has_two_way_images or ops.ImageFeatures in kinds:
         # In chunks, an image that is cut in two changes the answer, and deepstack fails on a prompt without images.
         backends["npu"] = Support(properties={"NPUW_LLM_PREFILL_HINT": "STATIC"})
@@ -75,6 +79,20 @@ def has_many_decays(node: Node) -> bool:
     if isinstance(node.op, ops.DeltaNet):
         return node.inputs[3].shape[-1] > 1
     return isinstance(node.op, ops.SelectiveScan) and node.inputs[2].shape[-1] > 1
+
+
+def _choice_of_keys(nodes: list[Node]) -> str | None:
+    """These need states beside the attention's own, which only the stateful backend keeps."""
+    if any(isinstance(node.op, ops.CompressedKeys) for node in nodes):
+        return "attention over a compressed cache"
+    limits = [node.op.count * node.op.period for node in nodes if isinstance(node.op, ops.DroppedBlocks)]
+    return f"sparse attention, which an export with --context-length {min(limits)} does not need" if limits else None
+
+
+def _beyond_the_npu(nodes: list[Node]) -> str | None:
+    if any(isinstance(node.op, ops.HashedRows) for node in nodes):
+        return "a hash of n-grams, which needs exact 32-bit integers"
+    return _choice_of_keys(nodes)
 
 
 def _beyond_paged_attention(node: Node, device: str, image_tokens: int) -> str | None:

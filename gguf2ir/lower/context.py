@@ -12,6 +12,7 @@ from openvino.op.util import Variable, VariableInfo
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Node, Shape, count_readers
 from gguf2ir.lower.backends import judge_backends
+from gguf2ir.lower.blocks import BlockLayout
 from gguf2ir.lower.inputs import TEXT_ONLY, Inputs, PromptLayout
 from gguf2ir.lower.masks import build_mask
 from gguf2ir.lower.names import Names
@@ -84,6 +85,10 @@ class Context:
     def mask(self, op: ops.Attention) -> Value:
         build = npu_masks.build_mask if self.for_npu_pipeline else build_mask
         return self.once((op.mask, op.slopes), lambda: build(op.mask, op.slopes, self.inputs))
+
+    def blocks(self, period: int) -> BlockLayout:
+        layout: BlockLayout = self.once((BlockLayout, period), lambda: BlockLayout(self.inputs, period))
+        return layout
 
     def state(self, kind: StateKind, shape: tuple[int, ...]) -> tuple[Value, Callable[[Value], None]]:
         """A variable [B, *shape] that starts as zeros, in beam order, and the function that stores its next value.

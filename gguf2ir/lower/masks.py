@@ -11,7 +11,7 @@ from gguf2ir.graph import ops
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.tensors import Value, floats, ints, repeat_to, reshape, unsqueeze
 
-_HIDDEN = float(np.finfo(np.float16).min)  # Finite on every device, so that no kernel subtracts infinities.
+HIDDEN = float(np.finfo(np.float16).min)  # Finite on every device, so that no kernel subtracts infinities.
 
 
 def build_mask(mask: ops.Mask, slopes: tuple[float, ...] | None, inputs: Inputs) -> Value:
@@ -33,8 +33,8 @@ def build_mask(mask: ops.Mask, slopes: tuple[float, ...] | None, inputs: Inputs)
     if mask.window:
         visible = within_window(mask, visible, key, query)
     if slopes is None:
-        return opset.select(visible, floats(0), floats(_HIDDEN))
-    return opset.select(opset.logical_not(visible), floats(_HIDDEN), alibi(slopes, key, query))
+        return opset.select(visible, floats(0), floats(HIDDEN))
+    return opset.select(opset.logical_not(visible), floats(HIDDEN), alibi(slopes, key, query))
 
 
 def within_window(mask: ops.Mask, visible: Value, key: Value, query: Value) -> Value:

@@ -159,7 +159,7 @@ def _require_draftable(conversion: Conversion, subject: str, may_recur: bool = F
 
     if conversion.graph.task != "text-generation":
         raise OptionError(f"{subject} is for the task {conversion.graph.task!r}, and drafting is for text generation.")
-    recurrent = ops.CausalConv | ops.DeltaNet | ops.SelectiveScan
+    recurrent = ops.CausalConv | ops.DeltaNet | ops.SelectiveScan | ops.Wkv
     if not may_recur and any(isinstance(node.op, recurrent) for node in conversion.graph.nodes()):
         raise UnsupportedModelError(
             f"{subject} has recurrent layers, with which only an MTP head can draft; {choice.WITHOUT_DRAFT}."

@@ -143,11 +143,11 @@ def _model(tokens: list[str], vocabulary: Vocabulary, recipe: Recipe) -> Json:
     if recipe.kind is Kind.UNIGRAM:
         entries = list(zip(tokens, unigram_scores(vocabulary).tolist(), strict=True))
         return {"type": "Unigram", "unk_id": unknown, "byte_fallback": False, "vocab": entries}
-    if recipe.kind is Kind.WORDPIECE:
+    if recipe.kind in (Kind.WORDPIECE, Kind.LONGEST_MATCH):
         return {
             "type": "WordPiece",
             "unk_token": tokens[unknown],
-            "continuing_subword_prefix": "##",
+            "continuing_subword_prefix": "##" if recipe.kind is Kind.WORDPIECE else "",
             "max_input_chars_per_word": 2**31 - 1,
             "vocab": {token: number for number, token in enumerate(tokens)},
         }

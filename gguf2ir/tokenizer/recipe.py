@@ -101,6 +101,7 @@ def require_supported(metadata: Mapping[str, Any]) -> None:
 def recipe_for(vocabulary: Vocabulary) -> Recipe:
     require_supported(vocabulary.metadata)
     makers = {Kind.BPE: _bpe, Kind.SENTENCEPIECE: _sentencepiece, Kind.WORDPIECE: _wordpiece, Kind.UNIGRAM: _unigram}
+    makers[Kind.LONGEST_MATCH] = _longest_match
     return makers[KINDS[vocabulary.model_name]](vocabulary)
 
 
@@ -139,6 +140,15 @@ def _unigram(vocabulary: Vocabulary) -> Recipe:
     spans_words = re.search(f"[^\0{SPACE_MARK}]{SPACE_MARK}", "\0".join(vocabulary.tokens))
     splits = [] if spans_words or SPACE_MARK not in vocabulary.ids else [Split(f"{SPACE_MARK}+[^{SPACE_MARK}]*")]
     return Recipe(Kind.UNIGRAM, [*normalizers, _MARK_SPACES], splits, strips_first_space=prefix)
+
+
+def _longest_match(vocabulary: Vocabulary) -> Recipe:
+    if not vocabulary.ids.keys() >= set(BYTE_ALPHABET):
+        raise UnsupportedModelError(f"This vocabulary has no token for some bytes; {ADVICE}.")
+    # `tokenizers` tries every length from the longest down, so the text is cut after words, if no token spans that.
+    spans_words = re.search(f"[A-Za-z][{BYTE_ALPHABET[10]}{BYTE_ALPHABET[32]}]", "\0".join(vocabulary.tokens))
+    splits = [] if spans_words else [Split(r"[\s\S]*?[A-Za-z](?=[\n ])")]
+    return Recipe(Kind.LONGEST_MATCH, splits=splits, spelling=Spelling.BYTES)
 
 
 def _bpe(vocabulary: Vocabulary) -> Recipe:

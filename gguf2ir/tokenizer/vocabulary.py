@@ -33,6 +33,7 @@ class Kind(StrEnum):
     SENTENCEPIECE = "SentencePiece"
     WORDPIECE = "WordPiece"
     UNIGRAM = "Unigram"
+    LONGEST_MATCH = "longest match"
 
 
 class Spelling(Enum):
@@ -66,9 +67,11 @@ KINDS = {
     "llama": Kind.SENTENCEPIECE,
     "bert": Kind.WORDPIECE,
     "t5": Kind.UNIGRAM,
+    "rwkv": Kind.LONGEST_MATCH,
 }
 _DEFAULT_UNKNOWN: dict[Kind | None, int] = {Kind.SENTENCEPIECE: 0, Kind.WORDPIECE: 100, Kind.UNIGRAM: 2}
 _TEMPLATE_KEY = "tokenizer.chat_template"
+_ESCAPES = {b"t": b"\t", b"n": b"\n", b"r": b"\r"}
 _UNSPELLABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -90,6 +93,11 @@ class Vocabulary:
         self.model_name: str = self.setting("model", "none")
         self.kind = KINDS.get(self.model_name)
         self.tokens = _spellable(self.setting("tokens", []))
+        if self.kind is Kind.LONGEST_MATCH:
+            is_special = (roles.attributes & int(SPECIAL)).tolist()
+            self.tokens = [
+                text if kept else _unescaped(text) for text, kept in zip(self.tokens, is_special, strict=True)
+            ]
 
     def with_control_tokens(self, texts: Sequence[str]) -> "Vocabulary":
         """Those that are not special tokens become control tokens. New ones get ids beyond the model's."""
@@ -184,7 +192,7 @@ class Vocabulary:
                 pieces[token] = text.encode()
             elif attributes & Attribute.BYTE.value:
                 pieces[token] = bytes([BYTE_TOKENS.index(text) if text in BYTE_TOKENS else 0])
-            elif not attributes & Attribute.NORMAL.value:
+            elif not attributes & Attribute.NORMAL.value and self.kind is not Kind.LONGEST_MATCH:
                 pieces[token] = b""
         return pieces
 
@@ -195,6 +203,15 @@ def _spellable(tokens: list[str]) -> list[str]:
         return tokens
     cut = (token.partition("\0")[0] for token in tokens)
     return [token if token and not _UNSPELLABLE.search(token) else f"[EMPTY_{i}]" for i, token in enumerate(cut)]
+
+
+def _unescaped(token: str) -> str:
+    """From RWKV's spelling, which is that of Python's bytes, to the byte alphabet."""
+
+    def byte_of(escape: re.Match[bytes]) -> bytes:
+        return bytes.fromhex(escape[1].decode()) if escape[1] else _ESCAPES.get(escape[2], escape[2])
+
+    return "".join(BYTE_ALPHABET[byte] for byte in re.sub(rb"(?s)\\(?:x([0-9a-f]{2})|(.?))", byte_of, token.encode()))
 
 
 def _from_byte_alphabet(tokens: list[str]) -> list[bytes]:

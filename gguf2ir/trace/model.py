@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from gguf2ir.errors import SourceError
+from gguf2ir.errors import SourceError, UnsupportedModelError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.results import Task
 from gguf2ir.source import GgufModel
@@ -21,6 +21,9 @@ FAR_POSITION = 4_194_309
 LONGEST_PROBE = 13
 LONG_FACTORS = "rope_factors_long.weight"
 ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
+SPARSE_KEYS = "attention.indexer.top_k"
+_SPARSE_BLOCK = "attention.indexer.block_size"
+_BLOCK_PERIODS = "attention.compress_ratios"
 _NEVER_NEGATIVE = r"epsilon$|^rope\.(freq_base|scaling\.factor)"
 
 
@@ -54,10 +57,17 @@ class TracedModel:
         _require_sound_numbers(model, settings)
         trained = settings["context_length"]
         natural = settings.get(ORIGINAL_CONTEXT, trained) if LONG_FACTORS in model.tensors else trained
+        if (limit := _untraced_sparse_limit(settings)) and batch != "mtp":
+            natural = min(natural, limit)
+            if (context_length or 0) > limit:
+                raise UnsupportedModelError(
+                    f"Beyond {limit} tokens this model attends only to chosen blocks of keys, "
+                    f"which gguf2ir cannot translate yet; pass --context-length {limit}."
+                )
         return cls(
             task=task,
             context_length=context_length or natural,
-            window=llama.facts.window,
+            window=llama.facts.window or _window_beside_blocks(settings),
             vocabulary_size=llama.facts.vocabulary_size,
             settings=settings,
             weight_shapes={name: tensor.shape for name, tensor in model.tensors.items()},
@@ -71,6 +81,14 @@ class TracedModel:
         tokens = tuple((37 * place * place + 11 * count + 5) % self.vocabulary_size for place in range(count))
         return Probe(tokens, start, tuple(sorted({0, start - 1})) if start else (), self.batch)
 
+    def probe_after_whole_past(self, count: int, start: int) -> Probe:
+        return replace(self.probe(count, start), cached=tuple(range(start)))
+
+    @property
+    def block_periods(self) -> list[int]:
+        """How many tokens share one row of a compressed cache, for each kind of those that the model has."""
+        return sorted(set(np.ravel(self.settings.get(_BLOCK_PERIODS, 0)).tolist()) - {0})
+
     def trace_near(self) -> list[Trace]:
         """Two lengths, to learn sizes from."""
         return self.record([self.probe(7), self.probe(11)])
@@ -78,6 +96,9 @@ class TracedModel:
     def trace_far(self) -> list[Trace]:
         """Two more, across the window's edge and far out, to confirm the sizes and to tell masks apart."""
         edge = max(1, self.window - LONGEST_PROBE // 2) if self.window else 100
+        if self.block_periods and self.batch == "text":  # Such a cache is addressed by position, and allows no gaps.
+            far = 2 * max(edge, *self.block_periods) + LONGEST_PROBE
+            return self.record([self.probe_after_whole_past(LONGEST_PROBE, edge), self.probe_after_whole_past(5, far)])
         return self.record([self.probe(LONGEST_PROBE, edge), self.probe(5, FAR_POSITION)])
 
     def notices(self, asked_length: int | None) -> list[str]:
@@ -85,12 +106,27 @@ class TracedModel:
         trained = self.settings["context_length"]
         if self.context_length > trained:
             return [f"The model was trained on {trained} tokens; beyond them its answers may degrade."]
+        if asked_length is None and _untraced_sparse_limit(self.settings) == self.context_length < trained:
+            return [
+                f"This export is right for up to {self.context_length} tokens. Beyond them the model attends only to "
+                "chosen blocks of keys, which gguf2ir cannot translate yet."
+            ]
         if asked_length is None and self.context_length < trained:
             return [
                 f"This export is built for {self.context_length} tokens, where the model is at its best. "
                 f"For up to {trained}, pass --context-length."
             ]
         return []
+
+
+def _window_beside_blocks(settings: Mapping[str, Any]) -> int:
+    """llama.cpp reports no window for a model with a compressed cache."""
+    return int(settings.get("attention.sliding_window", 0)) if np.any(settings.get(_BLOCK_PERIODS, 0)) else 0
+
+
+def _untraced_sparse_limit(settings: Mapping[str, Any]) -> int:
+    """With the recorder's cache, llama.cpp builds full attention for such a model. That is exact for so many tokens."""
+    return int(settings.get(SPARSE_KEYS, 0) * settings.get(_SPARSE_BLOCK, 0))
 
 
 def _require_sound_numbers(model: GgufModel, settings: Mapping[str, Any]) -> None:

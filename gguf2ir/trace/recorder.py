@@ -25,7 +25,8 @@ _BATCH_SIZE = 16  # Holds any probe. llama.cpp aborts on pooling unless the two 
 def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str], task: Task) -> list[Trace]:
     import llama_cpp as ll
 
-    settings = {"n_ctx": 256, "n_batch": _BATCH_SIZE, "n_ubatch": _BATCH_SIZE, "n_seq_max": 2, "kv_unified": True}
+    cells = max(256, 2 * max(len(probe.keys) for probe in probes))  # Some caches give each sequence half.
+    settings = {"n_ctx": cells, "n_batch": _BATCH_SIZE, "n_ubatch": _BATCH_SIZE, "n_seq_max": 2, "kv_unified": True}
     settings |= {"flash_attn_type": ll.LLAMA_FLASH_ATTN_TYPE_ENABLED, "embeddings": task != "text-generation"}
     if task == "rerank":  # Most rerankers state no pooling, and llama.cpp would leave their heads out.
         settings["pooling_type"] = ll.LLAMA_POOLING_TYPE_RANK
@@ -36,8 +37,12 @@ def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str],
         for probe in probes:
             context.clear()
             cached = probe.cached if context.memory else ()
-            for position in cached:
-                _plant(context, position, ll.llama_model_n_embd(session.model) * (probe.batch == "mtp"))
+            if probe.has_whole_past and probe.batch == "text":
+                for start in range(0, len(cached), _BATCH_SIZE):
+                    context.decode(np.zeros((1, min(_BATCH_SIZE, len(cached) - start)), np.int32), start, _SEQUENCE)
+            else:
+                for position in cached:
+                    _plant(context, position, ll.llama_model_n_embd(session.model) * (probe.batch == "mtp"))
             if probe.batch == "text":
                 context.decode(np.array([probe.tokens]), probe.start, _SEQUENCE)
             elif probe.batch in ("eagle3", "mtp"):
@@ -79,6 +84,12 @@ def _plant(context: "Context", position: int, state_width: int) -> None:
     ll.llama_memory_seq_rm(context.memory, _SPARE_SEQUENCE, -1, -1)
 
 
+def _may_be_rotation(tensor: TracedTensor) -> bool:
+    """llama.cpp keeps the Hadamard matrices for an indexer's keys beside its caches."""
+    size = tensor.sizes[0]
+    return tensor.op == Leaf.CACHE and tensor.dtype == "F32" and tensor.sizes == (size, size, 1, 1) and size <= 1024
+
+
 def read_graph(nodes: Iterable[int], weights: frozenset[str]) -> tuple[list[TracedTensor], dict[int, np.ndarray]]:
     """Every tensor that the nodes need, each after its sources, and the values of the inputs among them."""
     tensors: list[TracedTensor] = []
@@ -110,7 +121,7 @@ def read_graph(nodes: Iterable[int], weights: frozenset[str]) -> tuple[list[Trac
             is_output=bool(raw.flags & FLAG_OUTPUT),
         )
         indices[address] = len(tensors)
-        if op == Leaf.INPUT and raw.data and tensor.dtype in _INPUT_TYPES:
+        if (op == Leaf.INPUT or _may_be_rotation(tensor)) and raw.data and tensor.dtype in _INPUT_TYPES:
             content = ctypes.string_at(raw.data, math.prod(tensor.sizes) * traits.block_bytes)
             inputs[len(tensors)] = np.frombuffer(content, _INPUT_TYPES[tensor.dtype]).reshape(tensor.sizes[::-1])
         tensors.append(tensor)

@@ -36,7 +36,7 @@ class TracedTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """A batch to trace: `tokens` at consecutive positions from `start`, after tokens at the `cached` positions.
+    """A batch to trace: `tokens` at consecutive positions from `start`, after token 0 at the `cached` positions.
 
     For an image, llama.cpp is given `embeddings` in place of the tokens.
     """
@@ -63,6 +63,14 @@ class Probe:
     def keys(self) -> np.ndarray:
         """The positions of the cached tokens and of the batch."""
         return np.concatenate([np.array(self.cached, int), self.positions])
+
+    @property
+    def has_whole_past(self) -> bool:
+        return len(self.cached) == self.start
+
+    def finished_blocks(self, period: int) -> np.ndarray:
+        """The numbers of the blocks of `period` tokens that end in this batch."""
+        return self.positions[(self.positions + 1) % period == 0] // period
 
 
 @dataclass(frozen=True)

@@ -174,9 +174,22 @@ def test_unusual_experts_all_run_on_the_gpu_with_a_notice(weights):
     np.testing.assert_allclose(run(compiled), expected[IDS], atol=0.02)
 
 
-def test_a_lone_expert_product_runs_all_experts(weights):
-    x, ids = np.random.default_rng(0).normal(size=(3, WIDTH)), np.array([[0, 5], [7, 2], [3, 3]])
+@pytest.mark.parametrize("rows", [(WIDTH,), (2, WIDTH)], ids=["one row", "a row for each slot"])
+@pytest.mark.parametrize(("profile", "is_sparse", "tolerance"), [("cpu", True, 1e-5), ("gpu-int8", False, 0.03)])
+def test_a_lone_expert_product_is_sparse_on_the_cpu(weights, rows, profile, is_sparse, tolerance):
+    x, ids = np.random.default_rng(0).normal(size=(3, *rows)), np.array([[0, 5], [7, 2], [3, 3]])
     name = "blk.0.ffn_up_exps.weight"
     node = build.apply(ops.ExpertLinear(ops.Rows(name), EXPERTS), by_token(x), by_token(ids), shape=(2, WIDTH))
-    expected = np.einsum("tshw,tw->tsh", WeightStore(weights, load_profile("cpu")).values(name)[ids], x)
-    np.testing.assert_allclose(value_of(weights, node), expected[IDS], atol=1e-5)
+    expected = (WeightStore(weights, load_profile("cpu")).values(name)[ids] @ x.reshape(3, -1, WIDTH, 1))[..., 0]
+    compiled, notices = compile_node(weights, node, profile)
+    assert (layer_types(compiled)["GatherMatmul"], len(notices)) == (is_sparse, not is_sparse)
+    np.testing.assert_allclose(run(compiled), expected.reshape(3, -1)[IDS], atol=tolerance)
+
+
+def test_hashes_are_exact_for_tables_of_hundreds_of_millions_of_rows(weights):
+    numbers = np.random.default_rng(0).integers(0, 2**64, (3, 3), np.uint64)
+    op = ops.HashedRows(sizes=(20_000_003, 2**28 - 57, 2, 16_777_259), offsets=(0, 20_000_003, 2**31 - 3, 700_000_001))
+    hashes = np.bitwise_xor.accumulate(numbers, axis=1)[:, 1:].repeat(2, axis=1)
+    as_bytes = by_token(numbers.view(np.uint8).reshape(3, 3, 8).astype(np.float32))
+    node = build.apply(op, as_bytes, build.constant(np.zeros((3, 8))), shape=(4,), integer=True)
+    np.testing.assert_array_equal(value_of(weights, node), (hashes % np.uint64(op.sizes) + np.uint64(op.offsets))[IDS])

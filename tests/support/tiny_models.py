@@ -5,6 +5,7 @@ import zlib
 import gguf
 import numpy as np
 
+from tests.support.rare_architectures import RARE_ARCHITECTURES
 from tests.support.tiny_architectures import ARCHITECTURES, HEAD, HEADS, HIDDEN, KV_HEADS, VOCABULARY, WIDTH
 
 _CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -29,7 +30,7 @@ _SETTINGS = {
 def write_tiny_model(
     path, kind="llama", file_type="F32", *, seed=0, tied=False, repeat=1, settings=None, tensors=None, special=()
 ):
-    """Write a model of a kind in `ARCHITECTURES`, in any of llama-quantize's types, and return its path.
+    """Write a model of a kind in `ARCHITECTURES` or `RARE_ARCHITECTURES`, in any file type, and return its path.
 
     `repeat` multiplies the layers. `settings` adds or replaces metadata, without the architecture's prefix.
     `tensors` adds or replaces tensors by their whole names: an array, a shape to fill, or None to leave it out.
@@ -48,15 +49,20 @@ def write_tiny_model(
         )
         floats.unlink()
         return path
-    architecture = ARCHITECTURES[kind]
+    architecture = _architecture(kind)
     writer = gguf.GGUFWriter(path, kind)
     writer.add_block_count(len(architecture.layers) * repeat)
     settings = _SETTINGS | architecture.settings | (settings or {})
     if isinstance(by_layer := settings["attention.head_count_kv"], list):
         settings["attention.head_count_kv"] = by_layer * repeat
     for key, value in settings.items():
-        value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"{kind}.{key}", value, value_type)
+        if isinstance(value, np.ndarray):  # of 64-bit numbers
+            writer.add_key_value(f"{kind}.{key}", value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        elif isinstance(value, np.int32):
+            writer.add_int32(f"{kind}.{key}", int(value))
+        else:
+            value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(f"{kind}.{key}", value, value_type)
     _add_vocabulary(writer, [*special, *_CONTROL_TOKENS])
     for name, content in (_shapes(kind, tied, repeat) | (tensors or {})).items():
         if content is not None:
@@ -68,8 +74,12 @@ def write_tiny_model(
     return path
 
 
+def _architecture(kind):
+    return ARCHITECTURES.get(kind) or RARE_ARCHITECTURES[kind]
+
+
 def _shapes(kind, tied, repeat):
-    architecture = ARCHITECTURES[kind]
+    architecture = _architecture(kind)
     matrices = ["token_embd"] if tied or kind in _ALWAYS_TIED else ["token_embd", "output"]
     shapes = dict.fromkeys(matrices, (VOCABULARY, WIDTH)) | architecture.outer
     for number, layer in enumerate(architecture.layers * repeat):

@@ -5,7 +5,17 @@ import pytest
 from gguf2ir.llama.vocabulary import token_roles
 from tests.tokenizer.harness import mismatches
 from tests.tokenizer.random_text import random_texts
-from tests.tokenizer.vocabularies import BOS, EOS, SEP, SPECIAL_TOKENS, bpe, sentencepiece, unigram, wordpiece
+from tests.tokenizer.vocabularies import (
+    BOS,
+    EOS,
+    SEP,
+    SPECIAL_TOKENS,
+    bpe,
+    longest_match,
+    sentencepiece,
+    unigram,
+    wordpiece,
+)
 
 TEXTS = ["", " ", *random_texts(300), *random_texts(200, 1, [*SPECIAL_TOKENS, "<think></think>"])]
 KINDS = {
@@ -19,6 +29,8 @@ KINDS = {
     "sentencepiece": (sentencepiece, {}),
     "sentencepiece without prefix": (sentencepiece, {"add_space_prefix": False}),
     "sentencepiece stripping after tokens": (sentencepiece, {"general.name": "Phi-3 mini"}),
+    "rwkv": (longest_match, {}),
+    "rwkv across words": (lambda: longest_match(spans_words=True), {}),
     "wordpiece": (wordpiece, {}),
     "wordpiece cased": (wordpiece, {"normalizer.lowercase": False}),
     "wordpiece with accents": (wordpiece, {"normalizer.strip_accents": False}),

@@ -85,6 +85,16 @@ def wordpiece():
     return _metadata("bert", [*parts, *(f"▁{part}" for part in parts)], False) | {"eos_token_id": None}
 
 
+@functools.cache
+def longest_match(spans_words=False):
+    """RWKV's: each token is spelled as Python spells bytes, and may end inside a character."""
+    texts = [text.encode() for text in random_texts(400)]
+    longer = [token for size, count in ((2, 1500), (3, 500), (5, 200)) for token in _common(texts, size)[:count]]
+    longer = [token for token in longer if spans_words or not re.search(rb"[A-Za-z][ \n]", token)]
+    tokens = [repr(token)[2:-1] for token in (*(bytes([byte]) for byte in range(256)), *longer)]
+    return _metadata("rwkv", [token for token in tokens if token not in SPECIAL_TOKENS], False)
+
+
 def _metadata(model, tokens, has_bytes, scores=()):
     kinds = SPECIAL_TOKENS | dict.fromkeys(BYTE_TOKENS if has_bytes else (), BYTE) | dict.fromkeys(tokens, NORMAL)
     return {

@@ -2,7 +2,7 @@
 
     Σ slots  weight · ExpertLinear(activation(ExpertLinear(x), ExpertLinear(x)))  ->  Experts(x, ids, weights)
 
-A block that fits no form keeps its `ExpertLinear` nodes, which are right but slow.
+A block that fits no form keeps its `ExpertLinear` nodes, which only the CPU runs sparsely.
 """
 
 import math

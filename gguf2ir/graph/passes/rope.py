@@ -23,6 +23,10 @@ def deinterleave_rope(graph: Graph) -> None:
     for node in graph.nodes():
         if isinstance(node.op, ops.Attention):
             attentions[node.inputs[1]].append(node)
+    # Compressed keys are their own values, so their features cannot be reordered.
+    for key_values, users in list(attentions.items()):
+        if any(isinstance(source.op, ops.CompressedKeys) for user in users for source in user.inputs):
+            del attentions[key_values]
     orders = {key_values: _half_split_order(key_values.inputs[0]) for key_values in attentions}
     # Converters move the rows of all layers alike, those without RoPE too.
     by_head_size = {len(order): order for order in orders.values() if order is not None}

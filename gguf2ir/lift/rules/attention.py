@@ -5,7 +5,9 @@ import math
 from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
-from gguf2ir.lift.geometry import Strided, UntranslatableError, addresses
+from gguf2ir.lift.blocks import cached_rows
+from gguf2ir.lift.compressed import compressed_attention
+from gguf2ir.lift.geometry import UntranslatableError
 from gguf2ir.lift.masks import explain_mask
 from gguf2ir.lift.site import Site, rule
 from gguf2ir.trace.traces import Leaf
@@ -14,10 +16,14 @@ from gguf2ir.trace.traces import Leaf
 @rule("FLASH_ATTN_EXT")
 def _flash_attention(site: Site) -> Node:
     scale, max_bias, softcap = site.params(params.FlashAttention)
-    mask, bias = explain_mask(site.source(3))
     sinks = site.operand(4) if site.has(4) else None
+    if site.source(3).origin.op == "CONCAT":
+        query, key_values, compressed, mask = compressed_attention(site)
+        return _attend(query, key_values, sinks, compressed, mask, scale, softcap or None, max_bias)
+    mask, bias = explain_mask(site.source(3))
     key_values = _key_values(site.source(1), site.source(2), values_transposed=False)
-    return _attend(site.source(0), key_values, sinks, bias, mask, scale, softcap or None, max_bias)
+    query = _by_head(site.source(0), transposed=False)
+    return _attend(query, key_values, sinks, bias, mask, scale, softcap or None, max_bias)
 
 
 def is_spelled_out_attention(product: Site) -> bool:
@@ -41,25 +47,26 @@ def spelled_out_attention(product: Site) -> Node:
     mask, bias = explain_mask(softmax.source(1))
     sinks = softmax.operand(2) if softmax.has(2) else None
     key_values = _key_values(scores.source(0), product.source(0), values_transposed=True)
-    return _attend(scores.source(1), key_values, sinks, bias, mask, scale, softcap, max_bias)
+    return _attend(
+        _by_head(scores.source(1), transposed=False), key_values, sinks, bias, mask, scale, softcap, max_bias
+    )
 
 
 def _attend(
-    queries: Site,
+    query: Node,
     key_values: Node,
     sinks: Node | None,
-    bias: Node | None,
+    extra: Node | None,
     mask: ops.Mask,
     scale: float,
     softcap: float | None,
     max_bias: float,
 ) -> Node:
-    query = _by_head(queries, transposed=False)
     heads = query.shape[0]
     if sinks and sinks.per_token:
         raise UntranslatableError("its sinks differ from token to token")
     slopes = _alibi_slopes(heads, max_bias) if mask.holds_distance else None
-    inputs = filter(None, (query, key_values, bias, sinks and build.reshape(sinks, (heads,))))
+    inputs = filter(None, (query, key_values, extra, sinks and build.reshape(sinks, (heads,))))
     return build.apply(ops.Attention(scale, mask, softcap, slopes), *inputs, shape=(heads, key_values.shape[1]))
 
 
@@ -111,16 +118,4 @@ def _all_tokens(site: Site, transposed: bool) -> Node:
         if site.lifter.model.task == "text-generation":
             raise UntranslatableError(f"its keys come from {cache.describe()} and not from a cache")
         return _by_head(site, transposed)
-    writers = cache.writers()
-    if [writer.op for writer in writers] != ["SET_ROWS"] or writers[0].source(1).op != Leaf.INPUT:
-        raise cache.refusal("it is not filled by one write for each token")
-    width, cells = cache.tensor.sizes[:2]
-    written = writers[0].operand(0, (width,))
-    cell_axis, feature_axis = (3, 2) if transposed else (2, 3)
-    sizes, (strides, offset) = site.tensor.sizes[::-1], site.strided
-    index = addresses((sizes[1], sizes[feature_axis]), Strided((strides[1], strides[feature_axis]), offset))
-    if strides[cell_axis] == width and index.max() < width and writers[0].tensor.sizes[0] == width:
-        return build.rearrange(written, index)
-    if strides[cell_axis] == 1 and not (index % cells).any() and writers[0].tensor.sizes[0] == 1:
-        return build.rearrange(written, index // cells)
-    raise cache.refusal("it is not read cell by cell")
+    return cached_rows(site, *((1, 3, 2) if transposed else (1, 2, 3)))

@@ -45,7 +45,24 @@ def _product(site: Site) -> Node:
             return build.apply(ops.Linear(matrix), x, shape=(*x.shape[:-1], rows))
         if right.geometry.sizes == (1, heads, 1, width):
             return build.apply(ops.HeadLinear(matrix), build.reshape(x, (heads, width)), shape=(heads, rows))
-    return _product_within_token(site)
+    return _product_by_group(site) or _product_within_token(site)
+
+
+def _product_by_group(site: Site) -> Node | None:
+    """A matrix that llama.cpp loads as a stack: each run of its rows multiplies its own part of the input."""
+    weight = site.source(0)
+    if weight.op != Leaf.WEIGHT:
+        return None
+    groups, rows, width = weight.geometry.sizes[1:]
+    is_regrouped = groups > 1 and site.lifter.model.weight_shapes[weight.tensor.name] == (groups * rows, width)
+    if not is_regrouped or site.source(1).geometry.sizes != (1, groups, 1, width):
+        return None
+    x, matrix = site.row_operand(1), ops.Rows(weight.tensor.name)
+    parts = zip(build.places((groups, rows)), build.places((groups, width)), strict=True)
+    products = [
+        build.apply(ops.Linear(matrix.pick(own)), build.rearrange(x, part), shape=(rows,)) for own, part in parts
+    ]
+    return build.concat(products, 0)
 
 
 def _product_within_token(site: Site) -> Node:

@@ -9,6 +9,7 @@ from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lift.geometry import Strided, UntranslatableError, contiguous_strides, map_view
 from gguf2ir.lift.rules.recurrent import STATE_APPENDING_OPS, delayed_input
+from gguf2ir.lift.rules.rwkv import token_shift
 from gguf2ir.lift.site import VIEW_OPS, Site, rule
 from gguf2ir.trace.traces import Leaf
 
@@ -20,6 +21,10 @@ def _weight(site: Site) -> Node:
 
 @rule(Leaf.CACHE)
 def _cache(site: Site) -> Node:
+    if (values := site.lifter.traces[0].inputs.get(site.index)) is not None and not site.writers():
+        with np.errstate(all="ignore"):
+            if np.allclose(values[0, 0] @ values[0, 0].T, np.eye(values.shape[-1]), atol=1e-5):  # a fixed rotation
+                return build.constant(values)
     raise UntranslatableError("it is used by something other than attention, a convolution or a known recurrence")
 
 
@@ -27,7 +32,7 @@ def _cache(site: Site) -> Node:
 def _view(site: Site) -> Node:
     root = site.root
     if root.op == Leaf.CACHE:
-        return root.value()
+        root.value()  # This refuses all but a fixed matrix.
     if not is_contiguous(root):
         raise UntranslatableError("it views a tensor that is not contiguous")
     views = (
@@ -66,7 +71,7 @@ def _concat(site: Site) -> Node:
     axis = 3 - site.params(params.Concat).axis
     geometry = site.geometry
     if axis == geometry.token_axis:
-        return delayed_input(site)
+        return delayed_input(site) if geometry.extra else token_shift(site)
     sources = [site.source(slot) for slot in (0, 1) if 0 not in site.source(slot).tensor.sizes]
     if len(sources) == 1:
         return sources[0].value()

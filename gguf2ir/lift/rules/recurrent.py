@@ -16,17 +16,13 @@ from gguf2ir.lift.site import VIEW_OPS, Site, rule
 from gguf2ir.trace.traces import Leaf
 
 # Their result is the tokens' outputs, followed by the next state.
-STATE_APPENDING_OPS = frozenset({"GATED_DELTA_NET", "SSM_SCAN"})
+STATE_APPENDING_OPS = frozenset({"GATED_DELTA_NET", "SSM_SCAN", "RWKV_WKV6", "RWKV_WKV7", "GATED_LINEAR_ATTN"})
 _UNKNOWN_LINEAR_ATTENTION = "it multiplies tokens with a state, but is not a linear attention that gguf2ir knows"
 
 
 def delayed_input(concat: Site) -> Node:
     """The value of CONCAT(state, x) along the tokens, where the state is the last few x."""
-    x = _remembered_input(concat)
-    if not concat.delay:
-        return x
-    last_only = build.constant(np.ones((x.size, 1)))
-    return _convolve(x, last_only, concat.delay)
+    return build.delayed(_remembered_input(concat), concat.delay)
 
 
 @rule("SSM_CONV")
@@ -35,13 +31,7 @@ def _convolution(site: Site) -> Node:
     if history.op != "CONCAT" or history.geometry.token_axis != 3:
         raise UntranslatableError("it does not follow a state and the new tokens")
     kernel = replace(site, delay=0).operand(1, site.source(1).geometry.sizes[2:])
-    return _convolve(_remembered_input(history), kernel, site.delay)
-
-
-def _convolve(x: Node, kernel: Node, delay: int) -> Node:
-    if delay:
-        kernel = build.concat([kernel, build.constant(np.zeros((x.size, delay)))], axis=1)
-    return build.apply(ops.CausalConv(), build.reshape(x, (x.size,)), kernel)
+    return build.convolve(_remembered_input(history), kernel, site.delay)
 
 
 def _remembered_input(concat: Site) -> Node:
@@ -66,7 +56,7 @@ def _delta_net(site: Site) -> Node:
     )
     value = site.operand(2, (heads, size))
     decay = site.operand(3, (heads, site.source(3).tensor.sizes[0]))
-    _require_appended_state(site, site.source(5), value.size, heads * size * size)
+    require_appended_state(site, site.source(5), value.size, heads * size * size)
     return build.apply(ops.DeltaNet(), query, key, value, decay, site.operand(4, (heads,)))
 
 
@@ -74,7 +64,7 @@ def _delta_net(site: Site) -> Node:
 def _selective_scan(site: Site) -> Node:
     heads, size = site.source(1).geometry.sizes[2:]
     groups, width = site.source(4).geometry.sizes[2:]
-    _require_appended_state(site, site.source(0), heads * size, heads * size * width)
+    require_appended_state(site, site.source(0), heads * size, heads * size * width)
     return build.apply(
         ops.SelectiveScan(),
         site.operand(1, (heads, size)),
@@ -85,37 +75,37 @@ def _selective_scan(site: Site) -> Node:
     )
 
 
-def _require_appended_state(site: Site, state: Site, output_size: int, state_size: int) -> None:
+def require_appended_state(site: Site, state: Site, output_size: int, state_size: int) -> None:
     start = output_size * site.lifter.counts[0]
     _require_round_trip(state, site, np.arange(start, start + state_size))
 
 
 def _require_round_trip(state: Site, producer: Site, next_state: np.ndarray) -> None:
     """The elements `next_state` of `producer` must be copied to the place that `state` is read from."""
-    cache = _state_cache(state)
+    cache = state_cache(state)
     if cache.op != Leaf.CACHE:
         raise UntranslatableError(f"its state comes from {cache.describe()} and not from a cache")
     row = cache.tensor.sizes[0]
-    read_from = _elements(state)[: len(next_state)] % row
+    read_from = elements(state)[: len(next_state)] % row
     for writer in cache.writers():
         if writer.op == "CPY" and writer.source(0).root.index == producer.index:
-            written_to = _elements(writer.source(1)) % row
-            if np.array_equal(_elements(writer.source(0)), next_state) and np.array_equal(written_to, read_from):
+            written_to = elements(writer.source(1)) % row
+            if np.array_equal(elements(writer.source(0)), next_state) and np.array_equal(written_to, read_from):
                 return
     raise UntranslatableError("its next state is not stored where the last one is read")
 
 
-def _state_cache(state: Site) -> Site:
+def state_cache(state: Site) -> Site:
     return state.root.source(0).root if state.root.op == "GET_ROWS" else state.root
 
 
-def _elements(site: Site) -> np.ndarray:
+def elements(site: Site) -> np.ndarray:
     return addresses(site.tensor.sizes[::-1], site.strided).ravel()
 
 
 def is_linear_attention(site: Site) -> bool:
     return (
-        site.op == "ADD" and site.source(0).op == "MUL_MAT" and _state_cache(site.source(0).source(0)).op == Leaf.CACHE
+        site.op == "ADD" and site.source(0).op == "MUL_MAT" and state_cache(site.source(0).source(0)).op == Leaf.CACHE
     )
 
 
@@ -132,7 +122,7 @@ def linear_attention(site: Site) -> Node:
     values, scores = _operands(from_batch, "MUL_MAT")
     products, between = _operands(scores, "MUL")
     keys, queries = _operands(products, "MUL_MAT")
-    next_state = next((w.source(0) for w in _state_cache(state).writers() if w.op == "CPY"), state)
+    next_state = next((w.source(0) for w in state_cache(state).writers() if w.op == "CPY"), state)
     kept, added = _operands(next_state, "ADD")
     decayed_keys, added_values = _operands(added, "MUL_MAT")
     same_state, over_batch = _operands(kept, "MUL")

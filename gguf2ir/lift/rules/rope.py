@@ -21,7 +21,8 @@ SHORT_FACTORS = "rope_factors_short.weight"
 @rule("ROPE", "ROPE_BACK")
 def _rope(site: Site) -> Node:
     x, rope = site.operand(0, site.geometry.sizes[2:]), site.params(params.Rope)
-    if rope.mode not in (_INTERLEAVED, _HALVES, _SECTIONS, _ALTERNATING_SECTIONS) or site.geometry.token_axis != 1:
+    is_by_token = site.geometry.token_axis == 1 or set(site.lifter.counts) == {1}
+    if rope.mode not in (_INTERLEAVED, _HALVES, _SECTIONS, _ALTERNATING_SECTIONS) or not is_by_token:
         raise UntranslatableError(f"its mode {rope.mode} is not one for text")
     if rope.dimensions % 2 or not 0 <= rope.dimensions <= x.shape[-1] - rope.offset:
         raise UntranslatableError(
@@ -37,7 +38,9 @@ def _rope(site: Site) -> Node:
             f"the metadata's RoPE settings give no angles (frequency base {rope.base:g}, scale {rope.scale:g})"
         ) from None
     frequencies *= _moves_with_position(rope, site.source(1)) * (-1 if site.op == "ROPE_BACK" else 1)
-    op = ops.Rope(tuple(frequencies.tolist()), magnitude, rope.offset, rope.mode == _INTERLEAVED)
+    op = ops.Rope(
+        tuple(frequencies.tolist()), magnitude, rope.offset, rope.mode == _INTERLEAVED, period=site.lifter.period
+    )
     if site.lifter.model.batch in IMAGE_BATCHES and rope.mode in (_SECTIONS, _ALTERNATING_SECTIONS):
         op = replace(op, position_rows=tuple((_position_rows(rope) % 3).tolist()))  # The fourth row does not rotate.
     return build.apply(op, x)
@@ -76,7 +79,14 @@ def _factors(site: Site, count: int) -> np.ndarray:
 
 def _moves_with_position(rope: params.Rope, positions: Site) -> np.ndarray:
     """For each pair, 1 if its angle follows the position and 0 if it stays. M-RoPE has four rows of positions."""
-    if rope.mode in (_INTERLEAVED, _HALVES):
+    if period := positions.lifter.period:
+        seen = zip(positions.input_values(), positions.lifter.traces, positions.lifter.counts, strict=True)
+        starts = (
+            (values.reshape(-1, count), trace.probe.finished_blocks(period) * period) for values, trace, count in seen
+        )
+        if all((rows[:, : len(expected)] == expected).all() for rows, expected in starts):
+            return np.ones(rope.dimensions // 2)
+    elif rope.mode in (_INTERLEAVED, _HALVES):
         if build.reshape(positions.value(), ()).op == ops.Positions():
             return np.ones(rope.dimensions // 2)
     elif holds(positions, lambda probe: probe.position_rows):

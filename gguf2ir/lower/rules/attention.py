@@ -59,10 +59,16 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     queries, cached, *extras = context.operands(node)
     heads = node.shape[0]
     queries = swap_heads_and_tokens(queries)
-    keys, values = _for_each_head(cached, node, context)
     mask = context.mask(op)
-    if any(isinstance(source.op, ops.DistanceBias) for source in node.inputs):
-        mask = opset.add(mask, extras.pop(0))
+    match node.inputs[2].op if extras else None:
+        case ops.DistanceBias():
+            mask = opset.add(mask, extras.pop(0))
+        case ops.DroppedKeys():
+            mask = opset.minimum(mask, extras.pop(0))
+        case ops.CompressedKeys():
+            compressed, their_mask = extras.pop(0)
+            cached, mask = [opset.concat([x, compressed], 2) for x in cached], opset.concat([mask, their_mask], 3)
+    keys, values = _for_each_head(cached, node, context)
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in extras]
     if op.softcap:
         return swap_heads_and_tokens(_capped_attention(op, queries, keys, values, mask, *sinks))
@@ -99,7 +105,7 @@ def _fuses_on_gpu(attention: Node) -> bool:
     """Without PagedAttention, and on a GPU that has no matrix engine."""
     assert isinstance(attention.op, ops.Attention)
     _, cache, *extras = attention.inputs
-    has_sinks = any(not isinstance(extra.op, ops.DistanceBias) for extra in extras)
+    has_sinks = any(not isinstance(extra.op, ops.DistanceBias | ops.DroppedKeys) for extra in extras)
     return not attention.op.softcap and not has_sinks and all(64 <= x.shape[1] <= 512 for x in cache.inputs)
 
 

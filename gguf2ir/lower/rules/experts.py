@@ -1,10 +1,14 @@
-"""Mixtures of experts. They are written as if every expert ran, in two forms that the plugins turn sparse."""
+"""Mixtures of experts. They are written as if every expert ran, in two forms that the plugins turn sparse.
+
+A block that fits neither form becomes grouped products on the CPU.
+"""
 
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import openvino.opset13 as opset
+from openvino.opset17 import grouped_matmul
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
@@ -18,7 +22,7 @@ from gguf2ir.weights import Role
 # Stands for a zero that a pattern needs: the plugins remove the addition of a true one before they look.
 _ALMOST_ZERO = 1e-30
 _ALL_EXPERTS_RUN = (
-    "OpenVINO has no sparse form of this model's experts: all of them will run for every token, "
+    "On this device OpenVINO has no sparse form of this model's experts: all of them will run for every token, "
     "which is right but slow, and takes more memory."
 )
 
@@ -96,10 +100,34 @@ def _project(
 
 @lower_op.register
 def _expert_linear(op: ops.ExpertLinear, node: Node, context: Context) -> Value:
-    context.notices.append(_ALL_EXPERTS_RUN)
     x, ids = context.spread(node)
     width = node.inputs[0].shape[-1]
+    if context.store.profile.device == "CPU":  # A GPU has a grouped product only with a matrix engine.
+        return into_tokens(_grouped_product(op, node, x, ids, context), node, x)
+    context.notices.append(_ALL_EXPERTS_RUN)
     rows = _for_each_expert(reshape(x, (-1, width)), op.count, width, tiled=not context.for_npu_pipeline)
     every = transpose(_project(rows, context, op.stack), (1, 0, 2))
     choices = reshape(ids, (-1, node.inputs[1].size * width // node.inputs[0].size))
     return into_tokens(pick(every, unsqueeze(choices, 2), 1), node, x)
+
+
+def _grouped_product(op: ops.ExpertLinear, node: Node, x: Value, ids: Value, context: Context) -> Value:
+    """[tokens · slots, out]. The rows are sorted by their expert, multiplied, and put back in order."""
+    width, slots = node.inputs[0].shape[-1], node.inputs[1].size
+    order, places, ends = context.once((_by_expert, node.inputs[1]), lambda: _by_expert(reshape(ids, (-1,)), op.count))
+    sources = opset.divide(order, np.int32([slots])) if node.inputs[0].size == width else order
+    rows = opset.gather(reshape(x, (-1, width)), sources, ints(0))
+    product = grouped_matmul(rows, context.store.stack(context.names.matrix(op.stack, Role.expert)), ends)
+    product.set_friendly_name(context.names.product(op.stack.tensor))
+    return opset.gather(product, places, ints(0))
+
+
+def _by_expert(ids: Value, count: int) -> tuple[Value, Value, Value]:
+    """The order that sorts the ids, its inverse, and where each expert's run ends."""
+    size = opset.shape_of(ids, "i32")
+    length = opset.squeeze(size, ints(0))
+    order = opset.topk(ids, length, 0, "min", "value", "i32").output(1)
+    numbers = opset.range(np.int32(0), length, np.int32(1), "i32")
+    ones = opset.broadcast(np.int32(1), size)
+    counts = opset.scatter_elements_update(np.zeros(count, np.int32), ids, ones, ints(0), reduction="sum")
+    return order, opset.scatter_elements_update(numbers, order, numbers, ints(0)), opset.cum_sum(counts, ints(0))

@@ -50,7 +50,10 @@ def _positions(op: ops.Positions, node: Node, context: Context) -> Value:
     positions = context.inputs.positions
     if op.offset:
         positions = opset.add(positions, ints([[op.offset]]))
-    if op.period > 1:
+    if op.remainder:
+        whole = opset.multiply(opset.divide(positions, ints([[op.period]])), ints([[op.period]]))
+        positions = opset.subtract(positions, whole)
+    elif op.period > 1:
         positions = opset.divide(positions, ints([[op.period]]))
     return opset.convert(positions, ov.Type.i32)
 

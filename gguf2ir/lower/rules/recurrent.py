@@ -1,6 +1,7 @@
 """Convolutions and recurrences. All ignore padding, and those that PagedAttention runs are spelled as it expects."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import openvino as ov
@@ -144,6 +145,30 @@ def _state_space_step(
     decay, update, read = (opset.squeeze(each, ints(1)) for each in (decay, update, read))
     state = opset.add(opset.multiply(state, decay), update)
     return state, unsqueeze(opset.reduce_sum(opset.multiply(state, read), ints(-1), keep_dims=False), 1)
+
+
+@lower_op.register
+def _wkv(op: ops.Wkv, node: Node, context: Context) -> Value:
+    heads, size = node.shape
+    read, key, value, decay, *removal = context.spread(node)
+    is_real = unsqueeze(context.inputs.padding_gate, 3)
+    decay = opset.add(opset.multiply(decay, is_real), opset.subtract(floats(1, rank=4), is_real))
+    value, *removal = (opset.multiply(x, is_real) for x in (value, *removal))
+    past, store = context.state("ssm", (heads, size, size))
+    present, outputs = _scan(partial(_wkv_step, op), past, (read, key, value, decay, *removal), axis=1)
+    store(present)
+    return outputs
+
+
+def _wkv_step(op: ops.Wkv, state: Value, *slices: Value) -> tuple[Value, Value]:
+    """The state is [B, heads, value feature, key feature]."""
+    read, key, value, decay, *removal = (transpose(x, _HEADS_FIRST) for x in slices)
+    following = opset.add(opset.multiply(state, decay), opset.multiply(transpose(value, (0, 1, 3, 2)), key))
+    if removal:
+        recalled = opset.reduce_sum(opset.multiply(state, removal[0]), ints(-1), keep_dims=True)
+        following = opset.add(following, opset.multiply(recalled, removal[1]))
+    output = opset.reduce_sum(opset.multiply(state if op.reads_first else following, read), ints(-1), keep_dims=False)
+    return following, unsqueeze(output, 1)
 
 
 def _scan(

@@ -49,7 +49,10 @@ def _tables(op: ops.Rope, context: Context) -> list[Value]:
     its own turn, and the turns are composed.
     """
     turns, positions = [], context.inputs.position_rows if op.position_rows else context.inputs.positions
-    for place, digit in enumerate(context.once((_digits, bool(op.position_rows)), lambda: _digits(positions))):
+    if op.period:
+        positions = context.blocks(op.period).first_positions
+    digits = context.once((_digits, bool(op.position_rows), op.period), lambda: _digits(positions))
+    for place, digit in enumerate(digits):
         angles = np.outer(np.arange(_BASE) * _BASE**place, op.frequencies)
         magnitude = 1 if place else op.magnitude
         turns.append([opset.gather(floats(magnitude * wave(angles)), digit, ints(0)) for wave in (np.cos, np.sin)])

@@ -152,6 +152,9 @@ def _subword_tokens(pieces: Strings, vocabulary: Vocabulary, recipe: Recipe) -> 
     last = op.add(first, op.minimum(op.subtract(pieces.ends, pieces.begins), integers(1)))
     if recipe.kind is Kind.BPE:
         return Rows(*extension("BPETokenizer", first, last, *pieces, *_bpe_tables(vocabulary, recipe), **_BPE_OPTIONS))
+    if recipe.kind is Kind.LONGEST_MATCH:
+        ids = integers(list(vocabulary.ids.values()))
+        return Rows(*extension("TrieTokenizer", first, last, *pieces, *strings(vocabulary.ids), ids))
     tables = *strings(wordpiece_spelling(vocabulary)), integers(vocabulary.unknown or 0)
     return Rows(*extension("WordpieceTokenizer", first, last, *pieces, *tables, **_WORDPIECE_OPTIONS))
 
