@@ -17,7 +17,7 @@ from benchmarks.npu_sweep import KINDS, VARIATIONS, Case, read_results
 from benchmarks.report import Row, markdown
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-_GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.S)
+_GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.S)
 _COLUMNS = ("CPU", "GPU", "NPU", "PagedAttention by default")
 # The names that people know, and the values of general.architecture that llama.cpp's converter gives them.
 _FAMILIES = {

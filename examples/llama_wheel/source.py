@@ -28,8 +28,9 @@ _NEEDED = (
 )
 
 
-def download(python: Path) -> bytes:
+def download(python: Path, version: str = VERSION) -> bytes:
     """The archive, from the index that this interpreter's pip uses."""
+    archive = f"llama_cpp_python-{version}.tar.gz"
     settings = _pip_settings(python)
     index = urlsplit(settings.get("index-url", "https://pypi.org/simple"))
     host = index.netloc.rpartition("@")[2]
@@ -45,12 +46,12 @@ def download(python: Path) -> bytes:
             return response.read()
 
     try:
-        link = re.search(f"href=[\"']([^\"']*{re.escape(ARCHIVE)}[^\"']*)", read(page).decode())
+        link = re.search(f"href=[\"']([^\"']*{re.escape(archive)}[^\"']*)", read(page).decode())
         if not link:
-            sys.exit(f"{page} does not list {ARCHIVE}; set PIP_INDEX_URL to an index that does.")
+            sys.exit(f"{page} does not list {archive}; set PIP_INDEX_URL to an index that does.")
         return read(urljoin(page, html.unescape(link[1])))
     except OSError as error:
-        sys.exit(f"Cannot download {ARCHIVE} from {page} ({error}); check the network and pip's index, and try again.")
+        sys.exit(f"Cannot download {archive} from {page} ({error}); check the network and pip's index, and try again.")
 
 
 def unpack(archive: bytes, folder: Path) -> None:

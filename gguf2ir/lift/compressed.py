@@ -35,7 +35,7 @@ def compressed_attention(attention: Site) -> tuple[Node, Node, Node, ops.Mask]:
     if len(periods) != 1:
         raise UntranslatableError(_UNKNOWN)
     [period] = periods
-    dropped = chosen and dropped_blocks(chosen, period)
+    dropped = dropped_blocks(chosen, period) if chosen else None
     compressed = build.apply(ops.CompressedKeys(period), *filter(None, (block_rows(blocks, period), dropped)))
     own = cached_rows(window, 2, 1, 3)
     query = build.reshape(queries.value(), (queries.tensor.sizes[2], size))

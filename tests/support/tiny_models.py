@@ -50,11 +50,16 @@ def write_tiny_model(
         floats.unlink()
         return path
     architecture = _architecture(kind)
-    writer = gguf.GGUFWriter(path, kind)
-    writer.add_block_count(len(architecture.layers) * repeat)
     settings = _SETTINGS | architecture.settings | (settings or {})
     if isinstance(by_layer := settings["attention.head_count_kv"], list):
         settings["attention.head_count_kv"] = by_layer * repeat
+    settings = {"block_count": len(architecture.layers) * repeat} | settings
+    return write_model(path, kind, settings, _shapes(kind, tied, repeat) | (tensors or {}), seed, special)
+
+
+def write_model(path, kind, settings, tensors, seed=0, special=()):
+    """In F32, with exactly these settings and tensors, and the tiny vocabulary."""
+    writer = gguf.GGUFWriter(path, kind)
     for key, value in settings.items():
         if isinstance(value, np.ndarray):  # of 64-bit numbers
             writer.add_key_value(f"{kind}.{key}", value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
@@ -64,7 +69,7 @@ def write_tiny_model(
             value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(f"{kind}.{key}", value, value_type)
     _add_vocabulary(writer, [*special, *_CONTROL_TOKENS])
-    for name, content in (_shapes(kind, tied, repeat) | (tensors or {})).items():
+    for name, content in tensors.items():
         if content is not None:
             writer.add_tensor(name, _noise(name, content, seed) if isinstance(content, tuple) else content)
     writer.write_header_to_file()
@@ -82,7 +87,13 @@ def _shapes(kind, tied, repeat):
     architecture = _architecture(kind)
     matrices = ["token_embd"] if tied or kind in _ALWAYS_TIED else ["token_embd", "output"]
     shapes = dict.fromkeys(matrices, (VOCABULARY, WIDTH)) | architecture.outer
-    for number, layer in enumerate(architecture.layers * repeat):
+    return tensor_names(shapes, architecture.layers * repeat)
+
+
+def tensor_names(outer, layers):
+    """The shapes of an `Architecture`, by the tensors' whole names."""
+    shapes = dict(outer)
+    for number, layer in enumerate(layers):
         shapes |= {f"blk.{number}.{name}": shape for name, shape in layer.items()}
     bare = (".bias", "ssm_a", "ssm_d")
     return {name if name.endswith(bare) else f"{name}.weight": shape for name, shape in shapes.items()}

@@ -115,7 +115,7 @@ def _grouped_product(op: ops.ExpertLinear, node: Node, x: Value, ids: Value, con
     """[tokens · slots, out]. The rows are sorted by their expert, multiplied, and put back in order."""
     width, slots = node.inputs[0].shape[-1], node.inputs[1].size
     order, places, ends = context.once((_by_expert, node.inputs[1]), lambda: _by_expert(reshape(ids, (-1,)), op.count))
-    sources = opset.divide(order, np.int32([slots])) if node.inputs[0].size == width else order
+    sources = opset.divide(order, np.array([slots], np.int32)) if node.inputs[0].size == width else order
     rows = opset.gather(reshape(x, (-1, width)), sources, ints(0))
     product = grouped_matmul(rows, context.store.stack(context.names.matrix(op.stack, Role.expert)), ends)
     product.set_friendly_name(context.names.product(op.stack.tensor))

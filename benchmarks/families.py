@@ -1,0 +1,81 @@
+"""Export a Q4_K_M model of each popular family for each device, verify it, and compile it for the NPU:
+
+python -m benchmarks.families RESULTS.jsonl [FAMILY ...]
+"""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+import gguf2ir
+from benchmarks.architectures import PAGE
+from benchmarks.family_shapes import FAMILIES, Family
+from benchmarks.report import Row, markdown
+from benchmarks.sweeps import add_row, read_rows
+from examples.sample_model import quantize
+from tests.devices.npu_compiler import compile_for_npu, why_absent
+from tests.support.tiny_models import tensor_names, write_model
+
+DEVICES = ("CPU", "GPU", "NPU")
+_GENERATED = re.compile(r"(?<=<!-- families -->\n).*?(?=<!-- end -->)", re.S)
+_TOKENS = 128
+
+
+def write_family(family: Family, folder: Path) -> Path:
+    floats, path = folder / "floats.gguf", folder / "model.gguf"
+    write_model(floats, family.architecture, family.metadata(), tensor_names(family.outer_shapes(), family.layers()))
+    quantize(floats, path, "Q4_K_M")
+    floats.unlink()
+    return path
+
+
+def judge(source: Path, device: str) -> dict[str, object]:
+    """`verdict` is "yes", "properties", "refused" or "FAILS". Calibration is left out, as the weights are noise."""
+    try:
+        result = gguf2ir.export(source, source.with_name(device), device=device, quality="fast")
+    except gguf2ir.Gguf2irError as refusal:
+        return {"verdict": "refused", "note": str(refusal)}
+    if problems := gguf2ir.verify(source, result.output, tokens=_TOKENS).problems:
+        return {"verdict": "FAILS", "note": " ".join(problems)}
+    if device != "NPU":
+        return {"verdict": "yes"}
+    compiled = compile_for_npu(result.output)
+    verdict = "FAILS" if compiled.error else "properties" if result.backends["npu"]["properties"] else "yes"
+    return {"verdict": verdict, "note": compiled.error, "seconds": round(compiled.seconds)}
+
+
+def _table(results: Path) -> Iterator[Row]:
+    rows = {(row["family"], row["device"]): row for row in read_rows(results)}
+    yield "Shaped like", "Layers", *DEVICES, "NPU compile, core-seconds"
+    for name, family in FAMILIES.items():
+        verdicts = (rows[name, device]["verdict"] for device in DEVICES)
+        yield name, str(family.depth), *verdicts, str(rows[name, "NPU"].get("seconds", ""))
+
+
+@click.command()
+@click.argument("results", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("names", nargs=-1, type=click.Choice(list(FAMILIES)), metavar="[FAMILY]...")
+@click.option("--full-width", is_flag=True, help="The published widths, which take hours and up to 100 GB of disk.")
+def main(results: Path, names: tuple[str, ...], full_width: bool) -> None:
+    """Add the lines that RESULTS lacks. Once it has all, rewrite the table in docs/models.md."""
+    if reason := why_absent():
+        raise click.ClickException(reason)
+    for name in names or FAMILIES:
+        done = {row["device"] for row in read_rows(results) if row["family"] == name}
+        if missing := [device for device in DEVICES if device not in done]:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                source = write_family(FAMILIES[name] if full_width else FAMILIES[name].narrowed(), Path(scratch))
+                for device in missing:
+                    add_row(results, {"family": name, "device": device} | judge(source, device))
+    if len(rows := read_rows(results)) == len(FAMILIES) * len(DEVICES):
+        page = _GENERATED.sub(lambda _: markdown(_table(results)) + "\n", PAGE.read_text(encoding="utf-8"))
+        PAGE.write_text(page, encoding="utf-8", newline="\n")
+    if failed := [f"{row['family']} on the {row['device']}" for row in rows if row["verdict"] == "FAILS"]:
+        raise click.ClickException(f"These fail: {'; '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()
