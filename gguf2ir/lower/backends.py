@@ -99,8 +99,8 @@ def _beyond_paged_attention(node: Node, device: str, image_tokens: int) -> str |
     match node.op:
         case ops.Attention(softcap=float()):
             return "capped attention scores"
-        case ops.Attention(mask=ops.Mask(chunk=int())):
-            return "chunked attention"
+        case ops.Attention(mask=ops.Mask(chunk=int())) if device == "NPU" or node.op.slopes:
+            return "chunked attention arranged for the NPU, or with ALiBi"
         case ops.Attention(mask=ops.Mask(window=int()), slopes=tuple()):
             return "ALiBi within a window"
         case ops.Attention(mask=ops.Mask(window=int(window), two_way_images=True)) if window < image_tokens:

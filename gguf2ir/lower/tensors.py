@@ -23,6 +23,10 @@ def rank_of(value: Value) -> int:
     return len(output_of(value).get_partial_shape())
 
 
+def static_size(value: Value, axis: int) -> int:
+    return int(output_of(value).get_partial_shape()[axis].get_length())
+
+
 def ints(values: ArrayLike) -> Value:
     return ov.op.Constant(np.array(values, np.int64))
 

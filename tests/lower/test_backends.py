@@ -1,15 +1,18 @@
 """Each of GenAI's backends is right, or fails to load, and the export says which."""
 
+from dataclasses import replace
+
+import numpy as np
 import openvino as ov
 import openvino_genai as genai
 import pytest
 
-from tests.lower.harness import EXACT, make_pair, tokens
+from gguf2ir.lift import masks
+from tests.lower.harness import EXACT, errors, make_pair, tokens
 from tests.lower.test_architectures import GENERATING
 
 BEYOND_PAGED_ATTENTION = {
     "gemma2": "capped",
-    "llama4": "chunked",
     "mamba": "no attention",
     "granitehybrid": "state space",
     "minimax-01": "state space",
@@ -36,6 +39,21 @@ def test_a_hybrid_answers_a_prompt_that_fills_the_prefix_cache_alike_each_time(p
     first, second = (pipeline.generate(ov.Tensor(prompt), max_new_tokens=8, ignore_eos=True, logprobs=1) for _ in "12")
     assert (second.tokens, second.scores) == (first.tokens, pytest.approx(first.scores, abs=1e-4))
     assert ("--paged-attention" in pair(kind).conversion.backends["pa"].note) == (kind not in BEYOND_PAGED_ATTENTION)
+
+
+@pytest.mark.parametrize("cache", ["f32", "u8"])
+def test_chunked_attention_is_exact_as_a_window_with_marked_keys(tmp_path, monkeypatch, cache):
+    """Llama 4's chunks have 8,192 tokens, so shorter ones are compared with the NPU's form, which has a plain mask."""
+    fit = masks._fit_mask
+    monkeypatch.setattr(masks, "_fit_mask", lambda site: replace(fit(site), chunk=fit(site).chunk and 10))
+    (tmp_path / "npu").mkdir()
+    marked, plain = make_pair(tmp_path, "llama4"), make_pair(tmp_path / "npu", "llama4", device="NPU")
+    properties, prompt = EXACT | {"KV_CACHE_PRECISION": cache}, tokens(35)
+    assert np.median(errors(*plain.logits(prompt), *marked.logits(prompt, properties=properties))[10:]) < 1e-3
+    pipeline = genai.LLMPipeline(marked.folder, "CPU", ATTENTION_BACKEND="PA", **properties)
+    [answer] = pipeline.generate(ov.Tensor(prompt[None]), max_new_tokens=12, ignore_eos=True).tokens
+    expected = plain.logits(np.append(prompt, answer))[0][-13:-1]
+    assert (expected.max(axis=1) - expected[range(12), answer]).max() < 0.1 * expected.std()
 
 
 def test_a_state_space_model_stays_off_paged_attention_even_if_that_is_asked_for(tmp_path):

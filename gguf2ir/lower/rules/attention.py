@@ -6,6 +6,7 @@ from openvino.utils.node_factory import NodeFactory
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
+from gguf2ir.lower import chunks
 from gguf2ir.lower.context import Context, StateKind, lower_op
 from gguf2ir.lower.masks import distances
 from gguf2ir.lower.tensors import (
@@ -17,6 +18,7 @@ from gguf2ir.lower.tensors import (
     pick,
     repeat_to,
     reshape,
+    static_size,
     swap_heads_and_tokens,
     transpose,
 )
@@ -27,22 +29,29 @@ _OPSET = NodeFactory("opset13")
 @lower_op.register
 def _key_values(op: ops.KeyValues, node: Node, context: Context) -> tuple[Value, Value]:
     keys, values = context.operands(node)
+    if chunk := _marked_chunk(node, context):
+        keys = chunks.marked(keys, node.shape[0], chunk, context.inputs, are_keys=True)
     if context.for_npu_pipeline and _are_one_tensor(*node.inputs):
         values = opset.multiply(values, floats(1, rank=4))  # or the pipeline would merge the two Transposes below
     # The NPU pipeline rewrites this very Transpose of the values, in every layer, so it must not cancel.
     keys, values = swap_heads_and_tokens(keys), transpose(values, (0, 2, 1, 3))
     if not context.inputs.stateful:
         return keys, values
-    return _append("key", keys, node.inputs[0], context), _append("value", values, node.inputs[1], context)
+    return _append("key", keys, context), _append("value", values, context)
+
+
+def _marked_chunk(cache: Node, context: Context) -> int | None:
+    """The length of a chunk, if this cache's attention is chunked and is written as a window."""
+    readers = (node.op for node in context.nodes if isinstance(node.op, ops.Attention) and node.inputs[1] is cache)
+    return next(readers).mask.chunk if context.suits_paged_attention else None
 
 
 def _are_one_tensor(keys: Node, values: Node) -> bool:
     return keys is values or (keys.op == values.op == ops.Reshape() and keys.inputs == values.inputs)
 
 
-def _append(kind: StateKind, new: Value, source: Node, context: Context) -> Value:
-    heads, size = source.shape
-    past, store = context.state(kind, (heads, 0, size))
+def _append(kind: StateKind, new: Value, context: Context) -> Value:
+    past, store = context.state(kind, (static_size(new, 1), 0, static_size(new, 3)))
     present = opset.concat([past, new], -2)
     store(present)
     return present
@@ -58,6 +67,8 @@ def _distance_bias(op: ops.DistanceBias, node: Node, context: Context) -> Value:
 def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     queries, cached, *extras = context.operands(node)
     heads = node.shape[0]
+    if chunk := _marked_chunk(node.inputs[1], context):
+        queries, op = chunks.marked(queries, heads, chunk, context.inputs, are_keys=False), chunks.as_window(op)
     queries = swap_heads_and_tokens(queries)
     mask = context.mask(op)
     match node.inputs[2].op if extras else None:
@@ -96,8 +107,7 @@ def _for_each_head(cached: tuple[Value, Value], attention: Node, context: Contex
         cached = _copied(cached[0]), _copied(cached[1])
     repeats = (1, 1, heads // cache.shape[0], 1, 1)
     return [
-        reshape(repeat_to(opset.unsqueeze(x, axis), ints(repeats)), (0, heads, -1, source.shape[1]))
-        for x, source in zip(cached, cache.inputs, strict=True)
+        reshape(repeat_to(opset.unsqueeze(x, axis), ints(repeats)), (0, heads, -1, static_size(x, 3))) for x in cached
     ]
 
 
