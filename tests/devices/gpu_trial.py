@@ -26,6 +26,7 @@ _TIMES_THE_CONTROL = 9
 _LEAST_LENGTH, _LONGEST_WINDOW = 20, 64
 # Of the spread of all scores in a ranking. f16 moves a lead by about a hundredth of it.
 _CLEAR_LEAD = 0.04
+_MARKER = 6e4  # A score beyond this only marks an entry as hidden, or as always kept.
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,6 @@ def _is_close(scores: np.ndarray, count: int) -> np.ndarray:
     """[B, T, ..., n] -> [B, T]: whether the last that is chosen barely beats the first that is not."""
     if count == scores.shape[-1]:
         return np.zeros(scores.shape[:2], bool)
-    ranked = -np.sort(-np.where(scores > -1e30, scores, np.nan), axis=-1)
+    ranked = -np.sort(-np.where(scores > -_MARKER, scores, np.nan), axis=-1)
     lead = ranked[..., count - 1] - ranked[..., count]
-    return (lead < _CLEAR_LEAD * np.nanstd(ranked)).reshape(*scores.shape[:2], -1).any(axis=-1)
+    return (lead < _CLEAR_LEAD * np.nanstd(ranked[ranked < _MARKER])).reshape(*scores.shape[:2], -1).any(axis=-1)
