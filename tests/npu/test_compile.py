@@ -41,7 +41,7 @@ def test_a_processor_without_that_npu_is_refused(name):
     [("4000", True, None, "PLUGIN"), ("4000", False, "4000", "DRIVER"), (None, True, "5010", "PLUGIN")],
 )
 def test_the_wheels_compiler_comes_before_the_drivers(monkeypatch, present, has_own, wanted, compiler):
-    monkeypatch.setattr(compiling, "present_platform", lambda: present)
+    monkeypatch.setattr("gguf2ir.npu.properties.present_platform", lambda: present)
     monkeypatch.setattr(compiling, "has_own_compiler", lambda: has_own)
     platform, properties = compiling._compiler_for(wanted)
     assert (platform, properties["NPU_COMPILER_TYPE"]) == (wanted or present, compiler)
@@ -58,7 +58,7 @@ def test_the_wheels_compiler_comes_before_the_drivers(monkeypatch, present, has_
     ],
 )
 def test_what_is_missing_is_named(monkeypatch, npu_export, present, has_own, options, cause):
-    monkeypatch.setattr(compiling, "present_platform", lambda: present)
+    monkeypatch.setattr("gguf2ir.npu.properties.present_platform", lambda: present)
     monkeypatch.setattr(compiling, "has_own_compiler", lambda: has_own)
     assert cause in refuse("compile", npu_export, *options)
 
