@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+import numpy as np
 
 import gguf2ir
 from benchmarks.architectures import PAGE
@@ -27,7 +28,11 @@ _TOKENS = 128
 
 def write_family(family: Family, folder: Path) -> Path:
     floats, path = folder / "floats.gguf", folder / "model.gguf"
-    write_model(floats, family.architecture, family.metadata(), tensor_names(family.outer_shapes(), family.layers()))
+    tensors = tensor_names(family.outer_shapes(), family.layers())
+    for name, shape in tensors.items():
+        if name.endswith("attn_k_norm.weight") and not family.scales_scores:
+            tensors[name] = np.full(shape, shape[0] ** -0.5, np.float32)
+    write_model(floats, family.architecture, family.metadata(), tensors)
     quantize(floats, path, "Q4_K_M")
     floats.unlink()
     return path

@@ -30,6 +30,7 @@ class Family:
     settings: dict[str, Any] = field(default_factory=dict)
     outer: "Callable[[Family], Shapes]" = lambda _: {}
     tied: bool = True
+    scales_scores: bool = True  # Otherwise training makes the keys' norm do so.
 
     def narrowed(self) -> Self:
         """Thinner residual and hidden layers. Rows that are no multiple of a block stay so."""
@@ -192,6 +193,8 @@ _GEMMA4 = _WINDOW | {
     "embedding_length_per_layer_input": 256,
     "final_logit_softcapping": 30.0,
     "rope.freq_base_swa": 1e4,
+    "rope.dimension_count": 512,
+    "rope.dimension_count_swa": 256,
 }
 _PHI4 = {"rope.dimension_count": 96, "rope.scaling.original_context_length": 4096, "rope.scaling.attn_factor": 1.19}
 _GPT_OSS = {"expert_count": 32, "expert_used_count": 4, "attention.sliding_window": 128, "rope.scaling.type": "yarn"}
@@ -212,10 +215,13 @@ FAMILIES = {
     "Qwen 3 0.6B": Family("qwen3", 28, 1024, 3072, 16, 8, 128, 40960, 1e6, _qwen3),
     "Qwen 3.5 0.8B": Family("qwen35", 24, 1024, 3584, 8, 2, 256, 262144, 1e7, _qwen35, _QWEN35),
     "Gemma 3 270M": Family("gemma3", 18, 640, 2048, 4, 1, 256, 32768, 1e6, _gemma3, _WINDOW),
-    "Gemma 3n E2B": Family("gemma3n", 30, 2048, 8192, 8, 2, 256, 32768, 1e6, _gemma3n, _WINDOW, _gemma3n_outer),
+    "Gemma 3n E2B": Family(
+        "gemma3n", 30, 2048, 8192, 8, 2, 256, 32768, 1e6, _gemma3n, _WINDOW, _gemma3n_outer,
+        scales_scores=False,
+    ),
     "Gemma 4 E2B": Family(
         "gemma4", 35, 1536, 6144, 8, 1, 512, 131072, 1e6, _gemma4, _GEMMA4,
-        lambda f: _per_layer_tables(f) | {"rope_freqs": (256,)},
+        lambda f: _per_layer_tables(f) | {"rope_freqs": (256,)}, scales_scores=False,
     ),
     "Phi-3 mini": Family("phi3", 32, 3072, 8192, 32, 32, 96, 4096, 1e4, _phi3, tied=False),
     "Phi-4 mini": Family("phi3", 32, 3072, 8192, 24, 8, 128, 131072, 1e4, _phi3, _PHI4, _long_rope(48)),
