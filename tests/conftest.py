@@ -1,6 +1,7 @@
 """Fixtures and settings that all tests share."""
 
 import functools
+import locale
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import settings
 import gguf2ir
 from gguf2ir.folder.held_files import require_movable
 from gguf2ir.folder.staging import Staging
+from gguf2ir.system.code_page import use_utf8_in_libraries
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -45,6 +47,15 @@ def nothing_is_open_in_a_folder_that_is_published():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Staging, "publish", publish)
         yield
+
+
+@pytest.fixture
+def utf8_paths():
+    """What docs/windows.md asks of a program that loads a blob, for one test."""
+    before = locale.setlocale(locale.LC_CTYPE)
+    use_utf8_in_libraries()
+    yield
+    locale.setlocale(locale.LC_CTYPE, before)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """`gguf2ir compile`."""
 
+import sys
 from pathlib import Path
 
 import click
@@ -12,6 +13,8 @@ from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.npu.properties import describe_platform
 from gguf2ir.pipeline.usage import pipeline_call, program
 from gguf2ir.system.resources import format_bytes
+
+_UTF8_PATHS = 'import locale\nlocale.setlocale(locale.LC_CTYPE, ".UTF-8")  # or OpenVINO misreads BLOB_PATH\n'
 
 
 @click.command("compile", short_help="Compile an export for the NPU ahead of time.")
@@ -38,7 +41,6 @@ def compile_command(folder: Path, platform: str | None, max_prompt: int | None, 
     echo_row("Prompts", f"up to {result.max_prompt:,} tokens, including the chat history")
     echo_row("Size", f"{format_bytes(result.blob.stat().st_size)}; the weights stay in the .bin file")
     echo_row("Note", "Compile again after upgrading OpenVINO. `gguf2ir chat` uses the blob automatically.")
-    if not str(result.blob).isascii():
-        echo_row("Note", "On Windows, BLOB_PATH must be ASCII: run Python in that folder, and give the blob's name.")
     takes_images = "projector" in read_manifest(result.blob.parent)
-    echo_program(program(pipeline_call(result.blob.parent, "NPU", result.properties, takes_images), takes_images))
+    code = program(pipeline_call(result.blob.parent, "NPU", result.properties, takes_images), takes_images)
+    echo_program(_UTF8_PATHS * (sys.platform == "win32" and not str(result.blob).isascii()) + code)

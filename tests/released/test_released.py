@@ -33,6 +33,7 @@ def test_a_folder_of_manifest_1_verifies_chats_and_is_replaced_whole(released):
     assert list_files(folder) == read_manifest(folder)["files"]
 
 
+@pytest.mark.usefixtures("utf8_paths")
 def test_a_folder_of_manifest_1_is_compiled_and_keeps_all_that_it_said(released, monkeypatch):
     folder = released[1]
     before = read_manifest(folder)
