@@ -180,6 +180,11 @@ def test_a_template_is_kept_whatever_processor_time_the_system_reports(with_temp
     assert with_template(PLAIN).report["chat_templates"] == {"default": "unchanged"}
 
 
+def test_a_template_is_kept_however_much_memory_the_libraries_take(with_template, monkeypatch):
+    monkeypatch.setattr(sandbox, "MEMORY_BYTES", 60 * 2**20)
+    assert with_template(PLAIN).report["chat_templates"] == {"default": "unchanged"}
+
+
 def leave_at_once(*_):
     os._exit(1)
 

@@ -5,11 +5,10 @@ the export stops with an error, since a folder without its template would answer
 """
 
 import contextlib
-import itertools
+import os
 import signal
 import tempfile
 from dataclasses import dataclass, field
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -56,15 +55,15 @@ class _MemoryLimitError(Exception):
 def check_in_sandbox(request: Request, scratch: Path | None = None) -> Outcome:
     """The process works in a folder of its own inside `scratch`, by default the system's."""
     folder = tempfile.TemporaryDirectory(prefix="gguf2ir-", dir=scratch, ignore_cleanup_errors=True)
-    with folder, Child(limit=partial(_beyond_limits, itertools.count())) as child:
-        has_started = False
+    limits = _Limits()
+    with folder, Child(limit=limits.breach) as child:
         try:
-            has_started = child.call(_start)
+            limits.at_start = child.call(_start)
             return child.call(_check, request, Path(folder.name))
         except _MemoryLimitError:
             return Outcome(request.source, unusable=f"it takes more than {MEMORY_BYTES >> 20} MiB")
         except ChildDiedError as death:
-            if has_started and death.status in _CRASHES:
+            if limits.at_start and death.status in _CRASHES:
                 return Outcome(request.source, unusable="it crashes the template engine")
             raise _interrupted("its process was killed" if death.was_killed else death.last_words) from None
         except MemoryError:
@@ -80,20 +79,27 @@ def _interrupted(cause: str) -> Gguf2irError:
     )
 
 
-def _beyond_limits(polls: "itertools.count[int]", pid: int) -> Exception | None:
-    if next(polls) > WAIT_POLLS:
-        return _interrupted(f"it was stopped after {WAIT_POLLS // 10} s")
-    with contextlib.suppress(psutil.Error):
-        child = psutil.Process(pid)
-        family = [*child.children(), child]  # On Windows the interpreter runs behind a launcher.
-        if sum(process.memory_info().rss for process in family) > MEMORY_BYTES:
-            return _MemoryLimitError()
-    return None
+@dataclass
+class _Limits:
+    """Only the interpreter's growth counts. On Windows it runs behind a launcher, and ids of parents are reused."""
+
+    polls: int = 0
+    at_start: tuple[int, int] | None = None  # the interpreter's process id, and its memory
+
+    def breach(self) -> Exception | None:
+        self.polls += 1
+        if self.polls > WAIT_POLLS:
+            return _interrupted(f"it was stopped after {WAIT_POLLS // 10} s")
+        with contextlib.suppress(psutil.Error):
+            if self.at_start and psutil.Process(self.at_start[0]).memory_info().rss > self.at_start[1] + MEMORY_BYTES:
+                return _MemoryLimitError()
+        return None
 
 
-def _start() -> bool:
-    """A crash in loading the libraries is not the template's."""
-    return bool(import_module("gguf2ir.tokenizer.chat.check"))
+def _start() -> tuple[int, int]:
+    """A crash in loading the libraries is not the template's, and nor is their memory."""
+    import_module("gguf2ir.tokenizer.chat.check")
+    return os.getpid(), psutil.Process().memory_info().rss
 
 
 def _check(request: Request, folder: Path) -> Outcome:
