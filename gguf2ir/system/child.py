@@ -47,11 +47,12 @@ class ChildDiedError(Exception):
 class Child:
     """Ends with `close`, or when this process does.
 
-    `limit` is asked ten times a second. If it returns an exception, the child is killed, and its calls raise that.
+    `limit` is asked ten times a second, with the child's id. If it returns an exception, the child is killed, and its
+    calls raise that.
     """
 
     def __init__(
-        self, environment: Mapping[str, str] | None = None, limit: Callable[[], Exception | None] | None = None
+        self, environment: Mapping[str, str] | None = None, limit: Callable[[int], Exception | None] | None = None
     ) -> None:
         self._calls = ThreadPoolExecutor(1)
         # Linux takes the thread that starts a process for its parent, and this one lasts as long as the child.
@@ -106,9 +107,9 @@ class Child:
         self._listener.join()
         return self._exceeded or ChildDiedError(status, last_line(b"".join(self._last_lines).decode(errors="replace")))
 
-    def _enforce(self, limit: Callable[[], Exception | None]) -> None:
+    def _enforce(self, limit: Callable[[int], Exception | None]) -> None:
         while self._listener.is_alive() and not self._exceeded:
-            self._exceeded = limit()
+            self._exceeded = limit(self._process.pid)
             self._listener.join(0 if self._exceeded else _POLL_SECONDS)
         self._process.kill()
 

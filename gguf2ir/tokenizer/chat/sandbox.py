@@ -86,7 +86,7 @@ class _Limits:
     polls: int = 0
     at_start: tuple[int, int] | None = None  # the interpreter's process id, and its memory
 
-    def breach(self) -> Exception | None:
+    def breach(self, _launcher: int) -> Exception | None:
         self.polls += 1
         if self.polls > WAIT_POLLS:
             return _interrupted(f"it was stopped after {WAIT_POLLS // 10} s")
