@@ -37,7 +37,7 @@ def test_json_is_the_librarys_result_and_nothing_is_written(tiny_gguf, tmp_path,
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"general.architecture": "llama9"}, "llama9"), ({"tokenizer.ggml.model": "plamo2"}, "plamo2")],
+    [({"general.architecture": "llama9"}, "llama9"), ({"tokenizer.ggml.model": "hybriddna"}, "hybriddna")],
 )
 def test_a_model_that_will_not_export_is_still_described(tiny_gguf, tmp_path, changes, cause):
     (source := tmp_path / "model.gguf").write_bytes(edited(tiny_gguf, changes))
