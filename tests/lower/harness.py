@@ -21,6 +21,8 @@ EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMI
 NPU_ON_CPU = {"NPUW_DEVICES": "CPU", "MAX_PROMPT_LEN": 64, "MIN_RESPONSE_LEN": 64, "INFERENCE_PRECISION_HINT": "f32"}
 # Squared error over squared logits. Most of it is llama.cpp's GELU, which is a table of f16 values.
 MAX_ERROR = 1e-5
+# On Windows the plugin is unloaded with its last user, and the nodes of a runtime graph then crash.
+_CORE = ov.Core()
 
 
 @dataclass
@@ -35,7 +37,7 @@ class Pair:
             return [llama.call(_llama_logits, row, context) for row in rows]
 
     def compiled(self, properties=EXACT):
-        return ov.Core().compile_model(self.folder / "openvino_model.xml", "CPU", properties)
+        return _CORE.compile_model(self.folder / "openvino_model.xml", "CPU", properties)
 
     def logits(self, *rows, steps=4, properties=EXACT):
         """The rows as one batch, padded on the left: a prompt, then the last tokens one at a time."""

@@ -20,10 +20,10 @@ def test_attention_rope_and_norms_fuse(pair, kind):
 
 
 def test_the_cache_is_part_of_the_fused_attention(pair):
-    runtime = pair("llama").compiled({}).get_runtime_model()
-    # From the readers' side: following a node's target inputs in this graph crashes on Windows.
-    edges = [(_kind(value.get_node()), _kind(node)) for node in runtime.get_ops() for value in node.input_values()]
-    assert {reader for source, reader in edges if source == "MemoryInput"} == {"ScaledDotProductAttention"}
+    for node in pair("llama").compiled({}).get_runtime_model().get_ops():
+        if _kind(node) == "MemoryInput":
+            readers = {_kind(reader.get_node()) for reader in node.output(0).get_target_inputs()}
+            assert readers == {"ScaledDotProductAttention"}
     assert layer_types(pair("llama").compiled({}))["MemoryInput"] == 4
 
 
