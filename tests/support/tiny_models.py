@@ -61,7 +61,9 @@ def write_model(path, kind, settings, tensors, seed=0, special=()):
     """In F32, with exactly these settings and tensors, and the tiny vocabulary."""
     writer = gguf.GGUFWriter(path, kind)
     for key, value in settings.items():
-        if isinstance(value, np.ndarray):  # of 64-bit numbers
+        if key == "block_count":
+            writer.add_block_count(value)
+        elif isinstance(value, np.ndarray):  # of 64-bit numbers
             writer.add_key_value(f"{kind}.{key}", value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
         elif isinstance(value, np.int32):
             writer.add_int32(f"{kind}.{key}", int(value))
