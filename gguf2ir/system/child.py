@@ -75,7 +75,7 @@ class Child:
         return wait_for(self.start(function, *args, **kwargs))
 
     def close(self) -> None:
-        self._process.kill()  # On Windows this is a launcher, which takes the interpreter with it.
+        self._process.kill()
         with contextlib.suppress(OSError):
             self._requests.close()
         self._calls.shutdown(cancel_futures=True)
@@ -115,7 +115,12 @@ class Child:
 
 
 def _spawn(environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-    command, pipe = [sys.executable, "-P", "-c", _BOOTSTRAP.format(os.getpid()), *sys.path], subprocess.PIPE
+    python = sys.executable
+    if sys.platform == "win32" and sys.prefix != sys.base_prefix:
+        # There it is a launcher. Killed early, that leaves the interpreter behind with the pipes, so it is bypassed,
+        # in the way that multiprocessing does it.
+        python, environment = vars(sys)["_base_executable"], {**environment, "__PYVENV_LAUNCHER__": python}
+    command, pipe = [python, "-P", "-c", _BOOTSTRAP.format(os.getpid()), *sys.path], subprocess.PIPE
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env={**os.environ, **environment})
 
 

@@ -5,7 +5,6 @@ the export stops with an error, since a folder without its template would answer
 """
 
 import contextlib
-import os
 import signal
 import tempfile
 from dataclasses import dataclass, field
@@ -58,12 +57,12 @@ def check_in_sandbox(request: Request, scratch: Path | None = None) -> Outcome:
     limits = _Limits()
     with folder, Child(limit=limits.breach) as child:
         try:
-            limits.at_start = child.call(_start)
+            limits.bytes_at_start = child.call(_start)
             return child.call(_check, request, Path(folder.name))
         except _MemoryLimitError:
             return Outcome(request.source, unusable=f"it takes more than {MEMORY_BYTES >> 20} MiB")
         except ChildDiedError as death:
-            if limits.at_start and death.status in _CRASHES:
+            if limits.bytes_at_start is not None and death.status in _CRASHES:
                 return Outcome(request.source, unusable="it crashes the template engine")
             raise _interrupted("its process was killed" if death.was_killed else death.last_words) from None
         except MemoryError:
@@ -81,25 +80,25 @@ def _interrupted(cause: str) -> Gguf2irError:
 
 @dataclass
 class _Limits:
-    """Only the interpreter's growth counts. On Windows it runs behind a launcher, and ids of parents are reused."""
+    """Only this process's growth counts: Windows reuses ids, so another program may look like its child."""
 
     polls: int = 0
-    at_start: tuple[int, int] | None = None  # the interpreter's process id, and its memory
+    bytes_at_start: int | None = None
 
-    def breach(self, _launcher: int) -> Exception | None:
+    def breach(self, pid: int) -> Exception | None:
         self.polls += 1
         if self.polls > WAIT_POLLS:
             return _interrupted(f"it was stopped after {WAIT_POLLS // 10} s")
         with contextlib.suppress(psutil.Error):
-            if self.at_start and psutil.Process(self.at_start[0]).memory_info().rss > self.at_start[1] + MEMORY_BYTES:
+            if self.bytes_at_start and psutil.Process(pid).memory_info().rss > self.bytes_at_start + MEMORY_BYTES:
                 return _MemoryLimitError()
         return None
 
 
-def _start() -> tuple[int, int]:
+def _start() -> int:
     """A crash in loading the libraries is not the template's, and nor is their memory."""
     import_module("gguf2ir.tokenizer.chat.check")
-    return os.getpid(), psutil.Process().memory_info().rss
+    return int(psutil.Process().memory_info().rss)
 
 
 def _check(request: Request, folder: Path) -> Outcome:
