@@ -1,9 +1,11 @@
 """Build an export beside its destination, and let it appear only when it is whole."""
 
 import errno
+import gc
 import os
 import shutil
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -133,7 +135,20 @@ def staging_for(output: str | os.PathLike[str], overwrite: bool) -> Iterator[Sta
         stack.callback(staging.clear)
         staging.prepare()
         stack.enter_context(_full_disk_noticed(staging.folder))
-        yield staging
+        try:
+            yield staging
+        except BaseException as error:
+            if sys.platform == "win32":
+                _release_locals(error)
+            raise
+
+
+def _release_locals(error: BaseException | None) -> None:
+    """A traceback keeps alive what has mapped the new files, such as a tokenizer, and Windows cannot remove those."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()
 
 
 @contextmanager
