@@ -207,7 +207,7 @@ class Draft:
 
     def verify(self, model: "Exported", facts: DraftFacts) -> None:
         """Adds the trial's result to `facts`, and the properties that the NPU pipeline turns out to need."""
-        from gguf2ir.verification import drafts, quick
+        from gguf2ir.verification import drafts, npu, quick
 
         file, draft, backend = self.file, self._exported(model.export.folder), _backend(self.target)
         needed = (1 + (backend == "npu")) * (model.export.weight_bytes + draft.export.weight_bytes) + _SPARE_BYTES
@@ -222,7 +222,7 @@ class Draft:
             else:
                 quick.quick_check(file.source, file.llama, draft.export, file.reporter)
                 if backend == "npu":
-                    facts["backends"]["npu"]["properties"] = quick.npu_check(draft.export, file.reporter)
+                    facts["backends"]["npu"]["properties"] = npu.npu_check(draft.export, file.reporter)
             file.reporter.progress("Generating")
             export = replace(draft.export, npu_properties=facts["backends"]["npu"]["properties"])
             facts["trial"] = trial = drafts.try_drafting(model, export, backend)

@@ -237,7 +237,8 @@ class _Export:
         """Adds the measured loss to the manifest, and the properties that the NPU pipeline turns out to need."""
         from gguf2ir.verification.drafts import Exported
         from gguf2ir.verification.exported import ExportedModel
-        from gguf2ir.verification.quick import npu_check, quick_check
+        from gguf2ir.verification.npu import npu_check
+        from gguf2ir.verification.quick import quick_check
 
         export = ExportedModel.described_by(manifest, self.staging.folder)
         manifest["verification"] = quick_check(self.model, self.llama, export, self.reporter, self.projector)

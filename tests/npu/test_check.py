@@ -1,14 +1,16 @@
 """The closing check of an export for the NPU."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import openvino.opset13 as opset
 import pytest
 
 import gguf2ir
+from benchmarks.family_shapes import FAMILIES
 from gguf2ir.lower.tensors import ints
 from tests.support.command import succeed
-from tests.support.tiny_models import write_tiny_model
+from tests.support.tiny_models import tensor_names, write_model, write_tiny_model
 
 
 def test_the_summary_states_the_prompt_limit_and_how_to_compile_once(tiny_gguf, tmp_path):
@@ -31,19 +33,27 @@ def test_the_properties_that_it_finds_reach_the_summary_and_chat(tiny_gguf, tmp_
     assert succeed(*chat, *options).stdout == succeed(*chat, "--device", "CPU").stdout
 
 
-def test_a_graph_that_is_right_but_for_the_npu_pipeline_is_refused(tmp_path, monkeypatch):
+def test_near_ties_between_experts_are_not_taken_for_a_fault(tmp_path):
+    """With this many choices, the pipeline's f16 changes enough of them to move the logits."""
+    family = replace(FAMILIES["gpt-oss 20B"], width=64, hidden=64, heads=2, kv_heads=1)
+    tensors = tensor_names(family.outer_shapes(), family.layers())
+    source = write_model(tmp_path / "model.gguf", family.architecture, family.metadata(), tensors)
+    result = gguf2ir.export(source, tmp_path / "out", profile="npu-int8", quality="fast")
+    assert result.backends["npu"]["properties"] == {}
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gpt-oss"])
+def test_a_graph_that_is_right_but_for_the_npu_pipeline_is_refused(tmp_path, monkeypatch, kind):
     """A window that is measured in slots is right on the CPU, and wrong where padding follows the past."""
     in_slots = property(lambda inputs: opset.add(inputs.slots, ints([[1]])))
     monkeypatch.setattr("gguf2ir.lower.inputs.Inputs.tokens_so_far", in_slots)
     with pytest.raises(gguf2ir.UnsupportedModelError, match=r"NPU pipeline changes its logits .* --device GPU"):
-        gguf2ir.export(
-            write_tiny_model(tmp_path / "model.gguf", "gemma3"), tmp_path / "out", device="NPU", quality="fast"
-        )
+        gguf2ir.export(write_tiny_model(tmp_path / "model.gguf", kind), tmp_path / "out", device="NPU", quality="fast")
     assert not (tmp_path / "out").exists()
 
 
 def test_it_is_left_out_with_a_notice_if_memory_is_short(tiny_gguf, tmp_path, monkeypatch):
     little = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=2**20))
-    monkeypatch.setattr("gguf2ir.verification.quick.psutil", little)
+    monkeypatch.setattr("gguf2ir.verification.npu.psutil", little)
     notices = gguf2ir.export(tiny_gguf, tmp_path, device="NPU", quality="fast").notices
     assert any("not tried in the NPU pipeline" in notice for notice in notices)
