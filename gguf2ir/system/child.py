@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 # The child takes the parent's import path, so that it finds the same packages and not the working folder's.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from gguf2ir.system.child import serve; serve({})"
 _POLL_SECONDS = 0.1
-_PR_SET_PDEATHSIG, _WT_EXECUTEONLYONCE = 1, 8
+_PR_SET_PDEATHSIG, _WT_EXECUTEONLYONCE, _SEM_NOGPFAULTERRORBOX = 1, 8, 2
 
 
 class ChildDiedError(Exception):
@@ -144,6 +144,8 @@ def _in_background(function: Callable[..., object], *args: object) -> threading.
 def serve(parent: int) -> None:
     """The child's side."""
     _end_with(parent)
+    if sys.platform == "win32":  # A crash must end this process, and not wait on a dialog.
+        ctypes.windll.kernel32.SetErrorMode(_SEM_NOGPFAULTERRORBOX)
     use_utf8_in_libraries()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")

@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 
@@ -11,6 +12,10 @@ from tests.tokenizer.vocabularies import BOS, bpe
 
 CHAT = [{"role": "user", "content": "Hi"}]
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+NOT_IN_WINE = pytest.mark.skipif(
+    os.name == "nt" and hasattr(ctypes.windll.ntdll, "wine_get_version"),
+    reason="When a stack overflows, Wine ends only the thread, and the check waits until its time is up.",
+)
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +164,9 @@ def test_a_file_that_is_no_template_is_refused(name, content, cause, with_templa
         ("{% set x = namespace(s='x') %}{% for _ in range(30) %}{% set x.s = x.s + x.s %}{% endfor %}", "400 MiB"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "calls itself"),
         ("{% macro m() %}{{ n() }}{% endmacro %}{% macro n() %}{{ m() }}{% endmacro %}{{ m() if tools }}", "itself"),
-        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() if missing is none }}", "crashes"),
+        pytest.param(
+            "{% macro m() %}{{ m() }}{% endmacro %}{{ m() if missing is none }}", "crashes", marks=NOT_IN_WINE
+        ),
         ("{% for %}", "line 1"),
         pytest.param("{{ " + "[" * 5000 + "]" * 5000 + " }}", "nested too deeply", id="deep"),
         pytest.param("{{ " + "7" * 5000 + " }}", "5000 digits", id="long"),
