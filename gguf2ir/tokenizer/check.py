@@ -1,5 +1,7 @@
 """Compare a written tokenizer with llama.cpp's, through the libraries that will load it."""
 
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -189,7 +191,9 @@ def hard_texts(vocabulary: Vocabulary, llama: LlamaProcess) -> list[str]:
 
 
 def spellable(texts: Sequence[str], vocabulary: Vocabulary) -> list[str]:
-    """The texts without the characters on which llama.cpp's tokenizer would abort."""
+    """The texts without the characters on which llama.cpp's tokenizer would abort, or which it would misread."""
+    if vocabulary.kind is Kind.BPE:
+        texts = as_splittable(texts)
     if vocabulary.model_name == "gpt2" and vocabulary.setting("pre") == "whitespace":  # A space among others.
         return [" ".join(text.split()) for text in texts]
     if vocabulary.kind is not Kind.SENTENCEPIECE or vocabulary.ids.keys() >= set(BYTE_TOKENS):
@@ -201,6 +205,11 @@ def spellable(texts: Sequence[str], vocabulary: Vocabulary) -> list[str]:
         return character in vocabulary.ids or all(BYTE_TOKENS[byte] in vocabulary.ids for byte in character.encode())
 
     return ["".join(filter(known, text)) for text in texts] if known(" ") else [""] * len(texts)
+
+
+def as_splittable(texts: Sequence[str]) -> list[str]:
+    """On Windows, llama.cpp matches some patterns against only the low 16 bits of each character."""
+    return [re.sub("[^\0-\uffff]", "", text) if sys.platform == "win32" else text for text in texts]
 
 
 def _spread(values: list[Any], count: int) -> list[Any]:

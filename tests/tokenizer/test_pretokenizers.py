@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.tokenizer.check import as_splittable
 from gguf2ir.tokenizer.pretokenizers import PRE_TOKENIZERS
 from gguf2ir.tokenizer.vocabulary import Spelling
 from tests.tokenizer.harness import load_and_free, mismatches
@@ -13,6 +14,7 @@ from tests.tokenizer.random_text import random_texts
 from tests.tokenizer.vocabularies import SPECIAL_TOKENS, bpe, write_vocabulary
 
 TEXTS = [*random_texts(400), *random_texts(50, 1, SPECIAL_TOKENS), " " * 1300 + "a", "1" * 100, "ab " * 3000]
+TEXTS = as_splittable(TEXTS)
 
 
 def vocabulary_for(name):
