@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
-import numpy as np
 
 import gguf2ir
 from benchmarks.architectures import PAGE
@@ -19,7 +18,6 @@ from benchmarks.sweeps import add_row, read_rows
 from examples.sample_model import quantize
 from gguf2ir.verification.report import RUINED
 from tests.devices.npu_compiler import compile_for_npu, why_absent
-from tests.support.tiny_models import tensor_names, write_model
 
 DEVICES = ("CPU", "GPU", "NPU")
 _GENERATED = re.compile(r"(?<=<!-- families -->\n).*?(?=<!-- end -->)", re.S)
@@ -27,12 +25,7 @@ _TOKENS = 128
 
 
 def write_family(family: Family, folder: Path) -> Path:
-    floats, path = folder / "floats.gguf", folder / "model.gguf"
-    tensors = tensor_names(family.outer_shapes(), family.layers())
-    for name, shape in tensors.items():
-        if name.endswith("attn_k_norm.weight") and not family.scales_scores:
-            tensors[name] = np.full(shape, shape[0] ** -0.5, np.float32)
-    write_model(floats, family.architecture, family.metadata(), tensors)
+    floats, path = family.write(folder / "floats.gguf"), folder / "model.gguf"
     quantize(floats, path, "Q4_K_M")
     floats.unlink()
     return path

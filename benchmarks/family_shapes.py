@@ -5,9 +5,13 @@ The numbers were written down without access to the published files. Tensor name
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from tests.support.tiny_architectures import VOCABULARY
+from tests.support.tiny_models import tensor_names, write_model
 
 Shapes = dict[str, tuple[int, ...]]
 _BLOCK = 256  # A row that is no multiple of this gets other types in Q4_K_M.
@@ -38,6 +42,15 @@ class Family:
         if by := _HEADS_FILL_WIDTH.get(self.architecture):
             return replace(thinner, width=self.width // by, heads=self.heads // by, kv_heads=self.kv_heads // by)
         return replace(thinner, width=self.width % _BLOCK + _BLOCK)
+
+    def write(self, path: Path) -> Path:
+        """In F32, with random weights."""
+        tensors = tensor_names(self.outer_shapes(), self.layers())
+        for name, shape in tensors.items():
+            if name.endswith("attn_k_norm.weight") and not self.scales_scores:
+                tensors[name] = np.full(shape, shape[0] ** -0.5, np.float32)
+        write_model(path, self.architecture, self.metadata(), tensors)
+        return path
 
     def layers(self) -> list[Shapes]:
         return [self.layer(self, number) for number in range(self.depth)]

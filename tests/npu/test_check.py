@@ -10,7 +10,7 @@ import gguf2ir
 from benchmarks.family_shapes import FAMILIES
 from gguf2ir.lower.tensors import ints
 from tests.support.command import succeed
-from tests.support.tiny_models import tensor_names, write_model, write_tiny_model
+from tests.support.tiny_models import write_tiny_model
 
 
 def test_the_summary_states_the_prompt_limit_and_how_to_compile_once(tiny_gguf, tmp_path):
@@ -33,11 +33,16 @@ def test_the_properties_that_it_finds_reach_the_summary_and_chat(tiny_gguf, tmp_
     assert succeed(*chat, *options).stdout == succeed(*chat, "--device", "CPU").stdout
 
 
-def test_near_ties_between_experts_are_not_taken_for_a_fault(tmp_path):
-    """With this many choices, the pipeline's f16 changes enough of them to move the logits."""
-    family = replace(FAMILIES["gpt-oss 20B"], width=64, hidden=64, heads=2, kv_heads=1)
-    tensors = tensor_names(family.outer_shapes(), family.layers())
-    source = write_model(tmp_path / "model.gguf", family.architecture, family.metadata(), tensors)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt-oss 20B",  # With this many choices, the pipeline's f16 tips near ties between experts, which is no fault.
+        "Gemma 3n E2B",  # Its joined rows are spelled for the compiler,
+        "Gemma 4 E2B",  # and so are the norms of its large heads.
+    ],
+)
+def test_a_model_at_its_real_depth_needs_no_properties(tmp_path, name):
+    source = replace(FAMILIES[name], width=64, hidden=64, heads=2, kv_heads=1).write(tmp_path / "model.gguf")
     result = gguf2ir.export(source, tmp_path / "out", profile="npu-int8", quality="fast")
     assert result.backends["npu"]["properties"] == {}
 

@@ -36,6 +36,11 @@ class Layers:
         return sum(isinstance(node.op, ops.Attention | ops.CausalConv) for node in self._nodes) < _PARTS + 2
 
     @cached_property
+    def share_caches(self) -> bool:
+        """Then layers of one kind differ, and the pipeline makes its parts of the small pieces that they all have."""
+        return any(self._readers[node.inputs[1]] > 1 for node in self.attention)
+
+    @cached_property
     def chunked_attention(self) -> set[Node]:
         """The layers that the pipeline may recognise. For a prompt in chunks it runs those on only the filled cache.
 

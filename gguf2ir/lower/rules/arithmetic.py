@@ -118,6 +118,14 @@ def _cast(op: ops.Cast, node: Node, context: Context) -> Value:
 @lower_op.register
 def _normalize(op: ops.Normalize, node: Node, context: Context) -> Value:
     [x] = context.operands(node)
+    has_large_heads = node.per_token and len(node.shape) > 1 and node.shape[-1] > 256
+    if has_large_heads and context.for_npu_pipeline and context.npu_layers.share_caches:
+        # The pipeline cuts inside this norm, and the compiler cannot fit a part's output of [B, T, heads, 512].
+        return reshape(_normalized(op, reshape(x, (0, -1, node.shape[-1]))), (0, -1, *node.shape))
+    return _normalized(op, x)
+
+
+def _normalized(op: ops.Normalize, x: Value) -> Value:
     last = ints([-1])
     if op.kind == "layer":
         return opset.mvn(x, last, normalize_variance=True, eps=op.epsilon, eps_mode="inside_sqrt")

@@ -105,7 +105,12 @@ def _choose_planes(x: Value, shape: Shape, index: np.ndarray, skipped: int) -> t
 
 @lower_op.register
 def _concat(op: ops.Concat, node: Node, context: Context) -> Value:
-    return opset.concat(context.spread(node), axis_of(node, op.axis))
+    pieces = context.spread(node)
+    has_one_row = any(isinstance(x.op, ops.Rearrange) and x.shape[0] == 1 for x in node.inputs)
+    if context.for_npu_pipeline and node.per_token and op.axis == 0 and len(node.shape) > 1 and has_one_row:
+        # The compiler takes a slice of one row for a reflected padding, and can fail on that.
+        return reshape(opset.concat([reshape(x, (0, 0, -1)) for x in pieces], 2), (0, 0, *node.shape))
+    return opset.concat(pieces, axis_of(node, op.axis))
 
 
 @dataclass(frozen=True)
