@@ -88,7 +88,15 @@ def test_weighted_norms_and_small_products(tmp_path):
         return build.apply(ops.Normalize("rms", 1e-5), by_token(noise(3, *shape)))
 
     row = by_token(noise(3, 1, WIDTH))
+    mean = build.apply(
+        ops.Affine(0.25), build.apply(ops.Reduce("sum", 0), by_token(noise(3, 4, WIDTH)), shape=(1, WIDTH))
+    )
+    gate = build.reshape(build.apply(ops.MatMul(), mean, build.constant(noise(1, WIDTH) / 8), shape=(1, 1)), (1,))
+    gated = build.apply(
+        ops.Linear(ops.Rows("blk.0.attn_v.weight", tuple(range(64)))), build.reshape(mean, (WIDTH,)), shape=(64,)
+    )
     cases = {
+        "a gate from a product with one row": build.binary("mul", gated, build.unary("sigmoid", gate)),
         "a weight for each group": build.binary("mul", norm(2, 64), build.constant(noise(2, 64))),
         "the weight first": build.binary("mul", build.constant(noise(2, 64)), norm(2, 64)),
         "a number for each group": build.binary("mul", norm(2, 64), build.constant(noise(2, 1))),

@@ -75,6 +75,11 @@ def _head_linear(op: ops.HeadLinear, node: Node, context: Context) -> Value:
 @lower_op.register
 def _product(op: ops.MatMul, node: Node, context: Context) -> Value:
     x, matrix = node.inputs
+    is_vector = not matrix.per_token and matrix.size == matrix.shape[-1]
+    if is_vector and x.per_token and len(x.shape) > 1 and context.store.profile.device == "GPU":
+        # As a MatMul, the GPU plugin can get this right only in the first request.
+        products = opset.multiply(*(context.aligned(source, x) for source in node.inputs))
+        return reshape(opset.reduce_sum(products, ints([-1]), keep_dims=True), (0, 0, *node.shape))
     if x.per_token and not matrix.per_token and matrix.size == math.prod(matrix.shape[-2:]):
         # The GPU plugin miscomputes a single token's product with one matrix, unless the ranks are 3 and 2.
         rows = reshape(context.values[x], (0, -1, x.shape[-1]))
