@@ -27,8 +27,9 @@ from gguf2ir.npu.properties import for_absent_npu, needed_by, pipeline
 _ROOT = Path(__file__).parents[2]
 _STAGES = ("GENERATE", "PREFILL")
 _COMPILE = """
-import json, locale, sys, time, openvino as ov
-locale.setlocale(locale.LC_CTYPE, ".UTF-8")  # or it finds no compiler in a folder beyond ASCII
+import json, sys, time, openvino as ov
+from gguf2ir.system.code_page import use_utf8_in_libraries
+use_utf8_in_libraries()
 core, properties = ov.Core(), json.loads(open(sys.argv[2]).read())
 core.compile_model(core.read_model(sys.argv[1]), "NPU", properties)
 print("Processor time:", time.process_time())

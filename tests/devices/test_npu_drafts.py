@@ -9,9 +9,10 @@ from tests.draft.heads import write_head, write_model
 pytestmark = pytest.mark.skipif(bool(why_absent()), reason=str(why_absent()))
 
 _LOAD = """
-import locale, sys, openvino_genai as genai
+import sys, openvino_genai as genai
 from gguf2ir.npu.properties import ON_THE_CPU, for_absent_npu
-locale.setlocale(locale.LC_CTYPE, ".UTF-8")  # or it finds no compiler in a folder beyond ASCII
+from gguf2ir.system.code_page import use_utf8_in_libraries
+use_utf8_in_libraries()
 head = genai.draft_model(sys.argv[1] + "/draft", "NPU", LOG_LEVEL="LOG_INFO", **for_absent_npu("4000"))
 genai.LLMPipeline(sys.argv[1], "NPU", draft_model=head, **ON_THE_CPU)
 """
