@@ -20,6 +20,7 @@ from gguf2ir.pipeline.settings import Settings
 from gguf2ir.progress import Reporter
 from gguf2ir.results import DraftFacts, DraftKind
 from gguf2ir.source import GgufModel, open_gguf
+from gguf2ir.system.resources import SPARE_BYTES
 
 if TYPE_CHECKING:
     from gguf2ir.graph.nodes import Graph
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 
 # GenAI reads these from the draft's folder too, and refuses a tokenizer that differs from the model's.
 _SHARED_FILES = ("openvino_tokenizer.*", "openvino_detokenizer.*", "generation_config.json")
-_SPARE_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,7 @@ class Draft:
         from gguf2ir.verification import drafts, npu, quick
 
         file, draft, backend = self.file, self._exported(model.export.folder), _backend(self.target)
-        needed = (1 + (backend == "npu")) * (model.export.weight_bytes + draft.export.weight_bytes) + _SPARE_BYTES
+        needed = (1 + (backend == "npu")) * (model.export.weight_bytes + draft.export.weight_bytes) + SPARE_BYTES
         try:
             if needed > psutil.virtual_memory().available:
                 raise MemoryError

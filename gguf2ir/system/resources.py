@@ -5,6 +5,8 @@ import re
 import sys
 from pathlib import Path
 
+SPARE_BYTES = 2**29  # of memory, which a check must leave free beyond what it needs
+
 
 def usable_cores() -> int:
     """The logical cores that this process may run on."""

@@ -12,7 +12,7 @@ from gguf2ir.npu.properties import COMPRESSED_WEIGHTS, ON_THE_CPU, Properties, p
 from gguf2ir.progress import Reporter
 from gguf2ir.reference.images import Image
 from gguf2ir.system import worker
-from gguf2ir.system.resources import format_bytes
+from gguf2ir.system.resources import SPARE_BYTES, format_bytes
 from gguf2ir.verification import runners
 from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
 from gguf2ir.verification.exported import ExportedModel
@@ -20,8 +20,7 @@ from gguf2ir.verification.inputs import Embedder, image_row_width
 from gguf2ir.verification.metrics import compare, counted_errors
 from gguf2ir.verification.passages import Passage
 
-_LENGTH, _SPARE_BYTES = 64, 2**29
-_PROMPT, _STEPS = 41, 3
+_LENGTH, _PROMPT, _STEPS = 64, 41, 3
 _TOLERANCE = 1e-3  # squared; the pipeline's f16 cache and the f16 values between its parts cause about 1e-6
 _OTHER_EXPERTS = 0.1  # squared; the most that is put down to other choices of experts
 _EXACT_PRODUCTS: Properties = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} | COMPRESSED_WEIGHTS
@@ -39,7 +38,7 @@ def npu_check(export: ExportedModel, reporter: Reporter) -> Properties:
     The pipeline rewrites the graph and cuts it into parts, by rules that only a run can foresee.
     """
     # The pipeline copies the weights, and on the CPU it expands one matrix at a time.
-    memory = 2 * export.weight_bytes + 6 * max(math.prod(each["shape"]) for each in export.tensors) + _SPARE_BYTES
+    memory = 2 * export.weight_bytes + 6 * max(math.prod(each["shape"]) for each in export.tensors) + SPARE_BYTES
     if not HAS_NPU_PLUGIN:
         reporter.notice("The export was not tried in the NPU pipeline, which OpenVINO lacks on this system.")
         return export.npu_properties

@@ -13,7 +13,7 @@ from gguf2ir.reference.images import lay_out
 from gguf2ir.results import MeasuredLoss
 from gguf2ir.source import GgufModel
 from gguf2ir.system import worker
-from gguf2ir.system.resources import format_bytes
+from gguf2ir.system.resources import SPARE_BYTES, format_bytes
 from gguf2ir.verification import report, runners
 from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.embeddings import compare_embeddings, memory_needed
@@ -24,7 +24,6 @@ from gguf2ir.verification.reference import LEAST_TOLERANCE, Reference
 from gguf2ir.vision.projector import Projector
 
 _LENGTH, _PASSAGES = 64, 4
-_SPARE_BYTES = 2**29
 # By the fewest bits that a tensor is rounded to: an error below this needs no control run to explain it.
 _USUAL_ERRORS = {4: 0.2, 8: 0.003}
 _LATER = "run `gguf2ir verify` with more memory free"
@@ -35,7 +34,7 @@ def quick_check(
 ) -> MeasuredLoss | None:
     """None if memory is short. A mismatch raises `VerificationError`."""
     reference = Reference(model, llama, export)
-    needed = export.weight_bytes + reference.cache_bytes + _SPARE_BYTES
+    needed = export.weight_bytes + reference.cache_bytes + SPARE_BYTES
     needed += memory_needed(projector) if projector else 0
     if needed > (free := psutil.virtual_memory().available):
         reporter.notice(
