@@ -1,6 +1,6 @@
 """Which of GenAI's ways to run a model suit this one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gguf2ir.graph import ops
@@ -30,6 +30,8 @@ class Support:
     supported: bool = True
     note: str = ""  # why not, or else a limit
     properties: dict[str, str | int] = field(default_factory=dict)  # that the pipeline must be given
+    needs_prefix_cache_off: bool = False
+    needs_whole_images: bool = False  # No step of the prefill may end inside an image.
 
 
 def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_tokens: int) -> dict[Backend, Support]:
@@ -50,16 +52,18 @@ def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_
     if obstacle := _choice_of_keys(nodes) or next(filter(None, obstacles), None):
         backends["pa"] = Support(False, f"it cannot express {obstacle}")
     elif kinds & _RECURRENT:
-        backends["pa"] = Support(note=_WITHOUT_PREFIX_CACHE) if paged_attention else Support(False, _OFF_BY_DEFAULT)
-    if has_two_way_images := any(isinstance(node.op, ops.Attention) and node.op.mask.two_way_images for node in nodes):
-        backends["pa"] = Support(note=_WHOLE_IMAGES) if backends["pa"] == Support() else backends["pa"]
+        asked_for = Support(note=_WITHOUT_PREFIX_CACHE, needs_prefix_cache_off=True)
+        backends["pa"] = asked_for if paged_attention else Support(False, _OFF_BY_DEFAULT)
+    has_two_way_images = any(isinstance(node.op, ops.Attention) and node.op.mask.two_way_images for node in nodes)
+    if has_two_way_images and (paged := backends["pa"]).supported:
+        backends["pa"] = replace(paged, note=paged.note or _WHOLE_IMAGES, needs_whole_images=True)
     if device != "NPU":
         backends["npu"] = Support(False, f"this export is arranged for the {device}; export with --device NPU")
     elif obstacle := _beyond_the_npu(nodes):
         backends["npu"] = Support(False, f"it cannot run {obstacle}")
     elif has_two_way_images or ops.ImageFeatures in kinds:
         # In chunks, an image that is cut in two changes the answer, and deepstack fails on a prompt without images.
-        backends["npu"] = Support(properties={"NPUW_LLM_PREFILL_HINT": "STATIC"})
+        backends["npu"] = Support(properties={"NPUW_LLM_PREFILL_HINT": "STATIC"}, needs_whole_images=has_two_way_images)
     elif ops.DistanceBias in kinds or any(map(has_many_decays, nodes)):
         backends["npu"] = Support(note=_TOO_SLOW, properties=dict(_SHORT_CHUNKS))
     return backends
