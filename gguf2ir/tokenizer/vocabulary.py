@@ -236,6 +236,12 @@ class Framing:
     takes_pairs: bool = False
     between: list[int] = field(default_factory=list)
     pair_template: list[str] | None = None  # Its parts, among them "{query}" and "{document}".
+    is_prompt: bool = False
+
+    @property
+    def cut_at(self) -> int | None:
+        """A prompt has no default limit: before 2026.3, GenAI would cut its end off unasked."""
+        return None if self.is_prompt else self.max_length
 
     @property
     def parses_control(self) -> bool:
@@ -251,7 +257,7 @@ def framing_for(vocabulary: Vocabulary, task: str, max_length: int | None) -> Fr
         before, after = _token(roles.bos, "BOS"), _token(roles.sep, "separator")
     else:
         before, after = _token(roles.bos, "BOS", roles.add_bos), _token(roles.eos, "EOS", roles.add_eos)
-    return Framing(before, after, task != GENERATION, max_length)
+    return Framing(before, after, task != GENERATION, max_length, is_prompt=task == GENERATION)
 
 
 def _pair_framing(vocabulary: Vocabulary, max_length: int | None) -> Framing:

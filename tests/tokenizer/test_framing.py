@@ -2,6 +2,7 @@
 
 import json
 
+import openvino as ov
 import openvino_genai
 import pytest
 
@@ -26,6 +27,12 @@ def test_truncation_keeps_the_frame_and_happens_only_on_request(oracle, export):
     assert exported.encode([text], truncation=True) == [[*whole[:7], SEP]]
     assert exported.encode([text], truncation=True, max_length=5) == [[*whole[:4], SEP]]
     assert exported.genai.encode(["a"], max_length=6, pad_to_max_length=True).input_ids.shape == [1, 6]
+
+
+def test_genai_before_2026_4_finds_a_constant_limit_that_cuts_no_prompt(oracle, export):
+    model = ov.Core().read_model(export(oracle(bpe()), context_length=8).folder / "openvino_tokenizer.xml")
+    (truncate,) = (node for node in model.get_ops() if node.get_type_name() == "Truncate")
+    assert truncate.input_value(3).get_node().data > 2**30
 
 
 @pytest.mark.parametrize(

@@ -36,10 +36,9 @@ def tokenizer_model(vocabulary: Vocabulary, recipe: Recipe, framing: Framing) ->
     specials = [token for token in vocabulary.special_tokens if framing.parses_control or not token.hidden]
     texts = _rows_of_each_text(inputs, framing, lambda strings: encode(strings, vocabulary, recipe, specials))
 
-    truncates = op.read_value(op.constant(np.array(False)), "truncation", ov.Type.boolean, ov.PartialShape([]))
-    room = min(framing.max_length or _UNLIMITED, _UNLIMITED) - len(framing.before + framing.between + framing.after)
-    limit = op.select(truncates, integers(room), integers(_UNLIMITED))
-    kept = extension("Truncate", *chain(*texts), limit, blob("right"), blob("longest_first"))
+    # GenAI turns this constant into its `max_length` option, and before 2026.4 it crashes on anything else.
+    room = min(framing.cut_at or _UNLIMITED, _UNLIMITED) - len(framing.before + framing.between + framing.after)
+    kept = extension("Truncate", *chain(*texts), integers(room), blob("right"), blob("longest_first"))
 
     # A reranker frames only pairs: OpenVINO Model Server encodes query and document apart, and frames them itself.
     framed = op.minimum(length(inputs[1].output(0)), integers(1)) if framing.takes_pairs else integers(1)
@@ -53,9 +52,7 @@ def tokenizer_model(vocabulary: Vocabulary, recipe: Recipe, framing: Framing) ->
     options = {"pad_right": framing.pad_right, "pad_max_length": False}
     ids, mask = extension("RaggedToDense", *rows, width, integers(vocabulary.pad), **options)
     outputs = [named(op.convert(ids, "i64"), "input_ids"), named(op.convert(mask, "i64"), "attention_mask")]
-    model = ov.Model(outputs, inputs, "tokenizer")
-    model.add_sinks([op.assign(truncates, "truncation")])
-    return model
+    return ov.Model(outputs, inputs, "tokenizer")
 
 
 def _rows_of_each_text(inputs: list[ov.Node], framing: Framing, encoder: Callable[[Strings], Rows]) -> list[Rows]:
