@@ -43,11 +43,11 @@ def read_verdicts(results: Path) -> dict[str, str]:
 
 
 @sweep_command
-def main(results: Path, names: tuple[str, ...], zoo: str) -> None:
+def main(results: Path, names: tuple[str, ...]) -> None:
     """Add a line to RESULTS for each named model, or for all, that it lacks. Fails if any is wrong."""
     if reason := why_unavailable():
         raise click.ClickException(reason)
-    models = Models(zoo, names)
+    models = Models(names)
     for name in models.names:
         if name not in read_verdicts(results):
             with tempfile.TemporaryDirectory() as scratch:

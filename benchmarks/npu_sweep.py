@@ -79,11 +79,11 @@ def read_results(path: Path) -> dict[Case, dict[str, Any]]:
 
 @sweep_command
 @click.option("--jobs", type=click.IntRange(1), default=1, help="Cases at a time.")
-def main(results: Path, names: tuple[str, ...], jobs: int, zoo: str) -> None:
+def main(results: Path, names: tuple[str, ...], jobs: int) -> None:
     """Add a line to RESULTS for each case that it lacks. Fails if an export lists the NPU and does not compile."""
     if reason := why_absent():
         raise click.ClickException(reason)
-    models, done = Models(zoo, names), read_results(results)
+    models, done = Models(names), read_results(results)
     missing = [case for case in cases(models.names) if case not in done]
     with ThreadPoolExecutor(jobs) as pool:
         for case, verdict in zip(missing, pool.map(partial(judge, models), missing), strict=True):

@@ -1,21 +1,20 @@
 """What the sweeps over the conformance models share: the models, and a results file that a later run continues."""
 
 import json
-import runpy
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
+from tests.conformance import zoo
+
 Row = dict[str, Any]
-_ZOO = Path(__file__).parents[2] / "shared" / "conformance" / "zoo.py"
 
 
 def sweep_command(function: Callable[..., None]) -> click.Command:
-    """Gives it the arguments `results` and `names`, and the option `zoo`."""
+    """Gives it the arguments `results` and `names`."""
     for parameter in (
-        click.option("--zoo", type=click.Path(exists=True, dir_okay=False), default=str(_ZOO)),
         click.argument("names", nargs=-1),
         click.argument("results", type=click.Path(dir_okay=False, path_type=Path)),
     ):
@@ -26,15 +25,14 @@ def sweep_command(function: Callable[..., None]) -> click.Command:
 class Models:
     """`names` are the chosen ones, or else all that should export."""
 
-    def __init__(self, zoo: str, chosen: Sequence[str]) -> None:
-        self._zoo = runpy.run_path(zoo)
-        self._skeletons = self._zoo["load_skeletons"]()
+    def __init__(self, chosen: Sequence[str]) -> None:
+        self._skeletons = zoo.load_skeletons()
         if unknown := set(chosen) - set(self._skeletons):
             raise click.UsageError(f"There is no model {min(unknown)}.")
         self.names = list(chosen) or [name for name, each in self._skeletons.items() if each["group"] != "refuse"]
 
     def write(self, name: str, folder: str, depth: int = 1) -> Path:
-        return self._zoo["build"](self._zoo["deepen"](self._skeletons[name], depth), Path(folder, "model.gguf"))
+        return zoo.build(zoo.deepen(self._skeletons[name], depth), Path(folder, "model.gguf"))
 
 
 def read_rows(results: Path) -> list[Row]:
