@@ -2,7 +2,14 @@
 
 
 class Gguf2irError(Exception):
-    """Base of every failure that gguf2ir can explain."""
+    """Base of every failure that gguf2ir can explain. With `advice`, it reads "cause; advice."."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(*filter(None, (cause, advice)))
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.advice}." if self.advice else self.cause
 
 
 class SourceError(Gguf2irError):

@@ -28,7 +28,10 @@ class TensorRecord(TypedDict):
     source_type: str
     shape: list[int]
     roles: list[str]
-    layout: str
+    layout: str  # in words
+    bits: NotRequired[int]  # of a code; 16 for floats
+    group: NotRequired[int]  # the weights that share a scale; 0 for a whole row
+    has_offsets: NotRequired[bool]  # which are added after scaling, in place of zero points
     bytes: int
     exact: bool
     fallback: str  # why the layout is not the profile's first choice; empty if it is

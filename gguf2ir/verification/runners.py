@@ -10,6 +10,7 @@ from openvino._offline_transformations import paged_attention_transformation
 
 from gguf2ir.npu.properties import SIZE_STEP, Properties, for_vlm, pipeline, rounded_limit
 from gguf2ir.reference.images import cuts_outside
+from gguf2ir.verification import pooled
 from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.inputs import Embedder
@@ -20,17 +21,13 @@ TOKENS_AT_A_TIME = 256
 _NPU_STEPS = 16
 _BLOCK_SIZE = 32  # tokens in a block of PagedAttention's cache, on the CPU
 _CACHES = ("key_cache.", "value_cache.")
-_NEARLY_ONE = 1 - 2.0**-24  # the last f32 below it
 
 
 def outputs(export: ExportedModel, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
     """The logits, embeddings or scores of each passage."""
-    if backend.name == "pipeline":
-        return (_pipeline_scores if export.task == "rerank" else _pipeline_embeddings)(export, backend, passages)
-    model = ov.Core().read_model(export.model_path)
     if not export.generates:
-        request = compiled(model, backend).create_infer_request()
-        return [_pooled(request, passage, export) for passage in passages]
+        return pooled.outputs(export, backend, passages)
+    model = ov.Core().read_model(export.model_path)
     # Other text runs first, so that a recurrent state which is not reset spoils every passage, even the first.
     earlier = [Passage((passages[0].rows[0][::-1].copy(),), 1)] if has_recurrent_state(model) else []
     embedder, longest = Embedder(export, model), max(passage.size for passage in passages)
@@ -185,42 +182,3 @@ def _static_logits(model: ov.CompiledModel, embedder: Embedder, passages: Sequen
     """The NPU pipeline gives only the last token's logits, so fewer tokens are compared, one at a time."""
     feed = _feed(model, embedder, rows=slice(-1, None))
     return [_logits(feed, each, [0, *range(max(each.size - _NPU_STEPS + 1, 2), each.size + 1)]) for each in passages]
-
-
-def _pooled(request: ov.InferRequest, passage: Passage, export: ExportedModel) -> np.ndarray:
-    lengths = np.array([len(row) for row in passage.rows])
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    ids = np.zeros(mask.shape, np.int64)
-    ids[mask] = np.concatenate(passage.rows)
-    result = request.infer({"input_ids": ids, "attention_mask": mask.astype(np.int64)})[0]
-    if export.task == "rerank":
-        return result
-    states = [rows[:length] for rows, length in zip(result, lengths, strict=True)]
-    place = {"CLS": slice(1), "LAST_TOKEN": slice(-1, None)}.get(export.pooling or "", slice(None))
-    return np.array([rows[place].mean(0) for rows in states])
-
-
-def _pipeline_embeddings(export: ExportedModel, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
-    import openvino_genai as genai
-
-    pooling = getattr(genai.TextEmbeddingPipeline.PoolingType, export.pooling or "MEAN")
-    options = {"pooling_type": pooling, "normalize": False}
-    is_static = backend.device.startswith("NPU")
-    if is_static:
-        longest = max(len(row) for passage in passages for row in passage.rows)
-        options |= {"batch_size": 1, "max_length": longest, "pad_to_max_length": True}
-    embed = genai.TextEmbeddingPipeline(export.folder, backend.device, **options).embed_documents
-    batches = [[[text] for text in each.texts] if is_static else [list(each.texts)] for each in passages]
-    return [np.concatenate(list(map(embed, each)), dtype=np.float32) for each in batches]
-
-
-def _pipeline_scores(export: ExportedModel, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
-    import openvino_genai as genai
-
-    pipeline = genai.TextRerankPipeline(export.folder, backend.device, top_n=max(len(each.texts) for each in passages))
-    logits = []
-    for passage in passages:
-        ranking = sorted(pipeline.rerank(passage.query, list(passage.texts)))
-        probabilities = np.clip([[score] for _, score in ranking], np.finfo(np.float32).tiny, _NEARLY_ONE)
-        logits.append(np.log(probabilities / (1 - probabilities)).astype(np.float32))
-    return logits

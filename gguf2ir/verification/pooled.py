@@ -1,0 +1,59 @@
+"""The outputs of an embedder or a reranker. This runs in the worker."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import openvino as ov
+
+from gguf2ir.verification.backends import Backend
+from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.verification.passages import Passage
+
+_NEARLY_ONE = 1 - 2.0**-24  # the last f32 below it
+
+
+def outputs(export: ExportedModel, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
+    """The embeddings or scores of each passage."""
+    if backend.name == "pipeline":
+        return (_pipeline_scores if export.task == "rerank" else _pipeline_embeddings)(export, backend, passages)
+    request = ov.Core().compile_model(export.model_path, backend.plugin, backend.properties).create_infer_request()
+    return [_pooled(request, passage, export) for passage in passages]
+
+
+def _pooled(request: ov.InferRequest, passage: Passage, export: ExportedModel) -> np.ndarray:
+    lengths = np.array([len(row) for row in passage.rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.zeros(mask.shape, np.int64)
+    ids[mask] = np.concatenate(passage.rows)
+    result = request.infer({"input_ids": ids, "attention_mask": mask.astype(np.int64)})[0]
+    if export.task == "rerank":
+        return result
+    states = [rows[:length] for rows, length in zip(result, lengths, strict=True)]
+    place = {"CLS": slice(1), "LAST_TOKEN": slice(-1, None)}.get(export.pooling or "", slice(None))
+    return np.array([rows[place].mean(0) for rows in states])
+
+
+def _pipeline_embeddings(export: ExportedModel, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
+    import openvino_genai as genai
+
+    pooling = getattr(genai.TextEmbeddingPipeline.PoolingType, export.pooling or "MEAN")
+    options = {"pooling_type": pooling, "normalize": False}
+    is_static = backend.device.startswith("NPU")
+    if is_static:
+        longest = max(len(row) for passage in passages for row in passage.rows)
+        options |= {"batch_size": 1, "max_length": longest, "pad_to_max_length": True}
+    embed = genai.TextEmbeddingPipeline(export.folder, backend.device, **options).embed_documents
+    batches = [[[text] for text in each.texts] if is_static else [list(each.texts)] for each in passages]
+    return [np.concatenate(list(map(embed, each)), dtype=np.float32) for each in batches]
+
+
+def _pipeline_scores(export: ExportedModel, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
+    import openvino_genai as genai
+
+    pipeline = genai.TextRerankPipeline(export.folder, backend.device, top_n=max(len(each.texts) for each in passages))
+    logits = []
+    for passage in passages:
+        ranking = sorted(pipeline.rerank(passage.query, list(passage.texts)))
+        probabilities = np.clip([[score] for _, score in ranking], np.finfo(np.float32).tiny, _NEARLY_ONE)
+        logits.append(np.log(probabilities / (1 - probabilities)).astype(np.float32))
+    return logits
