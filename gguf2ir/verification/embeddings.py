@@ -22,7 +22,7 @@ from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.exported import StoredFile, mismatched_tensors, stored_tensors
 from gguf2ir.verification.reference import LEAST_TOLERANCE
 from gguf2ir.verification.report import describe_tensors, percent
-from gguf2ir.vision.adapter import Adapter
+from gguf2ir.vision.adapter import EncoderAdapter
 from gguf2ir.vision.encoder import adapter_for, probe_image
 from gguf2ir.vision.projector import Projector
 
@@ -87,7 +87,7 @@ def compare_embeddings(
 
 
 def exported_embeddings(
-    folder: Path, adapter: Adapter, pixels: np.ndarray, device: str, properties: Mapping[str, Any]
+    folder: Path, adapter: EncoderAdapter, pixels: np.ndarray, device: str, properties: Mapping[str, Any]
 ) -> np.ndarray:
     """The saved encoder's output for an image that GenAI would not resize."""
     core = ov.Core()

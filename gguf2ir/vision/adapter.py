@@ -32,10 +32,10 @@ class Files:
         self.models: dict[str, ov.Model] = {}  # Their matrices are placeholders until the stores write them.
         self.stores: dict[str, WeightStore] = defaultdict(lambda: WeightStore(projector.file, profile))
         self.divisors: dict[str, float] = {}
-        self._peaks = peaks
+        self.peaks = peaks
 
     def lower(self, name: str, graph: Graph, inputs: Mapping[str, Value]) -> Value:
-        self.divisors |= keep_within_f16(graph, self._peaks)
+        self.divisors |= keep_within_f16(graph, self.peaks)
         return lower_encoder(graph, self.stores[name], inputs)
 
     def add(self, name: str, parameters: Sequence[ov.op.Parameter], output: Value, **others: Value) -> None:
@@ -47,7 +47,7 @@ class Files:
         self.stores[name].finish(self.models[name])
 
 
-class Adapter(ABC):
+class EncoderAdapter(ABC):
     """It keeps only plain values, so that it can be sent to another process."""
 
     def __init__(self, projector: Projector) -> None:

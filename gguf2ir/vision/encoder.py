@@ -17,7 +17,7 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.reference.encoder import measure_peaks
 from gguf2ir.trace.images import record_images
-from gguf2ir.vision.adapter import Adapter, Files
+from gguf2ir.vision.adapter import EncoderAdapter, Files
 from gguf2ir.vision.gemma4 import Gemma4Adapter
 from gguf2ir.vision.outline import write_outline
 from gguf2ir.vision.projector import Projector
@@ -25,10 +25,10 @@ from gguf2ir.vision.qwen import QwenAdapter
 from gguf2ir.vision.tiles import TilesAdapter
 from gguf2ir.weights import Plan, Profile, WeightStore
 
-_ADAPTERS: dict[str, type[Adapter]] = {"tiles": TilesAdapter, "qwen": QwenAdapter, "gemma4": Gemma4Adapter}
+_ADAPTERS: dict[str, type[EncoderAdapter]] = {"tiles": TilesAdapter, "qwen": QwenAdapter, "gemma4": Gemma4Adapter}
 
 
-def adapter_for(projector: Projector) -> Adapter:
+def adapter_for(projector: Projector) -> EncoderAdapter:
     return _ADAPTERS[projector.family.adapter](projector)
 
 
@@ -45,7 +45,7 @@ def probe_image(projector: Projector, variant: int = 0) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Encoder:
-    adapter: Adapter
+    adapter: EncoderAdapter
     files: Files
     lift: Callable[[], Graph]  # anew from the traces, as an adapter may change the graph
 
@@ -55,8 +55,8 @@ class Encoder:
         return self.adapter.config()
 
     def for_profile(self, projector: Projector, profile: Profile) -> "Encoder":
-        """Lowered again, without scaling for f16."""
-        self.adapter.build(self.lift(), files := Files(projector, profile, {}))
+        """Lowered again, and scaled for f16 as before."""
+        self.adapter.build(self.lift(), files := Files(projector, profile, self.files.peaks))
         return Encoder(self.adapter, files, self.lift)
 
     def plan(self) -> Plan:
@@ -83,7 +83,9 @@ def plan_encoder(
     return Encoder(adapter, files, lift)
 
 
-def _trace(projector: Projector, adapter: Adapter, llama: LlamaProcess, store: WeightStore) -> Callable[[], Graph]:
+def _trace(
+    projector: Projector, adapter: EncoderAdapter, llama: LlamaProcess, store: WeightStore
+) -> Callable[[], Graph]:
     file, noise = projector.file, np.random.default_rng(0)
     images = [noise.integers(256, size=(*size, 3), dtype=np.uint8) for size in adapter.traced_sizes()]
     with tempfile.TemporaryDirectory(prefix="gguf2ir-", ignore_cleanup_errors=True) as folder:

@@ -13,7 +13,7 @@ from gguf2ir.lower.tensors import Value, cut, ints, reshape, transpose
 from gguf2ir.trace.images import ImageProbe
 from gguf2ir.vision.adapter import (
     EMBEDDINGS_FILE,
-    Adapter,
+    EncoderAdapter,
     Files,
     Infer,
     block_order,
@@ -24,7 +24,7 @@ from gguf2ir.vision.adapter import (
 from gguf2ir.vision.projector import Projector
 
 
-class Gemma4Adapter(Adapter):
+class Gemma4Adapter(EncoderAdapter):
     """The graph gets the real patches only, and those that make one token next to each other."""
 
     def __init__(self, projector: Projector) -> None:

@@ -21,7 +21,7 @@ from gguf2ir.lower.tensors import Value, cut, floats, ints, output_of, rank_of, 
 from gguf2ir.trace.images import ImageProbe
 from gguf2ir.vision.adapter import (
     EMBEDDINGS_FILE,
-    Adapter,
+    EncoderAdapter,
     Files,
     Infer,
     block_order,
@@ -38,7 +38,7 @@ _WINDOW_PIXELS = 112  # libmtmd's, whatever the file says
 _FRAMES = 2  # of a video, in one patch; an image is given twice
 
 
-class QwenAdapter(Adapter):
+class QwenAdapter(EncoderAdapter):
     def __init__(self, projector: Projector) -> None:
         super().__init__(projector)
         self.token_side, self.token_range = projector.token_side, projector.token_range

@@ -10,11 +10,11 @@ from gguf2ir.graph.nodes import Graph
 from gguf2ir.lift.image import PATCHES
 from gguf2ir.lower.tensors import cut, reshape, transpose
 from gguf2ir.trace.images import ImageProbe
-from gguf2ir.vision.adapter import EMBEDDINGS_FILE, Adapter, Files, Infer, cut_patches, parameter
+from gguf2ir.vision.adapter import EMBEDDINGS_FILE, EncoderAdapter, Files, Infer, cut_patches, parameter
 from gguf2ir.vision.projector import Projector
 
 
-class TilesAdapter(Adapter):
+class TilesAdapter(EncoderAdapter):
     def __init__(self, projector: Projector) -> None:
         super().__init__(projector)
         self.side = projector.setting("image_size")

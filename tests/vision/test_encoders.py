@@ -16,6 +16,7 @@ from gguf2ir.vision.encoder import probe_image
 from gguf2ir.vision.families import FAMILIES
 from gguf2ir.vision.outline import write_outline
 from gguf2ir.vision.qwen import MERGER_FILE
+from gguf2ir.weights import load_profile
 from tests.support.tiny_projectors import FEATURES, HIDDEN, KINDS, PATCH
 from tests.vision.encoders import F32, export_encoder
 
@@ -156,6 +157,13 @@ def test_only_a_rule_that_names_the_encoder_rounds_it(export, tmp_path):
         profile = tmp_path / "profile.toml"
         profile.write_text(f'version = 1\ndevice = "CPU"\n[[rule]]\n{roles}\nformat = "int4"\ngroup_size = 32\n')
         assert export("idefics3", profile).encoder.plan().exact is is_exact
+
+
+def test_another_profile_keeps_the_scaling_for_f16(export):
+    """--max-size lowers the encoder again."""
+    exported = export("qwen2.5vl_merger", "gpu", tensors={"v.blk.1.ffn_up.bias": np.full(HIDDEN, 5e4, "f4")})
+    again = exported.encoder.for_profile(exported.projector, load_profile("gpu-int8"))
+    assert again.files.divisors == exported.encoder.files.divisors != {}
 
 
 def check(exported):
