@@ -2,11 +2,13 @@
 
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.llama.vocabulary import token_roles
 from gguf2ir.results import Pooling, Task
 from gguf2ir.source import GgufModel
 
 _POOLINGS: dict[int | None, Pooling] = {1: "MEAN", 2: "CLS", 3: "LAST_TOKEN"}
 _RANKING = 4
+TOKEN_TYPES = "token_types.weight"
 
 
 def detect_task(model: GgufModel, llama: LlamaProcess) -> Task:
@@ -19,6 +21,15 @@ def detect_task(model: GgufModel, llama: LlamaProcess) -> Task:
 
 def stated_pooling(model: GgufModel) -> Pooling | None:
     return _POOLINGS.get(_pooling_type(model))
+
+
+def pair_separators(model: GgufModel, llama: LlamaProcess, task: Task) -> tuple[int, ...]:
+    """For a reranker that gives the document a token type of its own, the tokens that may end the query."""
+    table = model.tensors.get(TOKEN_TYPES)
+    if task != "rerank" or not table or table.shape[:-1] in ((), (1,)):
+        return ()
+    roles = llama.call(token_roles)
+    return tuple(sorted({token for token in (roles.eos, roles.sep) if token is not None}))
 
 
 def task_notices(model: GgufModel, task: Task) -> list[str]:
