@@ -35,12 +35,22 @@ class Node:
         self.op, self.inputs, self.per_token = other.op, other.inputs, other.per_token
 
 
+@dataclass(frozen=True, order=True)
+class Limit:
+    """How many tokens a graph holds for."""
+
+    tokens: int
+    is_exact_beyond: bool  # It still computes what llama.cpp does, but the model was not made for that.
+    reason: str  # with the remedy, as a clause
+
+
 @dataclass
 class Graph:
     """Outputs are named as in the exported model, the main one first. So are inputs, which are `Input` nodes."""
 
     outputs: dict[str, Node]
     task: Task
+    limit: Limit | None = None
 
     @property
     def output(self) -> Node:
