@@ -379,6 +379,13 @@ class Pool(Op):
 
 
 @dataclass(frozen=True)
+class AfterAny(Op):
+    """(id) -> [1]: one if an earlier token is one of `ids`, else zero. For a model that reads a whole text at once."""
+
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class PatchAttention(Op):
     """(queries, keys, values [heads, size]) -> attention among an image's tokens. `mask` names an input to add."""
 

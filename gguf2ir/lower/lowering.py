@@ -11,10 +11,9 @@ from gguf2ir.graph.nodes import Graph, Node
 from gguf2ir.lower import rules  # noqa: F401  (registers them)
 from gguf2ir.lower.backends import Backend, Support
 from gguf2ir.lower.context import Context, lower_op
-from gguf2ir.lower.inputs import TEXT_ONLY, Inputs, PromptLayout
-from gguf2ir.lower.rules.matrices import pooled
-from gguf2ir.lower.tensors import Value, folded, ints, reshape, unsqueeze
-from gguf2ir.results import Task
+from gguf2ir.lower.inputs import TEXT_ONLY, PromptLayout
+from gguf2ir.lower.tasks import for_task
+from gguf2ir.lower.tensors import Value, folded
 from gguf2ir.weights import WeightStore
 
 
@@ -33,9 +32,7 @@ def lower(graph: Graph, store: WeightStore, paged_attention: bool = False, layou
     lower_nodes(context)
     if context.states["key"] and context.states["conv"] and "input_ids" in context.inputs.named:
         context.inputs.make_positions_optional(context.first_states["key"])
-    outputs = {
-        name: _for_task(context.values[node], graph.task, context.inputs) for name, node in graph.outputs.items()
-    }
+    outputs = {name: for_task(context.values[node], graph.task, context.inputs) for name, node in graph.outputs.items()}
     model = _model(outputs, context.inputs.parameters, context)
     return Lowered(model, context.backends, list(dict.fromkeys(context.notices)), context.values)
 
@@ -68,12 +65,3 @@ def _model(outputs: dict[str, Value], parameters: list[ov.op.Parameter], context
     model = ov.Model(results, context.sinks, [*parameters, *context.store.placeholders])
     context.store.finish(model)
     return model
-
-
-def _for_task(output: Value, task: Task, inputs: Inputs) -> Value:
-    if task == "rerank":
-        return reshape(output, (0, 1))
-    if task == "embedding":  # The pipeline takes slot 0 for the first token, even if it pads on the left.
-        is_padding = unsqueeze(opset.equal(inputs.attention_mask, ints([[0]])), 2)
-        return opset.select(is_padding, pooled(output, "CLS", inputs), output)
-    return output

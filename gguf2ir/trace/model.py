@@ -13,7 +13,7 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.results import Task
 from gguf2ir.source import GgufModel
 from gguf2ir.trace.recorder import record
-from gguf2ir.trace.tasks import detect_task
+from gguf2ir.trace.tasks import detect_task, pair_separators
 from gguf2ir.trace.traces import Batch, Probe, Trace
 
 # Past any real context, yet exact as a float32, in which llama.cpp computes with positions.
@@ -40,6 +40,7 @@ class TracedModel:
     read_weight: Callable[[str], np.ndarray]
     record: Callable[[Sequence[Probe]], list[Trace]]
     batch: Batch = "text"  # what it is traced on
+    pair_separators: tuple[int, ...] = ()  # After the first of these, a reranker's tokens have the second type.
 
     @classmethod
     def of(
@@ -74,6 +75,7 @@ class TracedModel:
             read_weight=read_weight,
             record=lambda probes: llama.call(record, probes, frozenset(model.tensors), task),
             batch=batch,
+            pair_separators=pair_separators(model, llama, task),
         )
 
     def probe(self, count: int, start: int = 0) -> Probe:
