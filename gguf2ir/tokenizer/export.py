@@ -5,6 +5,7 @@ OpenVINO and transformers are imported late: the template's sandbox imports this
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from gguf2ir.folder.manifest import ServedPairs, TokenizerRecord, write_json
@@ -34,6 +35,7 @@ def write_tokenizer(
     image_tokens: Sequence[str] = (),
 ) -> TokenizerRecord:
     """`tokenizer` and `chat_template` replace those of the file. Each of `image_tokens` is made to encode to one id."""
+    from gguf2ir.tokenizer.ir.encoder import encode
     from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models, tokenizer_model
 
     reporter = Reporter()  # The record says which notices are the tokenizer's.
@@ -47,6 +49,8 @@ def write_tokenizer(
         vocabulary = supplied.matched(vocabulary)
     context_length = context_length or model.integer(f"{model.architecture}.context_length")
     framing = framing_for(vocabulary, task, context_length)
+    if supplied and not is_comparable:
+        framing = supplied.framed(framing)
 
     with ThreadPoolExecutor(1) as pool:
         writing = None
@@ -58,7 +62,9 @@ def write_tokenizer(
             reporter.notice(f"The model's task is {task}, which has no use for --chat-template.")
         written = vocabulary if supplied else vocabulary.with_control_tokens(image_tokens)
         recipe = None if supplied else recipe_for(written)
-        encoder = recipe and tokenizer_model(written, recipe, framing)
+        encoder = recipe and tokenizer_model(
+            partial(encode, written, recipe, framing.parses_control), framing, written.pad
+        )
     templates = writing.result() if writing else WrittenTemplates({}, "")
     preserved = preserved_tokens(vocabulary, templates.answer_markup, model.generation_overrides) if writing else []
     shown = written.showing(preserved)
@@ -88,7 +94,7 @@ def write_tokenizer(
         chat_templates=templates.states,
         chat_template_replaced=chat_template is not None,
         parsers=server_parsers(templates.tool_call, templates.answer_markup, vocabulary.ids),
-        served_pairs=_served_pairs(framing, bool(supplied)) if framing.takes_pairs else None,
+        served_pairs=_served_pairs(framing) if framing.takes_pairs else None,
         pair_token_ids=_pair_token_ids(framing),
         notices=sorted(reporter.notices),
     )
@@ -101,8 +107,8 @@ def _pair_token_ids(framing: Framing) -> dict[str, int]:
     return {"eos_token_id": framing.between[0], "sep_token_id": framing.between[-1]}
 
 
-def _served_pairs(framing: Framing, is_supplied: bool) -> ServedPairs:
+def _served_pairs(framing: Framing) -> ServedPairs:
     if framing.pair_template:
         return "unformatted"
     is_same = len(framing.before) == 1 and len(framing.between) == 2 and framing.after == framing.between[:1]
-    return "same" if is_same and not is_supplied else "different"
+    return "same" if is_same else "different"

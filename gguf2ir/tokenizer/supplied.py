@@ -1,11 +1,14 @@
 """A Hugging Face tokenizer in place of the GGUF's own. Only this module uses transformers, which is slow to import."""
 
 import logging
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import openvino as ov
 from openvino_tokenizers import convert_tokenizer
 from openvino_tokenizers.tokenizer_pipeline import TokenizerPipeline
 
@@ -13,7 +16,8 @@ from gguf2ir.errors import OptionError
 from gguf2ir.llama.vocabulary import TokenRoles
 from gguf2ir.system.arguments import user_path
 from gguf2ir.tokenizer.huggingface import JSON_NAME
-from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models
+from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models, tokenizer_model
+from gguf2ir.tokenizer.ir.ops import Rows, Strings, but_last, joined, strings
 from gguf2ir.tokenizer.recipe import wordpiece_spelling
 from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Attribute, Framing, Kind, Vocabulary
 
@@ -61,22 +65,29 @@ class SuppliedTokenizer:
                 )
         return own
 
+    def framed(self, framing: Framing) -> Framing:
+        """With the tokens that this tokenizer puts around a text, for a GGUF that names none."""
+        if framing.takes_pairs:
+            return framing
+        encoding = self._tokenizer.backend_tokenizer.encode("a")
+        first, stop = encoding.special_tokens_mask.index(0), -encoding.special_tokens_mask[::-1].index(0)
+        return replace(framing, before=encoding.ids[:first], after=encoding.ids[stop:] if stop else [])
+
     def write(self, folder: Path, vocabulary: Vocabulary, framing: Framing, pieces: list[bytes]) -> None:
         """`pieces` is what llama.cpp decodes each token to, if the GGUF has a vocabulary."""
         tokenizer = self._tokenizer
-        tokenizer.padding_side = "right" if framing.pad_right else "left"
-        tokenizer.model_max_length = framing.max_length or tokenizer.model_max_length
         tokenizer.pad_token_id = vocabulary.pad
         tokenizer.chat_template = None  # In the IR, it would override the GGUF's.
         try:
             tokenizer.backend_tokenizer.save(str(folder / JSON_NAME))
             # The converter would join patterns that must cut one after another into a single alternation.
             with mock.patch.object(TokenizerPipeline, "merge_regex_split_steps"):
-                encoder, decoder = convert_tokenizer(
+                converted, decoder = convert_tokenizer(
                     tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False
                 )
         except Exception as error:  # It has no error type of its own.
             raise OptionError(f"openvino-tokenizers cannot convert {self._name} ({_first_line(error)}).") from error
+        encoder = tokenizer_model(partial(_rewired, converted), framing, vocabulary.pad)
         save_models(encoder, detokenizer_model(vocabulary, pieces) if pieces else decoder, folder, vocabulary)
 
     def _vocabulary(self, own: Vocabulary, tokens: list[str]) -> Vocabulary:
@@ -98,6 +109,16 @@ class SuppliedTokenizer:
             add_sep=False,
         )
         return Vocabulary({**own.metadata, "tokenizer.ggml.tokens": tokens}, roles)
+
+
+def _rewired(converted: ov.Model, texts: Strings) -> Rows:
+    """Only the converter's encoding is used. Its truncation crashes GenAI before 2026.4, and it has no pairs."""
+    nodes = {node.get_type_name(): node for node in converted.get_ordered_ops()}
+    # Several ops go wrong when all texts are empty, so a dummy text is added, and dropped at the end.
+    for old, new in zip(nodes["StringTensorUnpack"].outputs(), joined(texts, strings(["a"])), strict=True):
+        old.replace(new)
+    begins, ends, ids = nodes["Truncate"].input_values()[:3]
+    return Rows(but_last(begins), but_last(ends), ids)
 
 
 def _first_line(error: Exception) -> str:

@@ -264,6 +264,8 @@ def _pair_framing(vocabulary: Vocabulary, max_length: int | None) -> Framing:
     """A query and a document as llama.cpp's server joins them."""
     bare = Framing([], [], pad_right=True, max_length=max_length, takes_pairs=True)
     if template := vocabulary.templates.get("rerank"):
+        if "{document}" not in template:
+            raise SourceError("The rerank template has no place for {document}; convert the model again.")
         return replace(bare, pair_template=re.split("({query}|{document})", template))
     roles = vocabulary.roles
     end = _token(roles.sep if roles.eos is None else roles.eos, "EOS", roles.add_eos)

@@ -69,6 +69,22 @@ def test_a_rerank_template_is_filled_in(oracle, export):
     assert exported.encode(prompts) == exported.llama.encode(prompts)
 
 
+@pytest.mark.parametrize("limit", [{}, {"max_length": 33}])
+def test_a_long_document_is_cut_and_the_end_of_the_template_is_not(limit, oracle, export):
+    template = "<s>Q: {query}\nD: {document}<|im_end|>yes or no?"
+    exported = export(oracle(bpe(), **{"tokenizer.chat_template.rerank": template}), task="rerank")
+    documents, size = ["a fox", "a b " * 99], limit.get("max_length", 64)
+    *prompts, ending = [*(template.format(query=QUERY, document=x) for x in documents), "<|im_end|>yes or no?"]
+    short, long, end = exported.llama.encode([*prompts, ending])
+    pairs = openvino_genai.Tokenizer(exported.folder, add_second_input=True)
+    with pytest.raises(RuntimeError, match="no room for a document"):
+        pairs.encode([QUERY * 40], documents, truncation=True, **limit)
+    assert unpadded(pairs.encode([QUERY], documents, truncation=True, **limit)) == [
+        short,
+        long[: size - len(end)] + end,
+    ]
+
+
 def as_model_server_joins(exported, query, document):
     """The server asks for no special tokens when it loads the tokenizer, where GenAI ignores that."""
     tokenizer = openvino_genai.Tokenizer(exported.folder, add_special_tokens=False)

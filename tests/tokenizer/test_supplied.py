@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import gguf2ir
+from gguf2ir.tokenizer.check import unpadded
 from tests.tokenizer.harness import mismatches
 from tests.tokenizer.vocabularies import BOS, EOS, bpe, sentencepiece, wordpiece
 
@@ -30,6 +31,14 @@ def test_it_serves_a_kind_that_is_otherwise_refused(hugging_face, oracle, export
     assert mismatches(TEXTS, exported.encode(TEXTS), llama.encode(TEXTS)) == []
     assert mismatches(TEXTS, exported.encode_with_transformers(TEXTS), llama.encode(TEXTS)) == []
     assert exported.genai.decode(exported.encode(["<s><think>a b</s>"])[0]) == "<think>a b"
+
+
+def test_it_fills_in_the_rerank_template_of_the_gguf(hugging_face, oracle, export):
+    llama = oracle(bpe(), **{"tokenizer.chat_template.rerank": "<s>{query}: {document}?"})
+    exported = export(llama, task="rerank", tokenizer=str(hugging_face(bpe())))
+    assert unpadded(exported.genai.encode(["a dog"], ["a fox", ""])) == llama.encode(
+        ["<s>a dog: a fox?", "<s>a dog: ?"]
+    )
 
 
 def test_its_patterns_cut_one_after_another(hugging_face, oracle, export):

@@ -69,7 +69,8 @@ class _Pieces:
         return self.first, self.stop, *self.texts, self.is_special
 
 
-def encode(texts: Strings, vocabulary: Vocabulary, recipe: Recipe, specials: list[SpecialToken]) -> Rows:
+def encode(vocabulary: Vocabulary, recipe: Recipe, parses_control: bool, texts: Strings) -> Rows:
+    specials = [token for token in vocabulary.special_tokens if parses_control or not token.hidden]
     # Several ops go wrong when all texts are empty, so a dummy text is added, and dropped at the end.
     pieces = _cut_special_tokens(joined(texts, strings(["a"])), specials, recipe)
     for normalizer in recipe.normalizers:

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -36,6 +36,9 @@ class Rows(NamedTuple):
     begins: ov.Output
     ends: ov.Output
     ids: ov.Output
+
+
+Encoder = Callable[[Strings], Rows]
 
 
 @cache
