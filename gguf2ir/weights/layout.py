@@ -17,6 +17,7 @@ MIN_ROWS, MIN_WEIGHTS = 32, 4096
 # The NPU pipeline unpacks 4-bit weights 64 at a time.
 NPU_INT4_RUN = 64
 _ONE_LAYOUT = "the GPU plugin takes one layout for all matrices of an expert"
+_INTEGER_ZERO_POINTS = "only the CPU takes the float zero points that an exact copy needs"
 
 
 class Shift(StrEnum):
@@ -108,7 +109,10 @@ def choose(profile: Profile, rows: Rows, roles: Collection[Role], use: Use, lead
         if shared.format.startswith("int") and _form(shared) != _form(rule):
             return _rounded(shared, rows, profile.device, use, _ONE_LAYOUT)
     if rule.format == "exact":
-        return Choice(_exact_layout(rows, use), exact=True)
+        layout = _exact_layout(rows, use)
+        if layout.shift is Shift.float_zero_point and profile.device != "CPU":
+            return Choice(Layout("u8", layout.group, Shift.zero_point), False, _INTEGER_ZERO_POINTS)
+        return Choice(layout, exact=True)
     if rule.format in ("f32", "f16"):
         return Choice(Layout(rule.format), rule.format == "f32" or rows.type_name == "F16")
     return _rounded(rule, rows, profile.device, use)

@@ -6,13 +6,14 @@ import os
 import tomllib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NoReturn
 
 from gguf2ir.errors import OptionError, ProfileError
+from gguf2ir.results import Task
 from gguf2ir.system.arguments import user_path
 from gguf2ir.system.installation import PROFILE_FOLDER, profile_names
 from gguf2ir.weights.blocks import FORMATS
@@ -87,6 +88,16 @@ class Profile:
     def rule_for(self, name: str, type_name: str, roles: Collection[Role]) -> Rule:
         return next((rule for rule in self.rules if rule.selects(name, type_name, roles)), Rule())
 
+    def for_device(self, device: str) -> "Profile":
+        """The same rules in an export for `device` ("GPU", "GPU.1"), which gets its own scaling and workarounds."""
+        own = profile_for_device(device)
+        if own.device == self.device:
+            return self
+        base = self.base and self.base.for_device(device)
+        return replace(
+            self, device=own.device, runtime_options={**own.runtime_options, **self.runtime_options}, base=base
+        )
+
     def as_table(self) -> dict[str, Any]:
         """What a TOML file with this profile would hold. It extends none, so later releases read it the same."""
         options = {key: value if RUNTIME_OPTIONS[key] else float(value) for key, value in self.runtime_options.items()}
@@ -94,12 +105,13 @@ class Profile:
         return header | {"runtime_options": options, "rule": [rule.as_table() for rule in self.rules]}
 
 
-def profile_for_device(device: str) -> Profile:
+def profile_for_device(device: str, task: Task = "text-generation") -> Profile:
     """The default profile of a device, named as OpenVINO does ("GPU", "GPU.1"), in any case."""
     kind = device.upper().partition(".")[0]
     if kind not in DEVICES:
         raise OptionError(f"There is no device {device!r}; choose one of {', '.join(DEVICES)}.")
-    return load_profile(kind.lower())
+    # Embedders and rerankers are small, and int4 moves their vectors: MiniLM's to a cosine of 0.95.
+    return load_profile("npu-int8" if kind == "NPU" and task != "text-generation" else kind.lower())
 
 
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:

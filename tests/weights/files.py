@@ -11,7 +11,7 @@ from gguf2ir.ggml.abi import base
 from gguf2ir.ggml.types import is_known, type_traits
 from gguf2ir.progress import Reporter
 from gguf2ir.source import open_gguf
-from gguf2ir.weights import Matrix, Role, WeightStore, load_profile
+from gguf2ir.weights import Matrix, Profile, Role, WeightStore, load_profile
 
 TYPE_IDS = {type_traits(index).name: index for index in range(256) if is_known(index)}
 # ggml can dequantize these, which is what it takes to load them as weights.
@@ -90,7 +90,8 @@ def write_gguf(path, tensors, metadata=None):
 
 
 def store_of(folder, type_name, shape, data, profile="cpu"):
-    return WeightStore(open_gguf(write_gguf(folder / "w.gguf", {"w": (type_name, shape, data)})), load_profile(profile))
+    profile = profile if isinstance(profile, Profile) else load_profile(profile)
+    return WeightStore(open_gguf(write_gguf(folder / "w.gguf", {"w": (type_name, shape, data)})), profile)
 
 
 def save(store, outputs, inputs, folder, calibration=None):

@@ -185,3 +185,17 @@ def test_a_profile_that_changes_nothing_says_so(tmp_path, type_name, is_same):
         any("changes nothing" in text for text in plan_of(tmp_path, type_name, (32, 512), "npu-fp16").notices)
         == is_same
     )
+
+
+def test_a_profile_follows_the_device_that_it_is_used_for():
+    fast = load_profile("cpu-fast")
+    assert fast.for_device("cpu") is fast
+    on_gpu = fast.for_device("GPU.1")
+    assert (on_gpu.device, on_gpu.rules, on_gpu.runtime_options) == ("GPU", fast.rules, {"KV_CACHE_PRECISION": "f16"})
+    assert load_profile("npu-cw").for_device("GPU").base.device == "GPU"
+
+
+@pytest.mark.parametrize("device", ["GPU", "NPU"])
+def test_only_the_cpu_gets_float_zero_points(tmp_path, device):
+    [tensor] = plan_of(tmp_path, "Q4_K", (32, 512), load_profile("cpu").for_device(device), Role.expert).tensors
+    assert (tensor.layout, tensor.exact) == (f"u8, {ZERO_POINTS}", False)
