@@ -76,9 +76,9 @@ class Calibrator:
             self._reporter.progress(f"Calibration will take about {duration}; --quality fast skips it.")
         return remote.run(self._setup, self._reporter, remote.round_model, level, jobs, self._imatrix)
 
-    def _fall_back(self, error: Exception, has_begun: bool) -> None:
+    def _fall_back(self, error: Gguf2irError | MemoryError, has_begun: bool) -> None:
         self.quality = "fast"
-        cause = "Memory ran out" if isinstance(error, MemoryError) else str(error).partition("; ")[0].rstrip(".")
+        cause = "Memory ran out" if isinstance(error, MemoryError) else error.cause.rstrip(".")
         method = "by the importance matrix alone" if self._imatrix else "as at --quality fast"
         outcome = "stopped part of the way, and the other" if has_begun else "was left out, and the"
         self._reporter.notice(f"Calibration {outcome} weights are rounded {method}. {cause}.")

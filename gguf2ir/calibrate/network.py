@@ -114,8 +114,8 @@ def open_network(session: Session, windows: np.ndarray, embeddings: bool) -> Ite
             graphs.add(tuple(nodes))
         if len(graphs) > 1 or len(set(nodes)) < len(nodes):
             raise UnsupportedModelError(
-                "llama.cpp's graph for this model changes with the text, so it cannot be calibrated on text; "
-                "use --quality fast, with --imatrix if you have one."
+                "llama.cpp's graph for this model changes with the text, so it cannot be calibrated on text",
+                "use --quality fast, with --imatrix if you have one",
             )
         with open_runner(len(nodes)) as runner:
             yield Network([node for node in nodes if op_name(node) not in VIEW_OPS], inputs, runner, windows.size)

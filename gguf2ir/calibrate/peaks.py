@@ -34,7 +34,8 @@ def require_within_f16(peaks: Mapping[str, float], divisors: Mapping[str, float]
     if place is not None and remaining[place] > F16_MAX:
         raise UnsupportedModelError(
             f"Activations reach {peaks[place]:,.0f} in {place}, where they cannot be scaled into the range of f16, "
-            f"in which the {device} computes; export with --device CPU."
+            f"in which the {device} computes",
+            "export with --device CPU",
         )
 
 

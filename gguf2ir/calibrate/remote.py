@@ -94,4 +94,4 @@ def _resume(session: "Session") -> Any:
     except (Gguf2irError, MemoryError):
         raise
     except Exception as error:  # a graph that calibration does not understand, which need not stop the export
-        raise UnsupportedModelError(f"Calibration failed on this model ({error!r}); use --quality fast.") from error
+        raise UnsupportedModelError(f"Calibration failed on this model ({error!r})", "use --quality fast") from error

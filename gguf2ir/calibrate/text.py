@@ -29,7 +29,7 @@ def built_in_passages() -> list[Passage]:
 def windows(session: Session, passages: Sequence[Passage] | None, tokens: int, length: int) -> np.ndarray:
     """At most `tokens` ids, as [windows, at most `length`], from the passages or else from the built-in ones."""
     if ll.llama_vocab_type(session.vocab) == ll.LLAMA_VOCAB_TYPE_NONE:
-        raise UnsupportedModelError("This model has no vocabulary to read calibration text with; use --quality fast.")
+        raise UnsupportedModelError("This model has no vocabulary to read calibration text with", "use --quality fast")
     length = min(length, ll.llama_model_n_ctx_train(session.model) or length)
     pieces = (_ids(session, passage)[:_PASSAGE_TOKENS] for passage in passages or built_in_passages())
     ids = list(islice(chain.from_iterable(pieces), tokens))

@@ -42,7 +42,8 @@ def mixed_profile(base: Profile, bits: Mapping[str, int | None], name: str) -> P
             rule = replace(rule, group_size=_NPU_GROUP)
         rules.append(replace(rule, roles=(Role.expert,)) if kind == _EXPERTS else replace(rule, names=(kind,)))
     description = f"{base.name}, with int4 and int8 chosen by measured sensitivity"
-    return Profile(name, base.device, description, (*rules, *base.rules), base.runtime_options)
+    mixed = len(rules) + base.mixed_rules
+    return Profile(name, base.device, description, (*rules, *base.rules), base.runtime_options, mixed_rules=mixed)
 
 
 def uniform_profile(base: Profile, bits: int) -> Profile:

@@ -11,7 +11,7 @@ from typing import cast
 from gguf2ir.results import TensorRecord
 from gguf2ir.source import GgufModel
 from gguf2ir.weights.blocks import FORMATS
-from gguf2ir.weights.layout import suits_npu
+from gguf2ir.weights.layout import Shift, suits_npu
 from gguf2ir.weights.profile import Profile, Role
 from gguf2ir.weights.stored import Stored
 
@@ -33,6 +33,9 @@ class TensorPlan:
     shape: tuple[int, ...]
     roles: tuple[str, ...]
     layout: str
+    bits: int  # of an integer code; 16 for floats
+    group: int  # the weights that share a scale; 0 for a whole row
+    has_offsets: bool
     bytes: int
     exact: bool
     fallback: str  # why the layout is not the profile's first choice; empty if it is
@@ -56,20 +59,7 @@ class Plan:
 
 
 def make_plan(matrices: Sequence[Stored], profile: Profile, model: GgufModel, differs_from_base: bool) -> Plan:
-    tensors = tuple(
-        TensorPlan(
-            stored.name,
-            tuple(Origin(each.tensor, describe_rows(each.rows) if each.rows else None) for each in stored.matrices),
-            stored.rows.info.type_name,
-            stored.shape,
-            tuple(sorted(role.value for role in stored.roles)),
-            stored.choice.layout.describe(stored.rows.columns),
-            stored.nbytes,
-            stored.choice.exact,
-            stored.choice.fallback,
-        )
-        for stored in matrices
-    )
+    tensors = tuple(map(_tensor_plan, matrices))
     weights, total = _weights(matrices), sum(tensor.bytes for tensor in tensors)
     notices = _fallback_notices(tensors)
     if profile.device == "NPU":
@@ -89,6 +79,24 @@ def make_plan(matrices: Sequence[Stored], profile: Profile, model: GgufModel, di
     exact = all(tensor.exact for tensor in tensors)
     for_npu = all(suits_npu(s.choice.layout, s.rows.columns, len(s.shape) == 3) for s in matrices)
     return Plan(tensors, weights, total, 8 * total / max(weights, 1), exact, for_npu, tuple(notices))
+
+
+def _tensor_plan(stored: Stored) -> TensorPlan:
+    layout, columns = stored.choice.layout, stored.rows.columns
+    return TensorPlan(
+        name=stored.name,
+        made_of=tuple(Origin(each.tensor, describe_rows(each.rows) if each.rows else None) for each in stored.matrices),
+        source_type=stored.rows.info.type_name,
+        shape=stored.shape,
+        roles=tuple(sorted(role.value for role in stored.roles)),
+        layout=layout.describe(columns),
+        bits=layout.bits if layout.element[0] in "iu" else 16,
+        group=0 if layout.group == columns else layout.group,
+        has_offsets=layout.shift is Shift.offsets,
+        bytes=stored.nbytes,
+        exact=stored.choice.exact,
+        fallback=stored.choice.fallback,
+    )
 
 
 def _weights(matrices: Iterable[Stored]) -> int:

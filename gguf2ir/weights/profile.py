@@ -79,6 +79,12 @@ class Profile:
     rules: tuple[Rule, ...]
     runtime_options: Mapping[str, str]
     base: "Profile | None" = field(default=None, compare=False)  # the one that it extends
+    mixed_rules: int = 0  # how many of the first rules --max-size chose for one model's tensors
+
+    @property
+    def unmixed(self) -> "Profile":
+        """Without the choices of --max-size, which do not carry over to another model, such as a draft."""
+        return replace(self, rules=self.rules[self.mixed_rules :], mixed_rules=0)
 
     @property
     def exact(self) -> bool:
@@ -102,6 +108,7 @@ class Profile:
         """What a TOML file with this profile would hold. It extends none, so later releases read it the same."""
         options = {key: value if RUNTIME_OPTIONS[key] else float(value) for key, value in self.runtime_options.items()}
         header = {"version": VERSION, "description": self.description, "device": self.device}
+        header |= {"mixed_rules": self.mixed_rules} if self.mixed_rules else {}
         return header | {"runtime_options": options, "rule": [rule.as_table() for rule in self.rules]}
 
 
@@ -199,7 +206,7 @@ def _parse_profile(name: str, table: _Table) -> Profile:
     if type(version) is int and version > VERSION:
         table.fail("version", f"{VERSION}. This profile needs a newer gguf2ir")
     table.choice("version", [VERSION])
-    table.allow_only("version", "description", "extends", "device", "runtime_options", "rule")
+    table.allow_only("version", "description", "extends", "device", "runtime_options", "rule", "mixed_rules")
     base = load_profile(table.choice("extends", profile_names())) if "extends" in table.content else None
     description = table.content.get("description", "")
     if not isinstance(description, str):
@@ -219,6 +226,7 @@ def _parse_profile(name: str, table: _Table) -> Profile:
         (*own_rules, *(base.rules if base else ())),
         {**(base.runtime_options if base else {}), **own_options},
         base,
+        table.choice("mixed_rules", range(len(rules) + 1), 0),
     )
 
 

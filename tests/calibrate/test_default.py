@@ -55,7 +55,7 @@ def test_with_too_little_memory_it_is_the_fast_export(uneven, plain, tmp_path, m
 
 
 def refuse(*arguments):
-    raise UnsupportedModelError("The graph changes; use --quality fast.")
+    raise UnsupportedModelError("The graph changes", "use --quality fast")
 
 
 def crash(*arguments):

@@ -39,6 +39,7 @@ def test_the_bytes_go_where_rounding_hurts_and_the_manifest_repeats_the_choice(t
 
     again = gguf2ir.export(source, tmp_path / "b", profile=result.output / "gguf2ir.json", quality="fast", verify=False)
     assert len({(each.output / "openvino_model.bin").read_bytes() for each in (result, again)}) == 1
+    assert load_profile(result.output / "gguf2ir.json").unmixed.rules == load_profile("npu").rules
 
 
 def test_the_smallest_size_can_be_met(tmp_path):

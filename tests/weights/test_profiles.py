@@ -72,6 +72,15 @@ def test_layout(tmp_path, profile, type_name, role, layout):
     assert plan_of(tmp_path, type_name, (32, 512), profile, Role(role)).tensors[0].layout == layout
 
 
+@pytest.mark.parametrize(
+    ("profile", "type_name", "fields"),
+    [("cpu", "Q4_K", [4, 32, True]), ("cpu-fast", "Q6_K", [8, 0, False]), ("cpu", "F32", [16, 0, False])],
+)
+def test_a_record_has_the_layout_as_fields(tmp_path, profile, type_name, fields):
+    [record] = plan_of(tmp_path, type_name, (32, 512), profile).records()
+    assert [record[key] for key in ("bits", "group", "has_offsets")] == fields
+
+
 @pytest.mark.parametrize("shape", [(8, 1024), (32, 64)])
 def test_small_matrices_stay_in_floating_point(tmp_path, shape):
     assert plan_of(tmp_path, "F16", shape, "npu").tensors[0].layout == "f16"
