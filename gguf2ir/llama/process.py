@@ -4,12 +4,12 @@ import os
 import re
 import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Self
 
 from gguf2ir.errors import Gguf2irError, InstallationError, SourceError, UnsupportedModelError
+from gguf2ir.llama.facts import ModelFacts
 from gguf2ir.system.child import Arguments, Child, ChildDiedError, Result, wait_for
 
 if TYPE_CHECKING:
@@ -22,15 +22,6 @@ _BUILT_FOR_ANOTHER_PROCESSOR = (
     "in gguf2ir's clone, run `python -m examples.llama_wheel dist --compile`, and reinstall it from that wheel."
 )
 _sessions: "list[Session]" = []  # In the child, the one that it holds.
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    window: int  # of sliding-window attention; 0 without one
-    vocabulary_size: int
-    has_encoder_and_decoder: bool
-    is_diffusion: bool
-    notices: tuple[str, ...] = ()  # what llama.cpp warned of, while loading, that lowers the quality of answers
 
 
 class LlamaProcess:

@@ -14,7 +14,7 @@ import numpy as np
 from gguf2ir.errors import Gguf2irError, OptionError, SourceError, UnsupportedModelError
 from gguf2ir.ggml.abi import name_of, tensor_at
 from gguf2ir.ggml.callback import EvalCallback, NodeLister
-from gguf2ir.llama.process import ModelFacts
+from gguf2ir.llama.facts import SUPPRESSION, ModelFacts
 from gguf2ir.system.resources import physical_cores
 
 _LOG_WARNING, _LOG_ERROR = 3, 4
@@ -196,9 +196,12 @@ class Context:
             raise UnsupportedModelError(f"llama.cpp cannot run this model on {content}: {self._session.first_error()}.")
 
     def logits(self, count: int) -> np.ndarray:
-        """Of the last batch, which had `count` tokens. Not a copy."""
-        shape = count, ll.llama_vocab_n_tokens(self._session.vocab)
-        return np.ctypeslib.as_array(ll.llama_get_logits(self.handle), shape)
+        """Of the last batch, which had `count` tokens, as its sampler sees them. Not a copy."""
+        vocab, size = self._session.vocab, ctypes.c_int32()
+        logits = np.ctypeslib.as_array(ll.llama_get_logits(self.handle), (count, ll.llama_vocab_n_tokens(vocab)))
+        if suppressed := ll.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(size)):
+            logits[:, suppressed[: size.value]] = SUPPRESSION
+        return logits
 
     def clear(self, zero: bool = False) -> None:
         """Forget all tokens. With `zero`, the cache's bytes are cleared too."""

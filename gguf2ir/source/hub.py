@@ -27,7 +27,7 @@ from tqdm import tqdm
 from gguf2ir.errors import OptionError, SourceError
 from gguf2ir.progress import Reporter
 from gguf2ir.source.header import TensorInfo, UnfinishedHeaderError, parse_header
-from gguf2ir.source.model import Companion, GgufModel, open_gguf
+from gguf2ir.source.model import Companion, GgufModel, Provenance, open_gguf
 from gguf2ir.source.names import (
     CompanionKind,
     companion_kind,
@@ -41,7 +41,6 @@ from gguf2ir.source.names import (
     part_names,
     with_quantization,
 )
-from gguf2ir.source.provenance import Provenance
 from gguf2ir.source.rewrite import write_preview
 
 _STEP = 2**20

@@ -16,7 +16,6 @@ import numpy as np
 from gguf2ir.errors import SourceError
 from gguf2ir.source.header import MAX_HEADER_BYTES, Header, TensorInfo, UnfinishedHeaderError, parse_header
 from gguf2ir.source.names import CompanionKind, model_stem, part_names
-from gguf2ir.source.provenance import Provenance
 
 MAX_NAME_LENGTH = 200
 _FIRST_READ = 2**18
@@ -30,6 +29,14 @@ class Companion:
     origin: str
     size: int
     fetch: Callable[[], Path]  # Downloads it if need be.
+
+
+@dataclass(frozen=True)
+class Provenance:
+    files: "tuple[GgufFile, ...]"  # the user's own, even where a mended copy is exported
+    known_digest: Callable[[Path], str | None] = lambda path: None  # a file's SHA-256, if its store has it
+    revision: str | None = None  # the commit on the Hub
+    pinned_origin: str | None = None  # the address at that commit
 
 
 @dataclass(eq=False)

@@ -2,25 +2,13 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from gguf2ir.source.model import GgufFile
+from gguf2ir.source.model import GgufFile, Provenance
 
 _STEP = 2**20
-
-
-@dataclass(frozen=True)
-class Provenance:
-    files: "tuple[GgufFile, ...]"  # the user's own, even where a mended copy is exported
-    known_digest: Callable[[Path], str | None] = lambda path: None  # a file's SHA-256, if its store has it
-    revision: str | None = None  # the commit on the Hub
-    pinned_origin: str | None = None  # the address at that commit
 
 
 @contextmanager
@@ -28,7 +16,7 @@ def hashing(provenance: Provenance, may_read: bool) -> Iterator[Future[list[str]
     """The SHA-256 of each file, found beside other work. None if that needs reading them, and `may_read` is false."""
     abandoned = threading.Event()
 
-    def read_digest(file: "GgufFile") -> str:
+    def read_digest(file: GgufFile) -> str:
         digest = hashlib.sha256()
         for offset in range(0, file.size, _STEP):
             if abandoned.is_set():

@@ -56,9 +56,7 @@ def generation_config(
                 f"answers may stop early. The GGUF's EOS token is probably missing or wrong: convert the model again, "
                 f"or replace {token} in generation_config.json."
             )
-    suppressed = [int(token) for token in vocabulary.setting("suppress_tokens", ())]
-    lacking = [name for name in ("mirostat", "xtc_probability") if _number(vocabulary.metadata, name)]
-    if lacking := lacking + ["suppress_tokens"] * bool(suppressed):
+    if lacking := [name for name in ("mirostat", "xtc_probability") if _number(vocabulary.metadata, name)]:
         reporter.notice(f"The GGUF asks for sampling with {' and '.join(lacking)}, which OpenVINO GenAI does not have.")
     config = {
         "bos_token_id": roles.bos,
@@ -66,7 +64,6 @@ def generation_config(
         "pad_token_id": vocabulary.pad,
         # GenAI has no limit of its own. Unlike max_new_tokens, this one yields to either that a caller sets.
         "max_length": context_length or _FALLBACK_LENGTH,
-        "suppress_tokens": suppressed or None,
         **_sampling(vocabulary, overrides),
         "stop_strings": [x for x in overrides.get("stop_strings", ()) if _control_token(vocabulary, x) is None] or None,
     }
