@@ -51,6 +51,11 @@ class Context:
     def suits_paged_attention(self) -> bool:
         return "pa" in self.backends and self.backends["pa"].supported
 
+    @property
+    def npu_obstacle(self) -> str:
+        support = self.backends.get("npu")
+        return support.note if support and not support.supported else ""
+
     def operands(self, node: Node) -> list[Value]:
         return [self.values[source] for source in node.inputs]
 

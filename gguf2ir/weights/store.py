@@ -15,6 +15,7 @@ from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
 from gguf2ir.source.header import TensorInfo
 from gguf2ir.weights import activations
+from gguf2ir.weights.barriers import bar_other_devices
 from gguf2ir.weights.layout import Layout, Use, choose
 from gguf2ir.weights.plan import Plan, make_plan
 from gguf2ir.weights.profile import Profile, Role
@@ -102,8 +103,8 @@ class WeightStore:
         """To be listed among the model's Parameters, after its real inputs."""
         return [placeholder for stored in self._stored.values() for placeholder in stored.placeholders]
 
-    def finish(self, model: ov.Model) -> None:
-        """Drop the matrices that the model does not use, and record the settings that the plugins read."""
+    def finish(self, model: ov.Model, npu_obstacle: str = "") -> None:
+        """Drop unused matrices, record the settings that the plugins read, and bar the devices that could be wrong."""
         used = {node.get_name() for node in model.get_ordered_ops() if node.get_type_name() != "Parameter"}
         for key, stored in list(self._stored.items()):
             if not any(user.get_node().get_name() in used for user in stored.weights.get_target_inputs()):
@@ -119,6 +120,8 @@ class WeightStore:
         if narrow and all(stored.choice.layout.group == stored.rows.columns for stored in narrow):
             # The NPU pipeline's rewrite for one scale a row is switched on by the note that NNCF would leave.
             model.set_rt_info("-1", ["nncf", "weight_compression", "group_size"])
+        is_encoder = any(Role.encoder in stored.roles for stored in self._stored.values())
+        bar_other_devices(model, self.profile.device, is_encoder=is_encoder, npu_obstacle=npu_obstacle)
 
     def jobs(self) -> list[Job]:
         """The matrices that are rounded to integers."""
