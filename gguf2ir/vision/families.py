@@ -53,7 +53,6 @@ CONTRACTS = {
     "gemma4_unified": _GEMMA4,
 }
 
-_CROPPED = "VLMPipeline shows this model the central square of an image, so pad it to a square if its edges matter."
 _QWEN3 = {"qwen3vl": "qwen3_vl", "qwen3vlmoe": "qwen3_vl", "qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"}
 
 FAMILIES = {
@@ -61,13 +60,13 @@ FAMILIES = {
     "internvl": Family(
         {"*": "internvl_chat"}, "tiles", ("mm.model.mlp.3.weight",), frame=("<img>", "</img>"), most_tiles=13
     ),
-    "mlp": Family({"*": "llava"}, "tiles", ("mm.3.weight", "mm.2.weight"), notice=_CROPPED),
+    "mlp": Family({"*": "llava"}, "tiles", ("mm.3.weight", "mm.2.weight")),
     "idefics3": Family(
         {"*": "llava"},
         "tiles",
         ("mm.model.fc.weight",),
         frame=("<fake_token_around_image>",),
-        notice=f"{_CROPPED} It is one tile, where llama.cpp cuts several, so small print reads less well.",
+        notice="VLMPipeline shows this model one tile, where llama.cpp cuts several, so small print reads less well.",
     ),
     "qwen2vl_merger": Family({"qwen2vl": "qwen2_vl"}, "qwen", ("mm.2.weight",), merge=2),
     "qwen2.5vl_merger": Family({"qwen2vl": "qwen2_5_vl"}, "qwen", ("mm.2.weight",), merge=2),

@@ -1,4 +1,4 @@
-"""Encoders for one size, to which GenAI stretches, crops or tiles an image: Gemma 3, InternVL, LLaVA, SmolVLM."""
+"""Encoders for one size, to which GenAI stretches or tiles an image: Gemma 3, InternVL, LLaVA, SmolVLM."""
 
 from typing import Any
 
@@ -23,7 +23,9 @@ class TilesAdapter(EncoderAdapter):
         square = {"height": self.side, "width": self.side}
         if self.model_type == "gemma3":
             return super().preprocessor_config() | {"size": square}
-        return super().preprocessor_config() | {"size": {"shortest_edge": self.side}, "crop_size": square}
+        # For LLaVA, GenAI scales to this edge, enlarges each side to the crop's, and crops. From 0, nothing is cut off.
+        edge = 0 if self.model_type == "llava" else self.side
+        return super().preprocessor_config() | {"size": {"shortest_edge": edge}, "crop_size": square}
 
     def traced_sizes(self) -> list[tuple[int, int]]:
         return [(self.side, self.side)]

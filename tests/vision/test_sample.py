@@ -14,7 +14,7 @@ ON_THE_CPU = {"NPUW_DEVICES": "CPU", "MAX_PROMPT_LEN": 128, "MIN_RESPONSE_LEN": 
 
 
 def draw(colour, shape):
-    """Not of the encoder's size, so that GenAI resizes and crops it."""
+    """Not of the encoder's size, so that GenAI stretches it."""
     picture = Image.new("RGB", (640, 480), "white")
     pen = ImageDraw.Draw(picture)
     if shape == "circle":
