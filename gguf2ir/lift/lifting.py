@@ -1,11 +1,13 @@
 """From a model to its typed graph."""
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
+from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.graph.passes import run_passes
 from gguf2ir.lift import rules  # noqa: F401  (registers them)
 from gguf2ir.lift.site import Lifter, Site
 from gguf2ir.trace.model import TracedModel
+from gguf2ir.trace.tasks import TOKEN_TYPES
 from gguf2ir.trace.traces import Leaf, Trace
 
 
@@ -41,10 +43,23 @@ def _lift_traces(model: TracedModel, traces: list[Trace], last_weight: str | Non
         if site.root.op != Leaf.WEIGHT:
             site.outcome()
     output = result.value()
-    pooled = model.task != "text-generation" and result.geometry.token_axis is None
-    if len(output.shape) != 1 or not (pooled or result.geometry.token_axis == 2):
-        raise result.refusal("it is not one row for each token")
-    return Graph({"last_hidden_state" if model.task == "embedding" else "logits": output}, model.task)
+    generates = model.task == "text-generation"
+    if len(output.shape) != 1 or result.geometry.token_axis != (2 if generates else None):
+        raise result.refusal(f"it is not one row for each {'token' if generates else 'text'}")
+    graph = Graph({"last_hidden_state" if model.task == "embedding" else "logits": output}, model.task)
+    if model.pair_separators:
+        _add_document_type(graph, lifter)
+    return graph
+
+
+def _add_document_type(graph: Graph, lifter: Lifter) -> None:
+    """llama.cpp gives each token the first type, but the checkpoint was trained with the second for the document."""
+    query, document = lifter.model.read_weight(TOKEN_TYPES)[:2]
+    is_document = build.apply(ops.AfterAny(lifter.model.pair_separators), lifter.token_ids, shape=(1,))
+    change = build.binary("mul", is_document, build.constant(document - query))
+    for node in graph.nodes():
+        if isinstance(node.op, ops.Constant) and node.name.startswith(TOKEN_TYPES):
+            node.become(build.binary("add", change, build.constant(query)))
 
 
 def _find_product(lifter: Lifter, weight: str) -> Site:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gguf2ir.ggml.types import F32
 from gguf2ir.reference.images import Image
+from gguf2ir.reference.pairs import document_start
 from gguf2ir.reference.rounding import EXACT, Arithmetic, Rounding, Substitute
 from gguf2ir.system.resources import usable_cores
 
@@ -67,6 +68,8 @@ def _outputs(
     outputs, batch_size = [], _batch_size(request)
     for row in request.rows:
         context.clear(zero=True)
+        if observer and request.task == "rerank":
+            observer.document_start = document_start(session, row)
         done, shift = _decode_up_to_image_end(context, row, request.image) if request.image else (0, 0)
         # The last piece is the full one, so that it holds all the watched tokens.
         for end in reversed(range(len(row), done, -batch_size)):
@@ -105,8 +108,6 @@ def _settings(request: Request) -> dict[str, Any]:
     settings["embeddings"] = request.task != "text-generation"
     if request.task == "rerank":
         settings["pooling_type"] = ll.LLAMA_POOLING_TYPE_RANK
-    elif settings["embeddings"] and request.pooling is None:
-        settings["pooling_type"] = ll.LLAMA_POOLING_TYPE_MEAN
     return settings
 
 

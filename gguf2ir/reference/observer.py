@@ -18,6 +18,7 @@ from gguf2ir.ggml.abi import VIEW_OPS, Tensor, name_of, op_name, owner_of, tenso
 from gguf2ir.ggml.callback import EvalCallback
 from gguf2ir.ggml.compute import values_of
 from gguf2ir.ggml.types import F32, type_traits
+from gguf2ir.reference.pairs import give_document_its_type
 from gguf2ir.reference.rounding import EXACT, F32_BITS, LOOKED_UP, Arithmetic, Rounding, Substitute, shorten
 
 _WEIGHTS_AT_A_TIME = 1 << 18  # as many as stay in a core's cache
@@ -122,6 +123,7 @@ class Observer(EvalCallback):
         super().__init__()
         self.inputs: dict[str, list[np.ndarray]] = {}
         self.peaks: dict[str, float] = {}
+        self.document_start: int | None = None  # in a reranker's row
         self._products = products
         self._watched = watched
         self._arithmetic = products.arithmetic
@@ -149,6 +151,8 @@ class Observer(EvalCallback):
     def after(self, node: int) -> None:
         if self._taken:
             (_compute_gelu if op_name(node) in _GELUS else self._products.compute)(node)
+        if self.document_start is not None and op_name(node) == "ADD":
+            give_document_its_type(node, self.document_start)
         if self._arithmetic == EXACT:
             self._note(node)
         elif self._arithmetic.float_bits < F32_BITS and tensor_at(node).type == F32:

@@ -28,6 +28,7 @@ def _pooled(request: ov.InferRequest, passage: Passage, export: ExportedModel) -
     result = request.infer({"input_ids": ids, "attention_mask": mask.astype(np.int64)})[0]
     if export.task == "rerank":
         return result
+    # Each position holds the pooled vector, except in a folder from release 0.1.0.
     states = [rows[:length] for rows, length in zip(result, lengths, strict=True)]
     place = {"CLS": slice(1), "LAST_TOKEN": slice(-1, None)}.get(export.pooling or "", slice(None))
     return np.array([rows[place].mean(0) for rows in states])

@@ -2,9 +2,22 @@
 
 import numpy as np
 
+import gguf2ir
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import token_roles, tokenize
+from gguf2ir.progress import Reporter
+from gguf2ir.source import open_gguf
+from gguf2ir.source.completion import completed
 from tests.support.tiny_encoders import RANK
+
+
+def export_completed(source, output, pooling=None, checkpoint=None, **options):
+    with (
+        open_gguf(source) as model,
+        completed(model, source.parent, Reporter(), pooling=pooling, checkpoint=checkpoint) as whole,
+    ):
+        path = whole.paths[0]
+    return gguf2ir.export(path, output, **options)
 
 
 def llama_embeddings(path, texts, pooling):
@@ -29,6 +42,7 @@ def _pooled(session, rows, pooling):
 
     settings = {"embeddings": True, "pooling_type": pooling, "type_k": ll.GGML_TYPE_F32, "type_v": ll.GGML_TYPE_F32}
     settings["flash_attn_type"] = ll.LLAMA_FLASH_ATTN_TYPE_DISABLED  # It would round to f16.
+    settings |= dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), max(512, *map(len, rows)))
     width = 1 if pooling == RANK else ll.llama_model_n_embd_out(session.model)
     results = []
     for row in rows:

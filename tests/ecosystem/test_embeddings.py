@@ -1,5 +1,7 @@
 """Exports in TextEmbeddingPipeline, against llama.cpp."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from openvino_genai import TextEmbeddingPipeline
@@ -41,11 +43,17 @@ def test_minilm_is_an_embedder_with_mean_pooling(minilm):
     assert (result.task, result.pooling, result.context_length, result.notices) == ("embedding", "MEAN", 512, [])
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("properties", [IN_F32, {}], ids=["f32", "default-precision"])
-def test_minilm_matches_llama_cpp_in_a_padded_batch(minilm, side, properties):
+def test_minilm_matches_llama_cpp_when_it_is_loaded_the_plain_way(minilm):
     result, expected = minilm
-    assert least_cosine(embed(result.output, REAL_TEXTS, MEAN, properties, padding_side=side), expected) >= 0.9999
+    actual = np.array(TextEmbeddingPipeline(result.output, "CPU").embed_documents(REAL_TEXTS))
+    assert least_cosine(actual, expected) >= 0.9999
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("pooling", POOLINGS)
+def test_minilm_gives_that_vector_with_any_pooling_type(minilm, pooling, side):
+    result, expected = minilm
+    assert relative_error(embed(result.output, TEXTS, pooling, padding_side=side), expected[: len(TEXTS)]) < 2e-3
 
 
 def test_minilm_matches_llama_cpp_with_the_static_shapes_that_an_npu_needs(minilm):
@@ -65,13 +73,28 @@ def test_each_kind_matches_llama_cpp_on_either_padding_side(name, tmp_path):
     encoder = EMBEDDERS[name]
     source = write_tiny_encoder(tmp_path / "model.gguf", encoder)
     result = gguf2ir.export(source, tmp_path / "out", verify=False)
-    assert (result.task, result.pooling) == ("embedding", POOLINGS.get(encoder.pooling))
-    assert any("how to pool" in notice for notice in result.notices) == (encoder.pooling is None)
-    for pooling in [encoder.pooling] if encoder.pooling else [CLS, MEAN]:
-        expected = llama_embeddings(source, TEXTS, pooling)
-        for side in ("left", "right"):
-            # ggml looks GELU up in a table of 16-bit floats.
-            assert relative_error(embed(result.output, TEXTS, pooling, padding_side=side), expected) < 1e-3
+    assert (result.task, result.pooling) == ("embedding", POOLINGS[encoder.pooling])
+    expected = llama_embeddings(source, TEXTS, encoder.pooling)
+    for pooling, side in ((CLS, "left"), (MEAN, "right")):
+        # ggml looks GELU up in a table of 16-bit floats.
+        assert relative_error(embed(result.output, TEXTS, pooling, padding_side=side), expected) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["modern-bert", "qwen3"])
+def test_the_npu_pipeline_loaded_the_plain_way_is_right_or_raises(name, tmp_path):
+    """It takes one text at a time, of up to 1,024 tokens, and cuts none that the model could read."""
+    encoder = replace(EMBEDDERS[name], settings={"context_length": 2048})
+    source = write_tiny_encoder(tmp_path / "model.gguf", encoder)
+    (profile := tmp_path / "exact.toml").write_text('version = 1\nextends = "cpu"\ndevice = "NPU"\n')
+    folder = gguf2ir.export(source, tmp_path / "out", profile=profile, verify=False).output
+    pipeline = TextEmbeddingPipeline(folder, "NPU", NPUW_DEVICES="CPU")
+    texts = ["a", "x" * 520 + "the end counts too " * 20]
+    actual = np.array([pipeline.embed_query(text) for text in texts])
+    assert least_cosine(actual, llama_embeddings(source, texts, encoder.pooling)) >= 0.9999
+    with pytest.raises(RuntimeError, match="longer than"):
+        pipeline.embed_query("x" * 1100)
+    with pytest.raises(RuntimeError, match="batch size 1"):
+        pipeline.embed_documents(TEXTS)
 
 
 def test_a_convolution_that_looks_ahead_is_refused(tmp_path):

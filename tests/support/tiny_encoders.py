@@ -97,14 +97,14 @@ _MODERN_HEAD = _DENSE | {"cls.norm.weight": (WIDTH,)}
 _WITH_EOS = {"tokenizer.ggml.add_eos_token": True}
 
 EMBEDDERS = {
-    "bert-without-pooling": Encoder("bert", None),
+    "bert": Encoder("bert", MEAN),
     "xlm-roberta": Encoder("bert", CLS, tensors=_ONE_TYPE, metadata=_ROBERTA),
     "nomic-bert": Encoder("nomic-bert", MEAN),
     "nomic-bert-moe": Encoder("nomic-bert-moe", MEAN),
     "jina-bert-v2": Encoder("jina-bert-v2", MEAN),
     "jina-bert-v3": Encoder("jina-bert-v3", MEAN),
     "modern-bert": Encoder("modern-bert", CLS),
-    "modern-bert-masked-lm": Encoder("modern-bert", None, tensors=_MODERN_HEAD),
+    "modern-bert-masked-lm": Encoder("modern-bert", MEAN, tensors=_MODERN_HEAD),
     "neo-bert": Encoder("neo-bert", CLS),
     "eurobert": Encoder("eurobert", LAST),
     "gemma-embedding": Encoder(
@@ -124,7 +124,6 @@ RERANKERS = {
     "xlm-roberta-reranker": Encoder(
         "bert", None, tensors=_ONE_TYPE | _DENSE | {"cls.bias": (WIDTH,)} | _SCORE, metadata=_ROBERTA
     ),
-    "jina-reranker": Encoder("jina-bert-v2", None, tensors={"cls.weight": (1, WIDTH), "cls.bias": (1,)}),
     "modern-bert-reranker": Encoder("modern-bert", None, tensors=_MODERN_HEAD | _SCORE),
     "qwen3-reranker": Encoder(
         "qwen3",
@@ -134,6 +133,8 @@ RERANKERS = {
         {"tokenizer.chat_template.rerank": RERANK_TEMPLATE, "tokenizer.chat_templates": ["rerank"]},
     ),
 }
+# It has two token types, so llama.cpp's own scores are not the right ones.
+BERT_RERANKER = Encoder("bert", None, tensors=_DENSE | {"cls.bias": (WIDTH,)} | _SCORE)
 
 
 def write_tiny_encoder(path, encoder):

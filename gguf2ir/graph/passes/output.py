@@ -8,9 +8,7 @@ from gguf2ir.graph.nodes import Graph, Node
 def finish_output(graph: Graph) -> None:
     if graph.task == "text-generation":
         graph.outputs["logits"] = _scale_before_head(graph.output)
-    elif graph.task == "embedding":
-        _remove_pooling(graph)
-    else:
+    elif graph.task == "rerank":
         graph.outputs["logits"] = _relevance_logit(graph.output)
 
 
@@ -30,26 +28,6 @@ def _scale_before_head(logits: Node, scale: float = 1.0) -> Node:
         ):
             return _scale_before_head(logits.inputs[0], scale * factor_op.values.item())
     return build.affine(logits, scale)
-
-
-def _remove_pooling(graph: Graph) -> None:
-    """The pipeline pools, so what llama.cpp does after pooling is done to every token before it."""
-    pools = [pool for pool in graph.nodes() if isinstance(pool.op, ops.Pool)]
-    for pool in pools:
-        if pool.op == ops.Pool("MEAN") and not _is_affine_in(graph.output, pool):
-            raise UnsupportedModelError(
-                "This model applies a non-linear layer after mean pooling, which TextEmbeddingPipeline cannot do."
-            )
-        pool.become(pool.inputs[0])
-
-
-def _is_affine_in(node: Node, source: Node) -> bool:
-    while node is not source:
-        linear = isinstance(node.op, ops.Linear | ops.Affine | ops.Reshape) or node.op == ops.Binary("add")
-        if not linear or any(other.per_token for other in node.inputs[1:]):
-            return False
-        node = node.inputs[0]
-    return True
 
 
 def _relevance_logit(scores: Node) -> Node:

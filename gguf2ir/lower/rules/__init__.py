@@ -1,3 +1,14 @@
 """A function for each op of the graph, by family. Importing this package registers them."""
 
-from gguf2ir.lower.rules import arithmetic, attention, blocks, experts, hashes, matrices, movement, recurrent, rope  # noqa: F401
+from gguf2ir.lower.rules import (  # noqa: F401
+    arithmetic,
+    attention,
+    blocks,
+    experts,
+    hashes,
+    matrices,
+    movement,
+    pairs,
+    recurrent,
+    rope,
+)
