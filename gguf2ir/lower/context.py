@@ -19,7 +19,7 @@ from gguf2ir.lower.names import Names
 from gguf2ir.lower.npu import masks as npu_masks
 from gguf2ir.lower.npu.parts import Layers
 from gguf2ir.lower.tensors import Value, floats, ints, output_of, repeat_to, reshape, size_along
-from gguf2ir.weights import WeightStore
+from gguf2ir.weights import Quirk, WeightStore
 
 StateKind = Literal["key", "value", "conv", "ssm"]
 
@@ -46,6 +46,9 @@ class Context:
         self.states: Counter[StateKind] = Counter()
         self.first_states: dict[StateKind, Value] = {}
         self._shared: dict[Hashable, Any] = {}
+
+    def has(self, quirk: Quirk) -> bool:
+        return quirk.holds_for(self.store.profile.device, generates=self.inputs.stateful)
 
     @property
     def suits_paged_attention(self) -> bool:
@@ -88,8 +91,12 @@ class Context:
         return self._shared[key]
 
     def mask(self, op: ops.Attention) -> Value:
-        build = npu_masks.build_mask if self.for_npu_pipeline else build_mask
+        build = npu_masks.build_mask if self.has(Quirk.NPU_COMPARES_SLOWLY) else build_mask
         return self.once((op.mask, op.slopes), lambda: build(op.mask, op.slopes, self.inputs))
+
+    def query_scale(self, queries: Node) -> float | None:
+        """Attention's scale, if the RoPE tables of these queries take it."""
+        return self.npu_layers.query_scales.get(queries) if self.has(Quirk.NPU_SCALES_QUERIES_APART) else None
 
     def blocks(self, period: int) -> BlockLayout:
         layout: BlockLayout = self.once((BlockLayout, period), lambda: BlockLayout(self.inputs, period))

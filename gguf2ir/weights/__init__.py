@@ -5,6 +5,7 @@ from gguf2ir.weights.lora import Adapter, merge_adapters, parse_adapter
 from gguf2ir.weights.plan import Plan, TensorPlan
 from gguf2ir.weights.profile import Profile, Role, load_profile, profile_for_device, profile_names
 from gguf2ir.weights.quantize import Quantized, quantize, reciprocal, storable
+from gguf2ir.weights.quirks import Quirk
 from gguf2ir.weights.rows import Matrix, Rows
 from gguf2ir.weights.store import Calibration, Job, WeightStore
 
@@ -17,6 +18,7 @@ __all__ = [
     "Plan",
     "Profile",
     "Quantized",
+    "Quirk",
     "Role",
     "Rows",
     "TensorPlan",

@@ -7,6 +7,7 @@ from enum import Enum, StrEnum, auto
 from gguf2ir.source.header import TensorInfo
 from gguf2ir.weights.blocks import FORMATS, BlockFormat
 from gguf2ir.weights.profile import Profile, Role, Rule
+from gguf2ir.weights.quirks import Quirk
 from gguf2ir.weights.rows import Rows
 
 ELEMENT_BITS = {"f32": 32, "f16": 16, "bf16": 16, "i8": 8, "u8": 8, "i4": 4, "u4": 4, "f4e2m1": 4}
@@ -110,7 +111,7 @@ def choose(profile: Profile, rows: Rows, roles: Collection[Role], use: Use, lead
             return _rounded(shared, rows, profile.device, use, _ONE_LAYOUT)
     if rule.format == "exact":
         layout = _exact_layout(rows, use)
-        if layout.shift is Shift.float_zero_point and profile.device != "CPU":
+        if layout.shift is Shift.float_zero_point and Quirk.NO_FLOAT_ZERO_POINTS.holds_for(profile.device):
             return Choice(Layout("u8", layout.group, Shift.zero_point), False, _INTEGER_ZERO_POINTS)
         return Choice(layout, exact=True)
     if rule.format in ("f32", "f16"):
@@ -124,10 +125,14 @@ def _form(rule: Rule) -> tuple[str, int | None, bool]:
 
 def _rounded(rule: Rule, rows: Rows, device: str, use: Use, reason: str = "") -> Choice:
     layout, fallback = _integer_layout(rule, rows.columns, device, use)
-    if device == "NPU" and use is Use.stack and not suits_npu(layout, rows.columns, stacked=True):
+    if _is_npu_stack(device, use) and not suits_npu(layout, rows.columns, stacked=True):
         return Choice(Layout("f16"), False, f"the NPU pipeline takes no stack as {layout.describe(rows.columns)}")
     source = source_format(rows)
     return Choice(layout, source is not None and _holds(layout, source), fallback or reason)
+
+
+def _is_npu_stack(device: str, use: Use) -> bool:
+    return use is Use.stack and Quirk.NPU_UNPACKS_FEW_STACKS.holds_for(device)
 
 
 def suits_npu(layout: Layout, columns: int, stacked: bool) -> bool:
@@ -163,12 +168,12 @@ def _exact_layout(rows: Rows, use: Use) -> Layout:
 
 def _integer_layout(rule: Rule, columns: int, device: str, use: Use) -> tuple[Layout, str]:
     bits = 4 if rule.format == "int4" else 8
-    run = 1 if bits == 8 else NPU_INT4_RUN if device == "NPU" else 2
+    run = 1 if bits == 8 else NPU_INT4_RUN if Quirk.NPU_UNPACKS_INT4_BY_64.holds_for(device) else 2
     wanted = group = rule.group_size or columns
     while columns % group and group > max(run, 16):
         group //= 2
     fallback = "" if group == wanted else f"{wanted} does not divide rows of {columns}"
-    if device == "NPU" and use is Use.stack and bits == 4 and wanted != columns and columns % run == 0:
+    if _is_npu_stack(device, use) and bits == 4 and wanted != columns and columns % run == 0:
         group, fallback = columns, "the NPU pipeline takes no stack of int4 in groups"
     if columns % group or columns % run:
         bits, group = 8, columns

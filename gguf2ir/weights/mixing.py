@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from gguf2ir.results import TensorRecord
 from gguf2ir.weights.profile import Profile, Role, Rule
+from gguf2ir.weights.quirks import Quirk
 
 _EXPERTS = "experts"  # one kind, as the plugins fuse a block of experts only if its matrices have one layout
 _USUAL_GROUP, _NPU_GROUP = 32, 128
@@ -38,7 +39,7 @@ def mixed_profile(base: Profile, bits: Mapping[str, int | None], name: str) -> P
         if count is None:
             continue
         rule = _rule_for(base, f"int{count}")
-        if kind == _EXPERTS and base.device == "NPU" and count == 8:  # It unpacks a stack of int8 only in groups.
+        if kind == _EXPERTS and count == 8 and Quirk.NPU_UNPACKS_FEW_STACKS.holds_for(base.device):
             rule = replace(rule, group_size=_NPU_GROUP)
         rules.append(replace(rule, roles=(Role.expert,)) if kind == _EXPERTS else replace(rule, names=(kind,)))
     description = f"{base.name}, with int4 and int8 chosen by measured sensitivity"
@@ -96,4 +97,4 @@ def _rule_for(base: Profile, format_name: str) -> Rule:
         return Rule(format_name, rule.group_size, rule.symmetric)
     if format_name == "int8":
         return Rule(format_name)
-    return Rule(format_name, _NPU_GROUP if base.device == "NPU" else _USUAL_GROUP)
+    return Rule(format_name, _NPU_GROUP if Quirk.NPU_UNPACKS_INT4_BY_64.holds_for(base.device) else _USUAL_GROUP)

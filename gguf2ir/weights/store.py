@@ -20,6 +20,7 @@ from gguf2ir.weights.layout import Layout, Use, choose
 from gguf2ir.weights.plan import Plan, make_plan
 from gguf2ir.weights.profile import Profile, Role
 from gguf2ir.weights.quantize import Quantized
+from gguf2ir.weights.quirks import Quirk
 from gguf2ir.weights.rows import PLAIN_TYPES, Delta, Matrix, Rows, read_matrix
 from gguf2ir.weights.stored import Stored
 from gguf2ir.weights.writer import Writer
@@ -65,7 +66,7 @@ class WeightStore:
 
     def linear(self, x: ov.Output, matrix: Matrix, name: str) -> ov.Output:
         """f32 [..., in] to [..., out]. `name` is the MatMul's; for the head, that MatMul is the result."""
-        if len(x.get_partial_shape()) > 3:  # The GPU plugin miscomputes a single token's products of a higher rank.
+        if len(x.get_partial_shape()) > 3 and self._has(Quirk.GPU_MISCOMPUTES_HIGH_RANKS):
             *outer, columns = (size.get_length() for size in x.get_partial_shape()[2:])
             rows = self.linear(_reshaped(x, -1, columns), matrix, name)
             return _reshaped(rows, -1, *outer, rows.get_partial_shape()[-1].get_length())
@@ -88,7 +89,7 @@ class WeightStore:
 
         `gate` names the first tensor of a block of experts. On a GPU, the whole block follows its rule.
         """
-        leader = self.model.tensors[gate] if gate and self.profile.device == "GPU" else None
+        leader = self.model.tensors[gate] if gate and self._has(Quirk.GPU_NEEDS_ONE_EXPERT_LAYOUT) else None
         return self._store((first,) if second is None else (first, second), Use.stack, leader).weights
 
     def values(self, tensor: str) -> np.ndarray:
@@ -150,6 +151,9 @@ class WeightStore:
         xml = self._write(model, file, reporter or Reporter(), calibration)
         return ov.Core().read_model(xml, file.getvalue())
 
+    def _has(self, quirk: Quirk) -> bool:
+        return quirk.holds_for(self.profile.device)
+
     def _write(self, model: ov.Model, file: BinaryIO, reporter: Reporter, calibration: Calibration | None) -> bytes:
         matrices = list(self._stored.values())
         writer = Writer(matrices, file, reporter)
@@ -165,8 +169,8 @@ class WeightStore:
 
     def _store(self, matrices: tuple[Matrix, ...], use: Use, leader: TensorInfo | None = None) -> Stored:
         key = (*((matrix.tensor, matrix.rows) for matrix in matrices), use)
-        if self.profile.device == "NPU" and use is not Use.table:
-            key += (len(self._stored),)  # A copy for each use: the NPU pipeline rewrites a matrix once for each reader.
+        if self._has(Quirk.NPU_REWRITES_EACH_READER) and use is not Use.table:
+            key += (len(self._stored),)  # a copy for each use
         stored, matrix = self._stored.get(key), matrices[0]
         if stored is None:
             stacked = use is Use.stack

@@ -12,6 +12,7 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.context import Context, axis_of, lower_op
 from gguf2ir.lower.tensors import FLOAT_MAX, Value, floats, ints, output_of, rank_of, repeat_to, reshape
+from gguf2ir.weights import Quirk
 
 _OPSET = NodeFactory("opset13")
 
@@ -62,7 +63,7 @@ def _unary(op: ops.Unary, node: Node, context: Context) -> Value:
 
 @lower_op.register
 def _binary(op: ops.Binary, node: Node, context: Context) -> Value:
-    if op.function == "mul":
+    if op.function == "mul" and context.has(Quirk.GPU_FUSES_ANY_NORM_WEIGHT):
         for norm, weight in (node.inputs, node.inputs[::-1]):
             if _is_rms_norm(norm) and not weight.per_token and math.prod(weight.shape[:-1]) > 1:
                 return _weighted_flat(norm, weight, node, context)
@@ -74,7 +75,7 @@ def _is_rms_norm(node: Node) -> bool:
 
 
 def _weighted_flat(norm: Node, weight: Node, product: Node, context: Context) -> Value:
-    """The GPU plugin fuses any constant into an RMS norm, and then reads it as one row. A Reshape keeps them apart."""
+    """A Reshape keeps the weight out of the fused norm."""
     x = context.aligned(norm, product)
     if norm.size < product.size:
         x = repeat_to(x, ints((1, 1, *product.shape)))
@@ -119,8 +120,7 @@ def _cast(op: ops.Cast, node: Node, context: Context) -> Value:
 def _normalize(op: ops.Normalize, node: Node, context: Context) -> Value:
     [x] = context.operands(node)
     has_large_heads = node.per_token and len(node.shape) > 1 and node.shape[-1] > 256
-    if has_large_heads and context.for_npu_pipeline and context.npu_layers.share_caches:
-        # The pipeline cuts inside this norm, and the compiler cannot fit a part's output of [B, T, heads, 512].
+    if has_large_heads and context.has(Quirk.NPU_CUTS_WIDE_HEAD_NORM) and context.npu_layers.share_caches:
         return reshape(_normalized(op, reshape(x, (0, -1, node.shape[-1]))), (0, -1, *node.shape))
     return _normalized(op, x)
 

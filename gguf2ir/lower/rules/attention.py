@@ -22,6 +22,7 @@ from gguf2ir.lower.tensors import (
     swap_heads_and_tokens,
     transpose,
 )
+from gguf2ir.weights import Quirk
 
 _OPSET = NodeFactory("opset13")
 
@@ -31,8 +32,8 @@ def _key_values(op: ops.KeyValues, node: Node, context: Context) -> tuple[Value,
     keys, values = context.operands(node)
     if chunk := _marked_chunk(node, context):
         keys = chunks.marked(keys, node.shape[0], chunk, context.inputs, are_keys=True)
-    if context.for_npu_pipeline and _are_one_tensor(*node.inputs):
-        values = opset.multiply(values, floats(1, rank=4))  # or the pipeline would merge the two Transposes below
+    if context.has(Quirk.NPU_MERGES_EQUAL_TRANSPOSES) and _are_one_tensor(*node.inputs):
+        values = opset.multiply(values, floats(1, rank=4))
     # The NPU pipeline rewrites this very Transpose of the values, in every layer, so it must not cancel.
     keys, values = swap_heads_and_tokens(keys), transpose(values, (0, 2, 1, 3))
     if not context.inputs.stateful:
@@ -83,27 +84,27 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in extras]
     if op.softcap:
         return swap_heads_and_tokens(_capped_attention(op, queries, keys, values, mask, *sinks))
-    scale = floats(1 if context.for_npu_pipeline and node.inputs[0] in context.npu_layers.query_scales else op.scale)
+    scale = floats(1 if context.query_scale(node.inputs[0]) else op.scale)
     operands = [output_of(value) for value in (queries, keys, values, mask, scale, *sinks)]
     attended = swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
-    if not context.inputs.stateful or node in context.npu_layers.chunked_attention:
-        return attended
-    # The NPU pipeline does not recognise an attention that ends in this product, which the other plugins remove.
-    return opset.multiply(attended, floats(1, rank=4))
+    may_be_mistaken = context.inputs.stateful and node not in context.npu_layers.chunked_attention
+    if may_be_mistaken and context.has(Quirk.NPU_MISTAKES_ATTENTION):
+        # The NPU pipeline does not recognise an attention that ends in this product, which the other plugins remove.
+        return opset.multiply(attended, floats(1, rank=4))
+    return attended
 
 
 def _for_each_head(cached: tuple[Value, Value], attention: Node, context: Context) -> list[Value]:
     cache, heads = attention.inputs[1], attention.shape[0]
-    # The NPU pipeline runs like layers as one function, and fails if only some of them pass their cache on.
     # Spelling one constant in three ways sets apart the layers that keep, lend and borrow a cache.
-    if context.readers[cache] > 1:
+    if context.readers[cache] > 1 and context.has(Quirk.NPU_CONFUSES_SHARED_CACHES):
         is_lender = context.once(cache, lambda: attention) is attention
         axis = np.array(2 if is_lender else [2], np.int32)
     elif cache.shape[0] < heads:
         axis = np.array(2, np.int64)
     else:
         return list(cached)
-    if context.store.profile.device == "GPU" and not _fuses_on_gpu(attention):
+    if context.has(Quirk.GPU_MISREADS_BROADCAST_CACHE) and not _fuses_on_gpu(attention):
         cached = _copied(cached[0]), _copied(cached[1])
     repeats = (1, 1, heads // cache.shape[0], 1, 1)
     return [
@@ -120,10 +121,7 @@ def _fuses_on_gpu(attention: Node) -> bool:
 
 
 def _copied(cached: Value) -> Value:
-    """Two slices that cut nothing off, which is the one copy that PagedAttention's pattern allows here.
-
-    An unfused Broadcast on the GPU misreads the cache itself, if a request after a reset has the last one's shape.
-    """
+    """Two slices that cut nothing off, which is the one copy that PagedAttention's pattern allows here."""
     for end in (2**30, 2**30 - 1):
         cached = opset.strided_slice(cached, ints([0, 0, 0]), ints([0, 0, end]), ints([1, 1, 1]), [1, 1, 1], [1, 1, 0])
     return cached

@@ -17,7 +17,7 @@ from gguf2ir.lower.context import Context, lower_op
 from gguf2ir.lower.rules.arithmetic import activate
 from gguf2ir.lower.rules.matrices import into_tokens
 from gguf2ir.lower.tensors import Value, cut, floats, ints, pick, repeat_to, reshape, size_along, transpose, unsqueeze
-from gguf2ir.weights import Role
+from gguf2ir.weights import Quirk, Role
 
 # Stands for a zero that a pattern needs: the plugins remove the addition of a true one before they look.
 _ALMOST_ZERO = 1e-30
@@ -38,20 +38,19 @@ def _experts(op: ops.Experts, node: Node, context: Context) -> Value:
     rows = reshape(x, (-1, width))
     row_count = size_along(rows, 0)
 
-    tiled = one_row_a_token or not context.for_npu_pipeline
+    tiled = one_row_a_token or not context.has(Quirk.NPU_UNROLLS_TILES)
     outputs = _run_all(op, _for_each_expert(rows, op.count, width, tiled), context)
     zeros = opset.broadcast(floats(0), opset.concat([row_count, ints([op.count])], 0))
     # Only a ranking is sure to choose no expert twice.
     reduction = "none" if isinstance(node.inputs[1].op, ops.TopK) else "sum"
     routing = opset.scatter_elements_update(zeros, ids, weights, ints(1), reduction=reduction)
     tokens = size_along(x, 0, 1) if one_row_a_token else opset.concat([size_along(x, 0), ints([-1])], 0)
-    # With the tokens on the third axis, the NPU's compiler can search for minutes for a way to run this.
-    axes = ints([-1, 1]) if context.for_npu_pipeline else tokens
+    axes = ints([-1, 1]) if context.has(Quirk.NPU_SEARCHES_EXPERT_AXES) else tokens
     by_expert = opset.concat([ints([op.count]), axes], 0)
     routing = unsqueeze(opset.reshape(transpose(routing, (1, 0)), by_expert, special_zero=False), 3)
     outputs = opset.reshape(outputs, opset.concat([by_expert, ints(node.shape[-1:])], 0), special_zero=False)
     mixed = opset.reduce_sum(opset.multiply(outputs, routing), ints([0]), keep_dims=False)
-    if context.for_npu_pipeline:
+    if context.has(Quirk.NPU_SEARCHES_EXPERT_AXES):
         mixed = opset.reshape(mixed, opset.concat([tokens, ints(node.shape[-1:])], 0), special_zero=False)
     if one_row_a_token:
         return mixed
@@ -60,7 +59,7 @@ def _experts(op: ops.Experts, node: Node, context: Context) -> Value:
 
 
 def _for_each_expert(rows: Value, count: int, width: int, tiled: bool) -> Value:
-    """The sparse forms need the Tile. The NPU's compiler takes minutes over one with several rows for a token."""
+    """The sparse forms need the Tile."""
     if tiled:
         return reshape(opset.tile(rows, ints((count, 1))), (count, -1, width))
     return opset.concat([unsqueeze(rows, 0)] * count, 0)
@@ -70,7 +69,7 @@ def _run_all(op: ops.Experts, x: Value, context: Context) -> Value:
     """[experts, rows, in] -> [experts, rows, out]."""
     activation = op.activation
     if isinstance(activation, ops.ClampedSwish):
-        if context.store.profile.device == "CPU" or not fuses_only_on_cpu(op):
+        if not (fuses_only_on_cpu(op) and context.has(Quirk.ONE_KIND_OF_CLAMPED_SWISH)):
             return _with_joint_gate_and_up(op, replace(activation, shift=activation.shift or _ALMOST_ZERO), x, context)
         context.notices.append(_ALL_EXPERTS_RUN)
     project = partial(_project, gate=op.gate.tensor)
@@ -102,10 +101,10 @@ def _project(
 def _expert_linear(op: ops.ExpertLinear, node: Node, context: Context) -> Value:
     x, ids = context.spread(node)
     width = node.inputs[0].shape[-1]
-    if context.store.profile.device == "CPU":  # A GPU has a grouped product only with a matrix engine.
+    if not context.has(Quirk.NO_GROUPED_PRODUCT):
         return into_tokens(_grouped_product(op, node, x, ids, context), node, x)
     context.notices.append(_ALL_EXPERTS_RUN)
-    rows = _for_each_expert(reshape(x, (-1, width)), op.count, width, tiled=not context.for_npu_pipeline)
+    rows = _for_each_expert(reshape(x, (-1, width)), op.count, width, tiled=not context.has(Quirk.NPU_UNROLLS_TILES))
     every = transpose(_project(rows, context, op.stack), (1, 0, 2))
     choices = reshape(ids, (-1, node.inputs[1].size * width // node.inputs[0].size))
     return into_tokens(pick(every, unsqueeze(choices, 2), 1), node, x)

@@ -25,7 +25,7 @@ from gguf2ir.lower.tensors import (
     unsqueeze,
 )
 from gguf2ir.results import Pooling
-from gguf2ir.weights import Role
+from gguf2ir.weights import Quirk, Role
 
 
 @lower_op.register
@@ -37,10 +37,11 @@ def _lookup(op: ops.Lookup, node: Node, context: Context) -> Value:
 def as_embeddings(rows: Value, node: Node, context: Context) -> Value:
     """The same values, tied to whatever must be computed before the first layer."""
     layers = context.npu_layers
-    if context.for_npu_pipeline and layers.attention and context.once(as_embeddings, lambda: node) is node:
-        masks = {(each.mask, each.slopes): context.mask(each) for each in layers.attention.values()}
-        rows = opset.multiply(rows, one_after(list(masks.values()), context.inputs))
-        if layers.are_few:
+    if layers.attention and context.once(as_embeddings, lambda: node) is node:
+        if context.has(Quirk.NPU_MOVES_MASK_ADDITION):
+            masks = {(each.mask, each.slopes): context.mask(each) for each in layers.attention.values()}
+            rows = opset.multiply(rows, one_after(list(masks.values()), context.inputs))
+        if layers.are_few and context.has(Quirk.NPU_CUTS_SHALLOW_MODELS):
             rows = opset.add(rows, zeros_from_tiny_parts(context.inputs.positions))
     if context.inputs.stateful and not context.suits_paged_attention:
         return _tied_to_mask(rows, context)
@@ -76,17 +77,16 @@ def _head_linear(op: ops.HeadLinear, node: Node, context: Context) -> Value:
 def _product(op: ops.MatMul, node: Node, context: Context) -> Value:
     x, matrix = node.inputs
     is_vector = not matrix.per_token and matrix.size == matrix.shape[-1]
-    if is_vector and x.per_token and len(x.shape) > 1 and context.store.profile.device == "GPU":
-        # As a MatMul, the GPU plugin can get this right only in the first request.
+    if is_vector and x.per_token and len(x.shape) > 1 and context.has(Quirk.GPU_FORGETS_ONE_ROW_PRODUCT):
         products = opset.multiply(*(context.aligned(source, x) for source in node.inputs))
         return reshape(opset.reduce_sum(products, ints([-1]), keep_dims=True), (0, 0, *node.shape))
-    if x.per_token and not matrix.per_token and matrix.size == math.prod(matrix.shape[-2:]):
-        # The GPU plugin miscomputes a single token's product with one matrix, unless the ranks are 3 and 2.
+    is_one_matrix = x.per_token and not matrix.per_token and matrix.size == math.prod(matrix.shape[-2:])
+    if is_one_matrix and context.has(Quirk.GPU_MISCOMPUTES_HIGH_RANKS):
         rows = reshape(context.values[x], (0, -1, x.shape[-1]))
         product = opset.matmul(rows, context.shaped(matrix, matrix.shape[-2:]), False, True)
         return reshape(product, (0, -1, *node.shape))
     is_stack = x.per_token and not matrix.per_token and len(x.shape) == 3 and x.shape[:1] == matrix.shape[:-2]
-    if is_stack and context.for_npu_pipeline:  # Its compiler would unroll a product for each token.
+    if is_stack and context.has(Quirk.NPU_UNROLLS_STACKS):
         (count, rows, width), value = x.shape, context.values[x]
         by_matrix = reshape(transpose(reshape(value, (-1, *x.shape)), (1, 0, 2, 3)), (count, -1, width))
         product = reshape(

@@ -13,6 +13,7 @@ from gguf2ir.graph.nodes import Node, Shape
 from gguf2ir.lower.context import Context, axis_of, leading, lower_op
 from gguf2ir.lower.rules.matrices import as_embeddings
 from gguf2ir.lower.tensors import Value, cut, floats, ints, repeat_to, reshape, transpose
+from gguf2ir.weights import Quirk
 
 _MAX_AXES = 4  # With batch and tokens, the six that every plugin takes.
 
@@ -21,7 +22,7 @@ _MAX_AXES = 4  # With batch and tokens, the six that every plugin takes.
 def _input(op: ops.Input, node: Node, context: Context) -> Value:
     value = context.inputs.named[op.name]
     if op.name == "inputs_embeds":
-        if context.for_npu_pipeline:  # It pads with zeros, of which a norm with no epsilon makes NaN.
+        if context.has(Quirk.NPU_PADS_WITH_ZEROS):
             value = opset.add(value, context.inputs.one_for_padding)
         return as_embeddings(value, node, context)
     return opset.convert(value, ov.Type.i32) if node.integer else value
@@ -107,8 +108,8 @@ def _choose_planes(x: Value, shape: Shape, index: np.ndarray, skipped: int) -> t
 def _concat(op: ops.Concat, node: Node, context: Context) -> Value:
     pieces = context.spread(node)
     has_one_row = any(isinstance(x.op, ops.Rearrange) and x.shape[0] == 1 for x in node.inputs)
-    if context.for_npu_pipeline and node.per_token and op.axis == 0 and len(node.shape) > 1 and has_one_row:
-        # The compiler takes a slice of one row for a reflected padding, and can fail on that.
+    joins_rows = node.per_token and op.axis == 0 and len(node.shape) > 1
+    if joins_rows and has_one_row and context.has(Quirk.NPU_TAKES_ROW_FOR_PADDING):
         return reshape(opset.concat([reshape(x, (0, 0, -1)) for x in pieces], 2), (0, 0, *node.shape))
     return opset.concat(pieces, axis_of(node, op.axis))
 

@@ -26,6 +26,7 @@ from gguf2ir.lower.tensors import (
     transpose,
     unsqueeze,
 )
+from gguf2ir.weights import Quirk
 
 _HEADS_FIRST = (0, 2, 1, 3)
 
@@ -35,7 +36,7 @@ def _convolution(op: ops.CausalConv, node: Node, context: Context) -> Value:
     x, kernel = context.operands(node)
     channels, width = node.inputs[1].shape
     past, store = context.state("conv", (channels, width))
-    if context.for_npu_pipeline:
+    if context.has(Quirk.NPU_PADS_LAST_CHUNK):
         history = opset.concat([past, transpose(x, (0, 2, 1))], -1)
         places = context.once((op, width), lambda: _places_without_gap(width, context))
         history = pick(history, unsqueeze(places, 1), 2)
@@ -47,7 +48,7 @@ def _convolution(op: ops.CausalConv, node: Node, context: Context) -> Value:
 
 
 def _places_without_gap(width: int, context: Context) -> Value:
-    """[B, width + T]: moves the state up to the first real token, as the NPU pads a prompt's last chunk on the left."""
+    """[B, width + T]: moves the state up to the first real token."""
     inputs = context.inputs
     count = size_along(inputs.new_tokens, 1)
     real = opset.reduce_sum(inputs.of_new_tokens(inputs.attention_mask), ints([1]), keep_dims=True)
@@ -68,11 +69,12 @@ def _delta_net(op: ops.DeltaNet, node: Node, context: Context) -> Value:
     decay, beta = (_without_padding(context.shaped(x, (x.size,)), context) for x in node.inputs[3:])
     past, store = context.state("ssm", (heads, size, size))
     if has_many_decays(node):
-        present, outputs = _delta_scan(past, queries, keys, values, reshape(decay, (0, 0, heads, size)), beta)
-    elif context.for_npu_pipeline:
+        decay = reshape(decay, (0, 0, heads, size))
+        present, outputs = _delta_scan(_for_unfused_loop(past, context), queries, keys, values, decay, beta)
+    elif context.has(Quirk.NPU_DELTA_NET_FITS_FEW_TOKENS):
         chunks = context.once((op, heads), lambda: scans.chunks_for_kernel(context.inputs, heads))
         sequences = [chunks.stacked(x) for x in (queries, keys, values, unsqueeze(decay, 3), unsqueeze(beta, 3))]
-        present, by_chunk = _scan(_delta_chunk, past, sequences, axis=1)
+        present, by_chunk = _scan(_delta_chunk, _for_unfused_loop(past, context), sequences, axis=1)
         outputs = chunks.unstacked(by_chunk)
     else:
         present, outputs = _delta_scan(past, queries, keys, values, decay, beta)
@@ -124,7 +126,7 @@ def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Valu
         for by_group in projections
     )
     past, store = context.state("ssm", (heads, size, width))
-    if context.for_npu_pipeline and not has_many_decays(node):
+    if context.has(Quirk.NPU_UNROLLS_LOOPS) and not has_many_decays(node):
         chunks = context.once(scans.Chunks, lambda: scans.Chunks(context.inputs, scans.STATE_SPACE_CHUNK))
         step = unsqueeze(step, -1)
         log_decay = opset.multiply(reshape(rates, (1, 1, heads, 1)), step)
@@ -132,7 +134,7 @@ def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Valu
     else:
         decay = opset.exp(opset.multiply(reshape(rates, (1, 1, heads, -1)), unsqueeze(step, -1)))
         sequences = (unsqueeze(decay, -2), unsqueeze(read, -2), step, write, x)
-        present, outputs = _scan(_state_space_step, past, sequences, axis=1)
+        present, outputs = _scan(_state_space_step, _for_unfused_loop(past, context), sequences, axis=1)
     store(present)
     return outputs
 
@@ -155,7 +157,8 @@ def _wkv(op: ops.Wkv, node: Node, context: Context) -> Value:
     decay = opset.add(opset.multiply(decay, is_real), opset.subtract(floats(1, rank=4), is_real))
     value, *removal = (opset.multiply(x, is_real) for x in (value, *removal))
     past, store = context.state("ssm", (heads, size, size))
-    present, outputs = _scan(partial(_wkv_step, op), past, (read, key, value, decay, *removal), axis=1)
+    sequences = (read, key, value, decay, *removal)
+    present, outputs = _scan(partial(_wkv_step, op), _for_unfused_loop(past, context), sequences, axis=1)
     store(present)
     return outputs
 
@@ -184,8 +187,6 @@ def _scan(
     The plugins fuse only a loop that writes its outputs into a buffer, shaped as `buffer_like`, and that has this
     order of inputs and results. Unfused, such a loop copies the whole buffer at each step.
     """
-    if buffer_like is None:
-        state = _copied(state)
     token = ov.op.Parameter(ov.Type.i32, ov.PartialShape([]))
     slices = [_parameter(sequence, single_axis=axis) for sequence in sequences]
     state_before = _parameter(state)
@@ -214,12 +215,9 @@ def _scan(
     return loop.get_iter_value(output_of(state_after), -1), outputs
 
 
-def _copied(state: Value) -> Value:
-    """The same values in a buffer of their own, by an op that no plugin removes.
-
-    While shapes repeat, a Loop on the GPU keeps reading its first state from one address, and a reset moves a variable.
-    """
-    return opset.clamp(state, -FLOAT_MAX, FLOAT_MAX)
+def _for_unfused_loop(state: Value, context: Context) -> Value:
+    """The same values in a buffer of their own, which a reset does not move, by an op that no plugin removes."""
+    return opset.clamp(state, -FLOAT_MAX, FLOAT_MAX) if context.has(Quirk.GPU_LOOP_KEEPS_OLD_STATE) else state
 
 
 def _parameter(value: Value, single_axis: int | None = None) -> ov.op.Parameter:
