@@ -49,10 +49,13 @@ def _not_when_static(entry: ov.Output, message: str) -> ov.Node:
 
 
 def _bar_stateful_gpu(model: ov.Model, message: str) -> None:
-    """In a state's first value, which the NPU pipeline drops. So does PagedAttention, which is right on a GPU."""
-    read = next(node for node in model.get_ordered_ops() if node.get_type_name() == "ReadValue")
-    filling = read.input_value(0).get_node().input(0)
-    _multiply(filling.get_source_output(), [filling], _not_on_the_gpu(message))
+    """In the states' first values, which the NPU pipeline drops. So does PagedAttention, which is right on a GPU.
+
+    All states get one zero: the CPU plugin does not reset an unfused cache whose first value is its own alone.
+    """
+    reads = (node for node in model.get_ordered_ops() if node.get_type_name() == "ReadValue")
+    fillings = [read.input_value(0).get_node().input(0) for read in reads]
+    _multiply(fillings[0].get_source_output(), fillings, _not_on_the_gpu(message))
 
 
 def _named(node: ov.Node, message: str) -> ov.Node:
