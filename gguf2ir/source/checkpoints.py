@@ -7,6 +7,8 @@ import numpy as np
 import safetensors
 
 from gguf2ir.errors import OptionError
+from gguf2ir.ggml.types import F32
+from gguf2ir.source.rewrite import NewTensor
 
 _FLOATS: dict[str, Callable[[bytes], np.ndarray]] = {
     "F32": lambda data: np.frombuffer(data, np.float32),
@@ -27,3 +29,8 @@ def read_floats(path: Path, wanted: Callable[[str], object] = bool) -> dict[str,
         if tensor["dtype"] not in _FLOATS:
             raise OptionError(f"{name} in {path} has the type {tensor['dtype']}; give a file in F32, F16 or BF16.")
     return {name: _FLOATS[each["dtype"]](each["data"]).reshape(each["shape"]) for name, each in tensors.items()}
+
+
+def as_tensor(values: np.ndarray) -> NewTensor:
+    """For a GGUF, from f32."""
+    return NewTensor(values.shape, F32, lambda: iter([values.ravel().view(np.uint8)]))

@@ -9,11 +9,11 @@ from typing import Literal
 import numpy as np
 
 from gguf2ir.errors import OptionError
-from gguf2ir.ggml.types import F32, type_traits
+from gguf2ir.ggml.types import type_traits
 from gguf2ir.progress import Reporter
-from gguf2ir.source.checkpoints import read_floats
+from gguf2ir.source.checkpoints import as_tensor, read_floats
 from gguf2ir.source.model import GgufFile, GgufModel
-from gguf2ir.source.rewrite import NewTensor, Rewrite
+from gguf2ir.source.rewrite import Rewrite
 
 PoolingChoice = Literal["mean", "cls", "last", "none"]  # "none": the model generates text, whatever it is called
 GENERATION_TAG = "text-generation"
@@ -89,13 +89,9 @@ def _add_pooler(file: Rewrite, checkpoint: Path, may_read: bool) -> None:
     for name, shape in shapes.items():
         if name not in head or head[name].shape != shape:
             raise OptionError(f"{checkpoint} has no {name} of the shape {list(shape)}; {advice}.")
-        file.tensors[name.replace("pooler.dense", "cls")] = _new_tensor(head[name])
+        file.tensors[name.replace("pooler.dense", "cls")] = as_tensor(head[name])
     if may_read and not _is_same(_scoring_weights(model), head.get("classifier.weight", np.zeros(0)).ravel()):
         raise OptionError(f"The classifier in {checkpoint} is not that of {model.name}; {advice}.")
-
-
-def _new_tensor(values: np.ndarray) -> NewTensor:
-    return NewTensor(values.shape, F32, lambda: iter([values.ravel().view(np.uint8)]))
 
 
 def _scoring_weights(model: GgufModel) -> np.ndarray:
