@@ -15,7 +15,7 @@ from benchmarks import counting
 from benchmarks.llama_drafting import LlamaDrafter
 from benchmarks.modes import MODES, in_mode, plugin_properties
 from benchmarks.report import Row, Setup
-from gguf2ir.inference.drafts import CPU_TOKENS
+from gguf2ir.runtime.drafting import CPU_TOKENS
 
 _PLOT = Path(__file__).parents[1] / "docs" / "drafts.svg"
 _GENAIS_TOKENS = 5  # its default

@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import click
 
@@ -16,7 +17,6 @@ from benchmarks.family_shapes import FAMILIES, Family
 from benchmarks.report import Row, markdown
 from benchmarks.sweeps import add_row, read_rows
 from examples.sample_model import quantize
-from gguf2ir.verification.report import RUINED
 from tests.devices.npu_compiler import compile_for_npu, why_absent
 
 DEVICES = ("CPU", "GPU", "NPU")
@@ -31,15 +31,15 @@ def write_family(family: Family, folder: Path) -> Path:
     return path
 
 
+# Deep noise cannot bear rounding as trained weights do. The export must still match llama.cpp on the rounded ones.
+@mock.patch("gguf2ir.verification.report.is_ruined", mock.Mock(return_value=False))
 def judge(source: Path, device: str) -> dict[str, object]:
     """`verdict` is "yes", "properties", "refused" or "FAILS". Calibration is left out, as the weights are noise."""
     try:
         result = gguf2ir.export(source, source.with_name(device), device=device, quality="fast")
     except gguf2ir.Gguf2irError as refusal:
         return {"verdict": "refused", "note": str(refusal)}
-    # Deep noise cannot bear rounding as trained weights do. The export must still match llama.cpp on the rounded ones.
-    problems = [each for each in gguf2ir.verify(source, result.output, tokens=_TOKENS).problems if each != RUINED]
-    if problems:
+    if problems := gguf2ir.verify(source, result.output, tokens=_TOKENS).problems:
         return {"verdict": "FAILS", "note": " ".join(problems)}
     if device != "NPU":
         return {"verdict": "yes"}

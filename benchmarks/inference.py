@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import openvino_genai as genai
 
 import gguf2ir
 from benchmarks import models, optimum_peer
 from benchmarks.modes import MODES, in_mode, plugin_properties
 from benchmarks.report import FILE_TYPES, Row, Setup
-from gguf2ir.inference.loading import Loading
-from gguf2ir.inference.speed import Engine, Prompt, Speed, genai_engine, llama_engine
+from gguf2ir.runtime.speed import Engine, Prompt, Speed, llama_engine, pipeline_engine
 
 _PROFILES = ("cpu", "cpu-fast")
 _READER, _LLAMA = "GenAI's reader", "llama.cpp"
@@ -88,4 +88,4 @@ def compare(contenders: Mapping[str, Path], prompt_length: int, steps: int, roun
 
 
 def _genai(folder_or_gguf: Path) -> Engine:
-    return genai_engine(Loading(folder_or_gguf, "text-generation", "CPU", plugin_properties()))
+    return pipeline_engine(genai.LLMPipeline(folder_or_gguf, "CPU", **plugin_properties()))

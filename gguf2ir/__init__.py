@@ -1,8 +1,9 @@
 """Export GGUF models to OpenVINO IR. The names below are the whole public API; docs/api.md describes them."""
 
-from importlib import import_module
+import os
 from typing import TYPE_CHECKING, Any
 
+from gguf2ir import late
 from gguf2ir.errors import (
     Gguf2irError,
     InstallationError,
@@ -13,15 +14,15 @@ from gguf2ir.errors import (
     UnsupportedModelError,
     VerificationError,
 )
+from gguf2ir.progress import Progress
 from gguf2ir.version import __version__
 
 if TYPE_CHECKING:
-    from gguf2ir.npu.compiling import compile
-    from gguf2ir.pipeline.export import convert, export
-    from gguf2ir.pipeline.inspect import inspect
-    from gguf2ir.pipeline.verify import verify
-    from gguf2ir.progress import Progress
+    from gguf2ir.api import compile, convert, export, inspect, load, verify
     from gguf2ir.results import Compilation, ExportResult, Inspection, Verification
+
+# Importing OpenVINO sends an event, so these are set before anything can, and child processes inherit them.
+os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 __all__ = [
     "Compilation",
@@ -42,28 +43,16 @@ __all__ = [
     "convert",
     "export",
     "inspect",
+    "load",
     "verify",
 ]
 
-# Imported on first use: the llama.cpp process imports this package too, and needs none of them.
-_MODULES = {
-    "compile": "npu.compiling",
-    "Compilation": "results",
-    "convert": "pipeline.export",
-    "export": "pipeline.export",
-    "inspect": "pipeline.inspect",
-    "ExportResult": "results",
-    "Progress": "progress",
-    "Inspection": "results",
-    "verify": "pipeline.verify",
-    "Verification": "results",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    """The llama.cpp process imports this package too, and needs none of these."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(late.api if name.islower() else late.results, name)
 
 
 def __dir__() -> list[str]:

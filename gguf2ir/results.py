@@ -1,8 +1,10 @@
-"""What `export`, `inspect`, `verify` and `compile` return. Later releases may add fields, and keep these."""
+"""What `export`, `inspect`, `verify` and `compile` return."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic validates only this one.
 
 Task = Literal["text-generation", "embedding", "rerank"]
 DraftKind = Literal["model", "eagle3", "mtp"]
@@ -13,6 +15,8 @@ class BackendSupport(TypedDict):
     supported: bool
     note: str  # why not, or else a limit
     properties: dict[str, Any]  # that the pipeline must be given
+    needs_prefix_cache_off: bool
+    needs_whole_images: bool  # No step of the prefill may end inside an image.
 
 
 class TensorOrigin(TypedDict):
@@ -29,9 +33,9 @@ class TensorRecord(TypedDict):
     shape: list[int]
     roles: list[str]
     layout: str  # in words
-    bits: NotRequired[int]  # of a code; 16 for floats
-    group: NotRequired[int]  # the weights that share a scale; 0 for a whole row
-    has_offsets: NotRequired[bool]  # which are added after scaling, in place of zero points
+    bits: int  # of a code; 16 for floats
+    group: int  # the weights that share a scale; 0 for a whole row
+    has_offsets: bool  # which are added after scaling, in place of zero points
     bytes: int
     exact: bool
     fallback: str  # why the layout is not the profile's first choice; empty if it is
@@ -105,18 +109,6 @@ class Serving(TypedDict):
     note: str  # a limit, if there is one
 
 
-class ExportFacts(TypedDict):
-    """What the manifest, `ExportResult` and `Inspection` all say, under the same names."""
-
-    task: Task
-    pooling: Pooling | None
-    context_length: int
-    device: str
-    profile: str
-    bits_per_weight: float
-    backends: dict[str, BackendSupport]  # "sdpa", "pa" and "npu"
-
-
 @dataclass(frozen=True, kw_only=True)
 class ExportResult:
     """The fields that describe the model are None, or empty, where only the tokenizer was exported."""
@@ -137,8 +129,10 @@ class ExportResult:
     projector: ProjectorFacts | None = None  # with it, the folder is for VLMPipeline
     draft: DraftFacts | None = None
     serving: Serving | None = None
-    verification: MeasuredLoss | None = None  # None where the check did not run
+    oldest_genai: str | None = None  # the first release of OpenVINO GenAI that the folder is for
+    verification: MeasuredLoss | None = None  # None with verify=False
     notices: list[str] = field(default_factory=list)
+    notice_codes: list[str] = field(default_factory=list)  # one for each notice
 
     def to_dict(self) -> dict[str, Any]:
         """As `gguf2ir export --json` prints it."""
@@ -170,7 +164,9 @@ class Inspection:
     profiles: list[ProfileEstimate] = field(default_factory=list)  # only with `compare`
     free_memory_bytes: int | None = None  # only with `compare`
     projector: ProjectorFacts | None = None  # with --mmproj
+    draft: DraftFacts | None = None  # with --draft
     notices: list[str] = field(default_factory=list)
+    notice_codes: list[str] = field(default_factory=list)  # one for each notice
 
     def to_dict(self) -> dict[str, Any]:
         """As `gguf2ir inspect --json` prints it."""

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from gguf2ir import late
 from gguf2ir.cli import options
 from gguf2ir.cli.summary import echo_notices
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_table
-from gguf2ir.system.installation import check_installation
+from gguf2ir.options import Options
 from gguf2ir.system.resources import format_bytes
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 @click.argument("folder", type=click.Path(path_type=Path))
 @options.running_device_option
 @click.option("--source", metavar="SOURCE", help="Also time llama.cpp on the CPU, with this GGUF. As for `export`.")
-@options.revision_option
+@options.declared(Options, "revision")
 @click.option("--prompt-tokens", type=click.IntRange(1), metavar="N", help="The length of each prompt. Default: 512.")
 @click.option("--new-tokens", type=click.IntRange(2), metavar="N", help="The length of each answer. Default: 64.")
 @click.option("--runs", type=click.IntRange(1, 100), default=3, metavar="N", help="Runs after the warm-up. Default: 3.")
@@ -33,11 +34,8 @@ def bench_command(folder: Path, as_json: bool, **settings: Any) -> None:
 
     An embedder or a reranker is timed on one text at a time.
     """
-    check_installation()
-    from gguf2ir.pipeline.bench import bench
-
     with ProgressDisplay() as display:
-        result = bench(folder, progress=display, **settings)
+        result = late.bench.bench(folder, progress=display, **settings)
     echo_json(dict(result)) if as_json else _echo_result(result)
 
 

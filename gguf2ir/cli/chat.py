@@ -9,20 +9,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+import numpy as np
 
+from gguf2ir import late
 from gguf2ir.cli import options
 from gguf2ir.cli.terminal import ProgressDisplay, echo
 from gguf2ir.errors import OptionError, OutputError
-from gguf2ir.folder.manifest import Manifest, read_manifest
 from gguf2ir.progress import Progress
-from gguf2ir.system.arguments import existing_file, user_path
-from gguf2ir.system.installation import check_installation
+from gguf2ir.runtime.drafting import accepted_tokens
+from gguf2ir.runtime.export import Export
+from gguf2ir.runtime.images import read_image
+from gguf2ir.runtime.machine import choose_device, recipe_here
+from gguf2ir.system.arguments import existing_file
 from gguf2ir.system.resources import format_bytes, peak_memory
+from gguf2ir.vision.projector import most_tokens
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from gguf2ir.inference.conversation import Conversation
+    from gguf2ir.runtime.conversation import Conversation
 
 _HELP = """\
 /image FILE  Add an image to the next message
@@ -79,51 +82,47 @@ def chat_command(
     """
     if prompt is not None and not prompt.strip():
         raise OptionError("The prompt is empty; give some text, or leave --prompt out to start a conversation.")
+    if prompt is None and sys.stdin is None:
+        raise OptionError("The standard input is closed", "open it, or give --prompt")
     if not 0 <= (temperature := choices["temperature"] or 0) < math.inf:
         raise OptionError(f"The temperature cannot be {temperature:g}; give a number from 0 up, such as 0.7.")
-    folder = user_path(folder).absolute()
-    manifest = _manifest_of_chat_model(folder)
-    from gguf2ir.inference.conversation import ChatOptions, Conversation
-    from gguf2ir.inference.drafts import require_prompt_lookup, usable_draft
-    from gguf2ir.inference.loading import choose_device, load_pipeline, load_tokenizer, plan_loading
-    from gguf2ir.vision.projector import most_tokens
-
-    images = [_image(name, manifest) for name in image_names]
-    chat, tokenizer, tokens = ChatOptions(**choices), None, 0
-    device = choose_device(manifest, device, properties, _tell)
-    if prompt_lookup:
-        require_prompt_lookup(manifest, device)
-        properties = properties | {"prompt_lookup": True}
-    draft = None if no_draft or prompt_lookup else usable_draft(folder, manifest, device, _tell, chat.temperature)
-    if device.startswith("NPU"):  # It is sized for the first prompt.
-        tokenizer = load_tokenizer(folder)
-        tokens = chat.count_tokens(tokenizer, chat.messages([], prompt or "Hello"))
-        tokens += sum(most_tokens(manifest["projector"], *image.shape[:2]) for image in images)
-    sizes = {"max_prompt": max_prompt, "prompt_tokens": tokens, "new_tokens": choices["max_new_tokens"]}
-    loading, start = (
-        plan_loading(folder, manifest, device, properties, _tell, draft=draft, **sizes),
-        time.perf_counter(),
-    )
+    export = Export.open(folder)
+    if not export.generates:
+        cause = f"{export.folder} holds a model for the task {export.task!r}, which cannot chat"
+        raise OutputError(cause, "export a chat model")
+    images = [_image(name, export) for name in image_names]
+    chat, tokens = late.conversation.ChatOptions(**choices), 0
+    if choose_device(export, device, properties)[0] == "NPU":  # It is sized for the first prompt.
+        tokens = chat.count_tokens(late.pipelines.load_tokenizer(export), chat.messages([], prompt or "Hello"))
+        tokens += sum(most_tokens(export.manifest["projector"], *image.shape[:2]) for image in images)
+    recipe = recipe_here(
+        export, device, properties, drafting="lookup" if prompt_lookup else None if no_draft else "draft",
+        generation=chat.generation, max_prompt=max_prompt, prompt_tokens=tokens, new_tokens=chat.max_new_tokens,
+    )  # fmt: skip
+    for remark in recipe.remarks:
+        _tell(remark)
+    start = time.perf_counter()
     with ProgressDisplay() as display:
-        display(Progress(loading.stage))
-        conversation = Conversation(load_pipeline(loading, tokenizer), loading, chat, _tell)
+        display(Progress(recipe.stage))
+        conversation = late.conversation.Conversation(recipe, chat, _tell)
     conversation.images += images
     if stats:
-        _tell(f"Loaded on the {device} in {time.perf_counter() - start:.1f} s")
+        _tell(f"Loaded on the {recipe.device} in {time.perf_counter() - start:.1f} s")
     if prompt is None:
-        _converse(conversation, manifest, stats)
+        _converse(conversation, stats)
     else:
         _answer(conversation, prompt, stats)
 
 
-def _converse(conversation: "Conversation", manifest: Manifest, stats: bool) -> None:
+def _converse(conversation: "Conversation", stats: bool) -> None:
     failures = 0
     while (line := _read_line()) not in (None, "/exit"):
         if line == "/clear":
             conversation.clear()
         elif line and line.split()[0] == "/image":
             try:  # A terminal puts quotes around a file that is dropped on it.
-                conversation.images.append(_image(line.removeprefix("/image").strip().strip("\"'"), manifest))
+                name = line.removeprefix("/image").strip().strip("\"'")
+                conversation.images.append(_image(name, conversation.recipe.export))
             except OptionError as error:
                 if not sys.stdin.isatty():  # The question that follows would be answered without it.
                     raise
@@ -137,7 +136,7 @@ def _converse(conversation: "Conversation", manifest: Manifest, stats: bool) -> 
                 _tell("Stopped.")
             except OptionError as error:
                 failures += 1
-                _tell(f"{error}{' /clear starts a new, shorter conversation.' * bool(conversation.history)}")
+                _tell(str(error))
     if failures and not sys.stdin.isatty():
         raise OptionError(f"{failures} of the prompts got no answer; the cause is printed above.")
 
@@ -145,11 +144,10 @@ def _converse(conversation: "Conversation", manifest: Manifest, stats: bool) -> 
 def _answer(conversation: "Conversation", text: str, stats: bool) -> None:
     result = conversation.answer(text, lambda piece: echo(piece.replace("\r", ""), newline=False))
     if stats:
-        from gguf2ir.inference.drafts import accepted_tokens
-
         metrics = result.perf_metrics
         count = metrics.get_num_generated_tokens()
-        drafted = f", {accepted_tokens(result):,} of them accepted from the draft" if conversation.has_draft else ""
+        has_draft = conversation.recipe.drafting == "draft"
+        drafted = f", {accepted_tokens(result):,} of them accepted from the draft" if has_draft else ""
         speed = f" at {1000 / metrics.get_tpot().mean:.1f} tokens/s" if count > 1 else ""
         _tell(
             f"Prompt: {metrics.get_num_input_tokens():,} tokens. First token: {metrics.get_ttft().mean / 1000:.2f} s. "
@@ -157,23 +155,12 @@ def _answer(conversation: "Conversation", text: str, stats: bool) -> None:
         )
 
 
-def _image(name: str, manifest: Manifest) -> "np.ndarray":
-    from gguf2ir.inference.images import read_image
-
-    if "projector" not in manifest:
+def _image(name: str, export: Export) -> np.ndarray:
+    if not export.takes_images:
         raise OptionError("This export takes text only; for images, export the model with --mmproj auto.")
     path = existing_file(name, "an image")
     assert path
     return read_image(path)
-
-
-def _manifest_of_chat_model(folder: Path) -> Manifest:
-    manifest = read_manifest(folder)
-    if manifest.get("task") != "text-generation":
-        content = f"a model for the task {manifest['task']!r}" if manifest.get("task") else "only a tokenizer"
-        raise OutputError(f"{folder} holds {content}, which cannot chat; export a chat model.")
-    check_installation()
-    return manifest
 
 
 def _read_line() -> str | None:

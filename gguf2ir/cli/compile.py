@@ -1,6 +1,7 @@
 """`gguf2ir compile`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -9,9 +10,10 @@ import gguf2ir
 from gguf2ir.cli import options
 from gguf2ir.cli.summary import echo_program
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
-from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.npu.properties import describe_platform
-from gguf2ir.pipeline.usage import pipeline_call, program
+from gguf2ir.runtime.export import Export
+from gguf2ir.runtime.recipe import LoadRecipe
+from gguf2ir.runtime.snippets import as_python
 from gguf2ir.system.resources import format_bytes
 
 _UTF8_PATHS = 'import locale\nlocale.setlocale(locale.LC_CTYPE, ".UTF-8")  # or OpenVINO misreads BLOB_PATH\n'
@@ -41,6 +43,6 @@ def compile_command(folder: Path, platform: str | None, max_prompt: int | None, 
     echo_row("Prompts", f"up to {result.max_prompt:,} tokens, including the chat history")
     echo_row("Size", f"{format_bytes(result.blob.stat().st_size)}; the weights stay in the .bin file")
     echo_row("Note", "Compile again after upgrading OpenVINO. `gguf2ir chat` uses the blob automatically.")
-    takes_images = "projector" in read_manifest(result.blob.parent)
-    code = program(pipeline_call(result.blob.parent, "NPU", result.properties, takes_images), takes_images)
+    recipe = LoadRecipe.of(Export.open(result.blob.parent), "NPU", drafting=None)
+    code = as_python(replace(recipe, properties=result.properties), result.blob.parent)
     echo_program(_UTF8_PATHS * (sys.platform == "win32" and not str(result.blob).isascii()) + code)

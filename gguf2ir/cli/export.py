@@ -17,10 +17,11 @@ from gguf2ir.cli.summary import (
     echo_program,
 )
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row
-from gguf2ir.npu.properties import DEFAULT_PROMPT
-from gguf2ir.pipeline.commands import serve_command
-from gguf2ir.pipeline.usage import example, runs_on_npu
+from gguf2ir.folder.manifest import read_manifest
+from gguf2ir.options import Options
+from gguf2ir.pipeline.description import Description
 from gguf2ir.results import ExportResult
+from gguf2ir.runtime.recipe import LoadRecipe
 from gguf2ir.system.resources import format_bytes
 from gguf2ir.verification.report import is_worth_calibrating
 
@@ -30,55 +31,7 @@ _SMALL_MODEL = 1.5e9  # weights
 @click.command("export", short_help="Export a GGUF model to a folder that OpenVINO GenAI loads.")
 @click.argument("source")
 @click.argument("output")
-@options.device_option
-@options.profile_option
-@options.max_size_option
-@options.context_length_option
-@options.mmproj_option
-@click.option(
-    "--draft",
-    metavar="FILE|auto",
-    help="Also export a draft for speculative decoding: an MTP or EAGLE-3 head, or a small model with the same "
-    "vocabulary. auto finds the head that comes with SOURCE.",
-)
-@click.option(
-    "--quality",
-    metavar="fast|good|best",
-    help="Calibration level: good and best take longer, and give a more accurate model of the same size. "
-    "Default: good for int4 on the NPU or in cpu-fast, and with --imatrix or --dataset; "
-    "otherwise fast (no calibration).",
-)
-@click.option("--imatrix", metavar="FILE", help="Calibrate with this importance matrix from llama-imatrix.")
-@click.option(
-    "--dataset",
-    metavar="FILE",
-    help="Calibrate on this text or JSON Lines file. Default: text that ships with gguf2ir.",
-)
-@click.option("--lora", metavar="FILE[:SCALE]", multiple=True, help="Merge this GGUF LoRA adapter. Repeatable.")
-@click.option(
-    "--paged-attention",
-    is_flag=True,
-    help="Allow PagedAttention for a model with recurrent layers, for serving. Prefix caching must then be off.",
-)
-@click.option("--tokenizer", metavar="DIR|REPO", help="Use this Hugging Face tokenizer instead of the GGUF's.")
-@click.option(
-    "--chat-template",
-    metavar="FILE",
-    help="Use this chat template instead of the GGUF's: Jinja, or a .json file with a chat_template key.",
-)
-@click.option(
-    "--tokenizer-only",
-    is_flag=True,
-    help="Write only the tokenizer files. A vocabulary-only GGUF is enough. With --overwrite, replace the tokenizer "
-    "and chat template of the model in OUTPUT, and keep its weights.",
-)
-@options.revision_option
-@click.option("--overwrite", is_flag=True, help="Replace an earlier export in OUTPUT, and keep other files there.")
-@click.option(
-    "--verify/--no-verify",
-    default=True,
-    help="Compare the result with llama.cpp, and run an NPU export in the NPU pipeline. Default: on.",
-)
+@options.declared(Options)
 @options.json_option
 def export_command(source: str, output: str, as_json: bool, **settings: Any) -> None:
     """Export SOURCE to the folder OUTPUT.
@@ -96,10 +49,13 @@ def export_command(source: str, output: str, as_json: bool, **settings: Any) -> 
     else:
         folder = result.output if output.startswith("~") else Path(output)
         echo(f"Exported {'the tokenizer' if settings['tokenizer_only'] else 'the model'} to {folder}")
-        echo_export(result, folder)
+        echo_export(result, Description(result.output, read_manifest(result.output)), folder)
 
 
-def echo_export(result: ExportResult, folder: Path, further_rows: Sequence[tuple[str, str]] = ()) -> None:
+def echo_export(
+    result: ExportResult, description: Description, folder: Path, further_rows: Sequence[tuple[str, str]] = ()
+) -> None:
+    recipe = description.recipe
     echo_row("Model", f"{result.name} ({result.architecture})")
     if result.task:
         echo_row("Task", describe_task(result.task, result.pooling, result.context_length))
@@ -112,18 +68,18 @@ def echo_export(result: ExportResult, folder: Path, further_rows: Sequence[tuple
         echo_row("Loss", result.verification["summary"] if result.verification else "not measured")
         _echo_loss_advice(result)
         echo_backends(result.backends)
-        if runs_on_npu(result):
-            _echo_npu_advice(result)
+        if recipe and recipe.max_prompt:
+            _echo_npu_advice(recipe)
     else:
         echo_row("Size", format_bytes(result.size_bytes))
-    if result.serving:
-        echo_row("Serve", serve_command(result.serving["options"], folder))
+    if result.serving and (command := description.serve_command(folder)):
+        echo_row("Serve", command)
         if result.serving["note"]:
             echo_row("", result.serving["note"])
     for label, text in further_rows:
         echo_row(label, text)
-    echo_notices(result.notices)
-    echo_program(example(result, folder))
+    echo_notices([*result.notices, *(recipe.remarks if recipe else ())])
+    echo_program(description.python(folder))
 
 
 def _echo_loss_advice(result: ExportResult) -> None:
@@ -138,17 +94,25 @@ def _echo_loss_advice(result: ExportResult) -> None:
         echo_row("", f"{reason}--profile npu-int8 loses far less at up to twice the size, and --max-size mixes the two")
 
 
-def _echo_npu_advice(result: ExportResult) -> None:
-    if result.projector:
-        echo_row("Prompts", f"up to {DEFAULT_PROMPT:,} tokens on the NPU, with the images and the conversation so far")
+def _echo_npu_advice(recipe: LoadRecipe) -> None:
+    if not recipe.export.generates:
+        longest = min(recipe.max_prompt or 0, recipe.export.context_length)
+        echo_row("Texts", f"one at a time on the NPU, of up to {longest:,} tokens")
+        if longest < recipe.export.context_length:
+            echo_row("", "a longer one raises; for more, give TextEmbeddingPipeline MAX_PROMPT_LEN=4096")
+        return
+    if recipe.export.takes_images:
+        echo_row(
+            "Prompts", f"up to {recipe.max_prompt:,} tokens on the NPU, with the images and the conversation so far"
+        )
         echo_row("", 'for more, add "MAX_PROMPT_LEN": 4096 to the NPU\'s DEVICE_PROPERTIES, or give --max-prompt 4096')
         echo_row("Loading", "on the NPU it compiles first, which takes minutes for each billion weights")
         echo_row("", 'to do that once, add "CACHE_DIR": "cache" there too, or run `gguf2ir compile`')
         return
-    echo_row("Prompts", f"up to {DEFAULT_PROMPT:,} tokens on the NPU, including the chat history")
+    echo_row("Prompts", f"up to {recipe.max_prompt:,} tokens on the NPU, including the chat history")
     echo_row("", "for more, give LLMPipeline MAX_PROMPT_LEN=4096, or give chat and compile --max-prompt 4096")
     echo_row("Loading", "the NPU compiles the model on loading, which can take minutes for each billion weights")
-    if result.draft:
+    if recipe.drafting:
         echo_row("", "`gguf2ir compile` makes a blob of the model alone, which is not used with the draft")
         return
     echo_row("", 'to compile only once, give LLMPipeline CACHE_DIR="cache", or run `gguf2ir compile`')

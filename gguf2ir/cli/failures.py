@@ -68,6 +68,6 @@ def _may_lack_address_space(error: BaseException) -> bool:
 
 
 def _leave(message: str, status: int) -> NoReturn:
-    with suppress(OSError):  # The terminal may be gone.
+    with suppress(OSError, Gguf2irError):  # The terminal may be gone.
         echo(message, err=True)
     sys.exit(status)

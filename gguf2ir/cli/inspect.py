@@ -8,12 +8,15 @@ from typing import Any
 import click
 
 import gguf2ir
+from gguf2ir import late
 from gguf2ir.cli import options
 from gguf2ir.cli.export import echo_export
-from gguf2ir.cli.summary import describe_projector, describe_task, echo_backends, echo_notices
+from gguf2ir.cli.summary import describe_draft, describe_projector, describe_task, echo_backends, echo_notices
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row, echo_table
 from gguf2ir.errors import UnsupportedModelError
-from gguf2ir.folder.manifest import MANIFEST_NAME, damage_explained, read_manifest
+from gguf2ir.folder.manifest import MANIFEST_NAME, read_manifest
+from gguf2ir.options import InspectOptions
+from gguf2ir.pipeline.description import Description, size_of
 from gguf2ir.results import Inspection
 from gguf2ir.system.arguments import user_path
 from gguf2ir.system.resources import format_bytes
@@ -29,15 +32,7 @@ _SIZE_PHRASES = {
 
 @click.command("inspect", short_help="Show whether and how a GGUF model will export, or describe an export.")
 @click.argument("source")
-@options.device_option
-@options.profile_option
-@options.max_size_option
-@options.context_length_option
-@options.mmproj_option
-@options.revision_option
-@click.option(
-    "--compare", is_flag=True, help="Show each profile's size, and the memory that it needs at --context-length."
-)
+@options.declared(InspectOptions)
 @click.option("--graph", is_flag=True, help="Print the graph traced from llama.cpp instead.")
 @options.json_option
 def inspect_command(source: str, graph: bool, as_json: bool, **settings: Any) -> None:
@@ -52,19 +47,15 @@ def inspect_command(source: str, graph: bool, as_json: bool, **settings: Any) ->
     If SOURCE is an exported folder, or its gguf2ir.json, describe that, and print the command that repeats it.
     """
     if folder := _exported_folder(user_path(source)):
-        if graph or any(settings.values()):
+        if graph or InspectOptions(**settings) != InspectOptions():
             raise click.UsageError(f"{source} is an export, for which the only option is --json.")
         _echo_folder(folder, as_json)
         return
     if graph and settings["compare"]:
         raise click.UsageError("--graph and --compare print different things; give one of them.")
     if graph:
-        from gguf2ir.pipeline.inspect import graph_text
-
         with ProgressDisplay() as display:
-            text = graph_text(
-                source, context_length=settings["context_length"], revision=settings["revision"], progress=display
-            )
+            text = late.inspect.graph_text(source, InspectOptions(progress=display, **settings))
         echo_json({"graph": text}) if as_json else echo(text)
         return
     with ProgressDisplay() as display:
@@ -87,30 +78,25 @@ def _exported_folder(path: Path) -> Path | None:
 
 
 def _echo_folder(folder: Path, as_json: bool) -> None:
-    from gguf2ir.pipeline.commands import export_command
-    from gguf2ir.pipeline.record import result_of, size_of
-
     manifest = read_manifest(folder)
-    with damage_explained(folder):
-        result = result_of(manifest, folder.absolute(), size_of(folder, manifest["files"]))
-        source, command = manifest["source"], f"{export_command(manifest, folder)} --overwrite"
-        if missing := [name for name in manifest["files"] if not (folder / name).exists()]:
-            result.notices.append(f"These files of the export are missing: {', '.join(missing)}.")
-        if "settings" not in manifest:
-            result.notices.append("This export did not record all its options, so the command may lack some.")
-        if as_json:
-            origin = {"sha256": source.get("sha256"), "revision": source.get("revision")}
-            echo_json(result.to_dict() | origin | {"libraries": manifest["libraries"], "command": command})
-            return
-        rows = [
-            ("Source", source["origin"]),
-            ("Revision", source.get("revision") or ""),
-            *(("SHA-256", digest) for digest in source.get("sha256") or ()),
-            ("Made with", ", ".join(f"{name} {version}" for name, version in manifest["libraries"].items())),
-            ("Repeat", command),
-        ]
-        echo(f"{folder} is an export of {'a model' if result.task else 'a tokenizer'}")
-        echo_export(result, folder, [row for row in rows if row[1]])
+    description, source = Description(folder.absolute(), manifest), manifest["source"]
+    result, command = description.result(size_of(folder, manifest["files"])), description.export_command(folder)
+    if missing := [name for name in manifest["files"] if not (folder / name).exists()]:
+        result.notices.append(f"These files of the export are missing: {', '.join(missing)}.")
+        result.notice_codes.append("missing-files")
+    if as_json:
+        more = {"sha256": source["sha256"], "revision": source["revision"], "libraries": manifest["libraries"]}
+        echo_json(result.to_dict() | more | {"command": f"{command} --overwrite"})
+        return
+    rows = [
+        ("Source", source["origin"]),
+        ("Revision", source["revision"] or ""),
+        *(("SHA-256", digest) for digest in source["sha256"] or ()),
+        ("Made with", ", ".join(f"{name} {version}" for name, version in manifest["libraries"].items())),
+        ("Repeat", f"{command} --overwrite"),
+    ]
+    echo(f"{folder} is an export of {'a model' if result.task else 'a tokenizer'}")
+    echo_export(result, description, folder, [row for row in rows if row[1]])
 
 
 def _echo_source(inspection: Inspection) -> None:
@@ -128,6 +114,8 @@ def _echo_source(inspection: Inspection) -> None:
         echo_row(
             "", f"{_count(projector['parameters'])} parameters, {shape}; GenAI's model type {projector['model_type']}"
         )
+    if inspection.draft:
+        echo_row("Draft", describe_draft(inspection.draft))
     bits = 8 * inspection.source_bytes / max(inspection.parameters, 1)
     echo_row("Tensors", f"{format_bytes(inspection.source_bytes)}, {bits:.2f} bits per weight")
     for name, totals in inspection.tensor_types.items():

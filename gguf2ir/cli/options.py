@@ -1,9 +1,14 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import click
 
 from gguf2ir.errors import OptionError
-from gguf2ir.system.installation import profile_names
+from gguf2ir.options import ModelOptions, described, flag_of
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
 
 
 def _parse_property(text: str) -> tuple[str, str | int]:
@@ -13,38 +18,26 @@ def _parse_property(text: str) -> tuple[str, str | int]:
     return key, int(value) if value.isdecimal() else value
 
 
-device_option = click.option(
-    "-d",
-    "--device",
-    metavar="DEVICE",
-    help="CPU (the default), GPU, GPU.1 or NPU. Selects the default profile. The device need not be present.",
-)
-profile_option = click.option(
-    "-p",
-    "--profile",
-    metavar="NAME|FILE",
-    help=f"How to store the weights: {', '.join(profile_names())}, or a TOML file. "
-    "The gguf2ir.json of an export with --max-size repeats its choice. "
-    "Without --device, it also selects the device.",
-)
-max_size_option = click.option(
-    "--max-size",
-    metavar="SIZE",
-    help="The largest folder, such as 4.5GB. Mixes int4 and int8 for the least loss within it, "
-    "which runs the model to measure its sensitivity.",
-)
-context_length_option = click.option(
-    "--context-length",
-    type=int,
-    metavar="N",
-    help="The context length in tokens. It changes the graph only for LongRoPE and sparse attention. "
-    "Default: the model's own, or its original context with LongRoPE.",
-)
-mmproj_option = click.option(
-    "--mmproj",
-    metavar="FILE|auto",
-    help="The model's projector, to take images with VLMPipeline. auto finds the one that comes with SOURCE.",
-)
+def declared(options: type[ModelOptions], *names: str) -> Callable[[_Command], _Command]:
+    """The command gets those options of the class that are named, or all."""
+
+    def decorate(command: _Command) -> _Command:
+        for each, about in reversed(described(options)):
+            flag = flag_of(each.name) + f"/{flag_of(f'no_{each.name}')}" * (each.default is True)
+            kind: dict[str, Any] = {"is_flag": True, "default": each.default}
+            if about.metavar:
+                kind = {
+                    "metavar": about.metavar,
+                    "multiple": each.default == (),
+                    "type": int if about.metavar == "N" else str,
+                }
+            if each.name in names or not names:
+                command = click.option(*filter(None, (about.short, flag)), help=about.help, **kind)(command)
+        return command
+
+    return decorate
+
+
 no_draft_option = click.option("--no-draft", is_flag=True, help="Run without the export's draft.")
 max_prompt_option = click.option(
     "--max-prompt",
@@ -65,8 +58,5 @@ property_option = click.option(
     metavar="KEY=VALUE",
     callback=lambda context, option, texts: dict(map(_parse_property, texts)),
     help="An OpenVINO property, such as CACHE_DIR=cache. Repeatable.",
-)
-revision_option = click.option(
-    "--revision", metavar="REV", help="A branch, tag or commit of a Hugging Face repository."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import click
 
+from gguf2ir.errors import OutputError
 from gguf2ir.progress import Progress
 
 # Control characters other than tab and line feed, and the marks that reverse the direction of text.
@@ -46,10 +47,12 @@ def _write(text: str, err: bool = False) -> None:
     try:
         click.echo(text, err=err, nl=False)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # Windows' word for it
+        if error.errno == errno.EPIPE:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if err else sys.stdout).fileno())  # for the last flush
-        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
+        if error.errno == errno.EINVAL:  # Windows' word for it
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
+        raise OutputError(f"Cannot write the output: {error.strerror}.") from error
 
 
 def echo_row(label: str, text: str) -> None:

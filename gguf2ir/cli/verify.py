@@ -8,6 +8,7 @@ import gguf2ir
 from gguf2ir.cli import options
 from gguf2ir.cli.terminal import ProgressDisplay, echo, echo_json, echo_row, echo_table
 from gguf2ir.errors import VerificationError
+from gguf2ir.options import Options
 from gguf2ir.results import Verification
 from gguf2ir.verification import report
 
@@ -31,7 +32,7 @@ from gguf2ir.verification import report
     "--lora", metavar="FILE[:SCALE]", multiple=True, help="An adapter that was merged into the export. Repeatable."
 )
 @click.option("--mmproj", metavar="FILE|auto", help="For a folder that takes images, its projector. Default: auto.")
-@options.revision_option
+@options.declared(Options, "checkpoint", "revision")
 @options.json_option
 def verify_command(source: str, folder: str, as_json: bool, **settings: Any) -> None:
     """Compare FOLDER with llama.cpp on SOURCE, which is as for `export`. The exit status is 1 on a mismatch."""

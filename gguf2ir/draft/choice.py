@@ -8,6 +8,7 @@ import numpy as np
 from gguf2ir.errors import OptionError, UnsupportedModelError
 from gguf2ir.results import DraftKind
 from gguf2ir.source import Companion, GgufModel
+from gguf2ir.weights import Rows
 
 EMBEDDINGS = "token_embd.weight"
 WITHOUT_DRAFT = "the model still exports without --draft"
@@ -98,8 +99,6 @@ def target_layers(head: GgufModel, model: GgufModel) -> list[int]:
 
 def is_same_matrix(head: GgufModel, own: str, model: GgufModel, lent: str) -> bool:
     """Whether the head's tensor `own` is a copy of the model's `lent`, perhaps in another type."""
-    from gguf2ir.weights.rows import Rows
-
     if lent not in model.tensors or head.tensors[own].shape[-1] != model.tensors[lent].shape[-1]:
         return False
     tables = Rows(head, own), Rows(model, lent)

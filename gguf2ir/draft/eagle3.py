@@ -28,6 +28,7 @@ from gguf2ir.trace.model import TracedModel
 from gguf2ir.trace.recorder import layer_input_names
 from gguf2ir.weights import WeightStore
 
+STATES = "hidden_states"  # the place under which the manifest has their divisor
 _HEAD, _FC, _TOKEN_MAP = "output.weight", "fc.weight", "d2t"
 
 
@@ -139,6 +140,12 @@ def _divide_states(graph: Graph, last_state: Node, first_state: Node, divisor: f
     for node in graph.nodes():
         if isinstance(node.op, ops.Normalize) and node.inputs[0] in divided:
             node.op = replace(node.op, epsilon=node.op.epsilon / divisor**2)
+
+
+def places_of(head: ov.Model, token_ids: Sequence[int]) -> list[int]:
+    """Where these tokens are among the head's logits, for those that it scores."""
+    offsets = head.output(_TOKEN_MAP).get_node().input_value(0).get_node().data
+    return np.flatnonzero(np.isin(offsets + np.arange(len(offsets)), token_ids)).tolist()
 
 
 def _token_offsets(head: GgufModel, store: WeightStore, vocabulary_size: int) -> ov.op.Result:

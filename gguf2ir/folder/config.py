@@ -57,11 +57,12 @@ def write_image_configs(folder: Path, settings: dict[str, Any]) -> None:
 
 
 def token_ids(tokenizer: TokenizerRecord) -> dict[str, int | None]:
+    """Other readers would fill in ids of their own, so absent ones are written as null."""
     roles = {name: tokenizer[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    return {**roles, **tokenizer.get("pair_token_ids", {})}
+    return {**roles, **tokenizer["pair_token_ids"]}
 
 
-def model_config(model: GgufModel, task: str, context_length: int, token_ids: dict[str, int | None]) -> dict[str, Any]:
+def model_config(model: GgufModel, task: str, context_length: int) -> dict[str, Any]:
     names = tomllib.loads(Path(__file__).with_name("transformers_names.toml").read_text("utf-8"))
     model_type = names["model_types"].get(model.architecture, model.architecture.replace("-", "_"))
     if task == "rerank":
@@ -73,8 +74,7 @@ def model_config(model: GgufModel, task: str, context_length: int, token_ids: di
     if layer_types := names["layer_types"].get(model_type):
         attends = (f"blk.{layer}.attn_output.weight" in model.tensors for layer in range(sizes["num_hidden_layers"]))
         config["layer_types"] = [layer_types["attention" if each else "other"] for each in attends]
-    # Other readers would fill in token ids of their own, so absent ones are written as null.
-    return config | token_ids
+    return config
 
 
 def _largest(model: GgufModel, key: str) -> int:

@@ -1,23 +1,26 @@
 """gguf2ir.json: where an export came from, how it was made, and which files are its own.
 
-Later releases read every earlier format, so keys may be added but never change their meaning.
+Keys may be added, but never change their meaning. `upgrade` reads the earlier formats.
 """
 
+import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, cast
+from typing import Any, Literal, NotRequired, cast
 
+from typing_extensions import TypedDict
+
+from gguf2ir import late
 from gguf2ir.errors import OutputError
+from gguf2ir.folder.upgrade import upgraded
 from gguf2ir.results import BackendSupport, DraftFacts, MeasuredLoss, Pooling, ProjectorFacts, Task, TensorRecord
-
-if TYPE_CHECKING:
-    from gguf2ir.source import GgufModel
+from gguf2ir.source import GgufModel
 
 MANIFEST_NAME = "gguf2ir.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_NAME = "openvino_model.xml"
+GENERATION_NAME, TEMPLATE_NAME, CARD_NAME = "generation_config.json", "chat_template.jinja", "README.md"
 # A folder for VLMPipeline has these in its place, the last only for some models.
 LANGUAGE_MODEL_NAME = "openvino_language_model.xml"
 TEXT_EMBEDDINGS_NAME = "openvino_text_embeddings_model.xml"
@@ -32,9 +35,9 @@ class SourceRecord(TypedDict):
     name: str
     architecture: str
     tensor_bytes: int
-    sha256: NotRequired[list[str] | None]  # of each part
-    revision: NotRequired[str | None]  # the commit on the Hub
-    pinned_origin: NotRequired[str | None]  # the address at that commit
+    sha256: list[str] | None  # of each part
+    revision: str | None  # the commit on the Hub
+    pinned_origin: str | None  # the address at that commit
 
 
 class AdapterRecord(TypedDict):
@@ -64,39 +67,63 @@ class TokenizerRecord(TypedDict):
     differing_texts: int
     chat_templates: dict[str, str]  # by name: "unchanged", "rewritten" or "left out"
     chat_template_replaced: bool
-    parsers: NotRequired[Parsers | None]  # None where the template writes no tool calls
-    served_pairs: NotRequired[ServedPairs | None]
-    pair_token_ids: NotRequired[dict[str, int]]  # for a reranker's config.json
+    # What the template does to a request first. 0: nothing; 1: it parses earlier answers; 2: as llama-server.
+    template_version: NotRequired[int]
+    parsers: Parsers | None  # None where the template writes no tool calls
+    served_pairs: ServedPairs | None
+    pair_token_ids: dict[str, int]  # for a reranker's config.json
     notices: NotRequired[list[str]]  # those of the manifest's that a new tokenizer makes obsolete
 
 
-class Manifest(TypedDict, total=False):
-    """The keys from `task` on, other than `tokenizer`, are absent where only the tokenizer was exported."""
+class BlobRecord(TypedDict):
+    platform: str
+    max_prompt: int
+    openvino: str  # the build, as OpenVINO imports only its own blobs
+    model_digest: str
+    digest: str
+
+
+class DraftWeights(TypedDict):
+    tensors: list[TensorRecord]
+    activation_divisors: dict[str, float]
+    withheld_token_ids: list[int]  # that it never proposes
+
+
+class Manifest(TypedDict):
+    """That of a tokenizer alone. A model's has the keys of `ModelManifest` too."""
 
     format_version: int
+    upgraded_from: NotRequired[int]  # the format that the files were written with
     files: list[str]
+    digests: dict[str, str]  # the SHA-256 of each text file as it was written, to tell the user's edits by
     source: SourceRecord
-    settings: dict[str, Any]  # the arguments of `export` that differ from its defaults
-    card_sha256: str | None  # None where the user has a README.md of their own
+    settings: dict[str, Any]  # the options of `export` that differ from their defaults
     libraries: dict[str, str]
+    oldest_genai: str
     notices: list[str]
+    notice_codes: list[str]
+    tokenizer: TokenizerRecord
+
+
+class ModelManifest(Manifest):
     task: Task
     pooling: Pooling | None
     context_length: int
     device: str
     profile: str
     bits_per_weight: float
-    backends: dict[str, BackendSupport]
-    chosen_profile: dict[str, Any]  # with --max-size: the keys of a profile's TOML file
+    backends: dict[str, BackendSupport]  # "sdpa", "pa" and "npu"; none for an embedder or a reranker
+    chosen_profile: NotRequired[dict[str, Any]]  # measured for --max-size: the keys of a profile's TOML file
     quality: str
     verification: MeasuredLoss | None
     exact: bool
     adapters: list[AdapterRecord]
-    tokenizer: TokenizerRecord
     tensors: list[TensorRecord]
-    activation_divisors: dict[str, float]
-    projector: ProjectorFacts  # only in a folder for VLMPipeline
-    draft: DraftFacts  # only with --draft
+    activation_divisors: dict[str, float]  # by place, where the graph is scaled into the range of f16
+    projector: NotRequired[ProjectorFacts]
+    draft: NotRequired[DraftFacts]
+    draft_weights: NotRequired[DraftWeights]
+    compiled: NotRequired[list[BlobRecord]]
 
 
 def model_name(manifest: Mapping[str, Any]) -> str:
@@ -105,23 +132,18 @@ def model_name(manifest: Mapping[str, Any]) -> str:
     return LANGUAGE_MODEL_NAME if is_split else MODEL_NAME
 
 
-def forbids_prefix_cache(backends: Mapping[str, Any]) -> bool:
-    """Whether the export uses PagedAttention with recurrent layers, which GenAI's default prefix cache corrupts."""
-    return "pa" in backends and "switch prefix caching off" in backends["pa"]["note"]
-
-
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     # ASCII, since some readers of these files take the system's code page.
     path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
 
 
-def write_manifest(folder: Path, content: Manifest, kept: Iterable[str] = ()) -> None:
+def write_manifest(folder: Path, content: Mapping[str, Any], kept: Iterable[str] = ()) -> None:
     """Write the manifest last: it lists the files that are in `folder` now, and those `kept` from an earlier export."""
     files = sorted({*list_files(folder), *kept, MANIFEST_NAME})
     write_json(folder / MANIFEST_NAME, {"format_version": FORMAT_VERSION, "files": files, **content} | {"files": files})
 
 
-def describe_source(model: "GgufModel") -> SourceRecord:
+def describe_source(model: GgufModel, sha256: list[str] | None = None) -> SourceRecord:
     """A local file is named without its folder, as exports get shared."""
     origin = Path(model.origin)
     return {
@@ -129,10 +151,39 @@ def describe_source(model: "GgufModel") -> SourceRecord:
         "name": model.name,
         "architecture": model.architecture,
         "tensor_bytes": sum(tensor.nbytes for tensor in model.tensors.values()),
+        "sha256": sha256,
+        "revision": model.provenance.revision,
+        "pinned_origin": model.provenance.pinned_origin,
     }
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """In today's format, with every key of the right type. One that has a `task` is a `ModelManifest`."""
+    stored = read_stored(folder)
+    try:
+        manifest = upgraded(stored)
+        _validator(ModelManifest if "task" in manifest else Manifest).validate_python(manifest, strict=True)
+        if manifest.get("task") == "text-generation":
+            for part in filter(None, (manifest, manifest.get("draft"))):
+                if missing := {"sdpa", "pa", "npu"} - part["backends"].keys():
+                    raise KeyError(f"backends.{min(missing)}")
+    except late.pydantic.ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}"
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = f"{error.args[0]} is missing" if isinstance(error, KeyError) else str(error)
+    else:
+        return cast(Manifest, manifest)
+    raise OutputError(f"{folder / MANIFEST_NAME} is damaged ({cause})", "export again")
+
+
+@functools.cache
+def _validator(kind: type) -> Any:
+    return late.pydantic.TypeAdapter(kind)
+
+
+def read_stored(folder: Path) -> dict[str, Any]:
+    """As it is in the file. Only `files` is checked, which is enough to replace the export."""
     path = folder / MANIFEST_NAME
     try:
         manifest = json.loads(path.read_bytes())
@@ -146,17 +197,8 @@ def read_manifest(folder: Path) -> Manifest:
         case {"format_version": int(version)} if version > FORMAT_VERSION:
             raise OutputError(f"{folder} was written by a newer gguf2ir (format {version}); upgrade gguf2ir.")
         case {"format_version": int(), "files": list(files)} if all(map(is_inner_name, files)):
-            return cast(Manifest, manifest)
+            return dict(manifest)
     raise OutputError(f"{path} is not a manifest that gguf2ir wrote; export again, to a new folder.")
-
-
-@contextmanager
-def damage_explained(folder: Path) -> Iterator[None]:
-    """For code that takes values from a manifest, of which `read_manifest` checks only the list of files."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise OutputError(f"{folder / MANIFEST_NAME} is damaged ({error!r}); export again.") from error
 
 
 def list_files(folder: Path) -> list[str]:

@@ -9,15 +9,16 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from gguf2ir.errors import Gguf2irError, OutputError
 from gguf2ir.folder.exchange import Exchange
 from gguf2ir.folder.held_files import remove_patiently, rename_patiently, require_movable
-from gguf2ir.folder.manifest import MAIN_MODEL_NAMES, MANIFEST_NAME, Manifest, list_files, read_manifest
+from gguf2ir.folder.manifest import MAIN_MODEL_NAMES, MANIFEST_NAME, list_files, read_stored
+from gguf2ir.folder.scratch import Scratch
 from gguf2ir.system.arguments import user_path
-from gguf2ir.system.resources import format_bytes
 
 _WORK_SUFFIX, _LOCK_NAME = ".gguf2ir-work", "lock"
 _LONGEST_NAME = 48  # of those that every export may write, with their subfolders
@@ -25,15 +26,14 @@ _WINDOWS_LONG_PATH = 248  # From here on a folder's path is too long, unless lon
 _NEARLY_FULL = 2**20
 
 
-class Staging:
+class Staging(Scratch):
     """`folder` becomes the output on `publish`. `scratch` is for files that do not."""
 
     def __init__(self, output: Path, work: Path, overwrite: bool) -> None:
-        self.output, self.scratch = output, work / "scratch"
+        super().__init__(work / "scratch", output)
         self._work, self._overwrite = work, overwrite
         self._exchange = Exchange(output, work)
         self.folder = self._exchange.incoming
-        self._kept: list[Path] = []
 
     def prepare(self) -> None:
         self._exchange.undo()
@@ -41,34 +41,22 @@ class Staging:
             remove_patiently(path)
         if not self._overwrite:
             self._require_empty()
-        self._earlier_files()
+        self.earlier_files()
         self.folder.mkdir(parents=True)
         self.scratch.mkdir()
         (probe := self.folder / ("x" * _LONGEST_NAME)).touch()  # Better to fail now than after an hour.
         remove_patiently(probe)
 
-    def keep(self, paths: Iterable[Path]) -> None:
-        """Never remove these, whatever a manifest says."""
-        self._kept += [form for path in paths for form in (path.resolve(), path.parent.resolve() / path.name)]
-
-    def earlier_manifest(self) -> Manifest:
-        """Empty if the output holds no export."""
-        return read_manifest(self.output) if os.path.lexists(self.output / MANIFEST_NAME) else {}
+    def earlier_manifest(self) -> dict[str, Any]:
+        """As it is stored. Empty if the output holds no export."""
+        return read_stored(self.output) if os.path.lexists(self.output / MANIFEST_NAME) else {}
 
     def holds_model(self) -> bool:
-        return any(name in MAIN_MODEL_NAMES for name in self._earlier_files())
-
-    def require_room(self, size: int) -> None:
-        free = shutil.disk_usage(self._work).free
-        if size > free:
-            raise OutputError(
-                f"The export needs {format_bytes(size)}, and the disk of {self.output} has {format_bytes(free)} free; "
-                "make room, or choose another disk."
-            )
+        return any(name in MAIN_MODEL_NAMES for name in self.earlier_files())
 
     def require_names(self, names: Iterable[str]) -> None:
         """Refuse if one of the user's own files has one of these names, or a program holds an earlier export's."""
-        earlier = set(self._earlier_files())
+        earlier = set(self.earlier_files())
         for name in names:
             if name in earlier:
                 require_movable(self.output / name)
@@ -85,7 +73,7 @@ class Staging:
         if not self._overwrite:
             self._require_empty()
         self.require_names(list_files(self.folder))
-        self._exchange.run(self._earlier_files())
+        self._exchange.run(self.earlier_files())
 
     def clear(self) -> None:
         """Remove what this run has left. An old export that was being replaced goes back first."""
@@ -104,7 +92,7 @@ class Staging:
                 "export and leaves other files alone."
             )
 
-    def _earlier_files(self) -> list[str]:
+    def earlier_files(self) -> list[str]:
         return [
             name
             for name in dict.fromkeys(self.earlier_manifest().get("files", ()))

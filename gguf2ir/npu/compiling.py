@@ -7,10 +7,11 @@ import hashlib
 import io
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from gguf2ir import late
 from gguf2ir.errors import InstallationError, OptionError, OutputError
 from gguf2ir.folder.held_files import replace_patiently
 from gguf2ir.folder.manifest import LANGUAGE_MODEL_NAME, MANIFEST_NAME, MODEL_NAME, read_manifest, write_json
@@ -21,8 +22,6 @@ from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import Compilation
 from gguf2ir.system import worker
 from gguf2ir.system.arguments import PathLike, user_path
-
-_KEY = "compiled"
 
 
 @dataclass(frozen=True)
@@ -65,15 +64,14 @@ def compile(
 
     The arguments are the options of `gguf2ir compile`. A failure raises a subclass of `Gguf2irError`.
     """
-    import openvino as ov
-
     path, start = user_path(folder), time.monotonic()
     wanted = None if platform is None else npu.parse_platform(str(platform))
     limit = _checked_limit(path, read_manifest(path), max_prompt)
     target, choices = _compiler_for(wanted)
     # The lock keeps an export from replacing the model meanwhile.
     with staging_for(path, overwrite=True) as staging:
-        manifest, unfinished = read_manifest(path), staging.scratch / "model.blob"
+        manifest: Mapping[str, Any] = read_manifest(path)
+        unfinished = staging.scratch / "model.blob"
         properties = npu.pipeline(limit) | choices | npu.needed_by(manifest["backends"])
         stage = f"Compiling for platform {describe_platform(target)}"
         try:
@@ -82,7 +80,7 @@ def compile(
                 finish(meanwhile=lambda: Reporter(progress).progress(stage))
         except worker.RunError as error:
             raise OutputError(f"The NPU's compiler cannot compile {path}: {error}.") from error
-        blob = Blob(target, limit, ov.get_version(), model_digest(path), _digest_of(unfinished))
+        blob = Blob(target, limit, late.ov.get_version(), model_digest(path), _digest_of(unfinished))
         staging.require_names([blob.name])
         write_json(staging.scratch / MANIFEST_NAME, _with_blob(manifest, blob))
         # The manifest goes first: a blob that it does not list would outlive its model.
@@ -99,9 +97,7 @@ def compile(
 
 def has_own_compiler() -> bool:
     """OpenVINO's wheels for Windows hold the compiler. Elsewhere it comes with the NPU's driver."""
-    import openvino as ov
-
-    return any(Path(ov.__file__).with_name("libs").glob("*openvino_intel_npu_compiler*"))
+    return any(Path(late.ov.__file__).with_name("libs").glob("*openvino_intel_npu_compiler*"))
 
 
 def _checked_limit(folder: Path, manifest: Mapping[str, Any], max_prompt: int | None) -> int:
@@ -130,24 +126,19 @@ def _compiler_for(wanted: str | None) -> tuple[str, Properties]:
 
 def _write_blob(model_path: Path, properties: Properties, blob_path: Path) -> None:
     """This runs in the worker."""
-    import openvino as ov
-
-    core, blob = ov.Core(), io.BytesIO()
+    core, blob = late.ov.Core(), io.BytesIO()
     core.compile_model(core.read_model(model_path), "NPU", properties).export_model(blob)
     blob_path.write_bytes(blob.getbuffer())
 
 
 def listed_blobs(manifest: Mapping[str, Any]) -> list[Blob]:
-    try:
-        return [Blob(*(entry[field.name] for field in fields(Blob))) for entry in manifest.get(_KEY, [])]
-    except (KeyError, TypeError) as error:
-        raise OutputError(f"{MANIFEST_NAME} is damaged under {_KEY!r}; remove that key, and compile again.") from error
+    return [Blob(**entry) for entry in manifest.get("compiled", [])]
 
 
 def _with_blob(manifest: Mapping[str, Any], blob: Blob) -> dict[str, Any]:
     """It joins the export's own files, so an export that replaces the model removes it."""
     blobs = [other for other in listed_blobs(manifest) if other.name != blob.name] + [blob]
-    return {**manifest, "files": sorted({*manifest["files"], blob.name}), _KEY: list(map(asdict, blobs))}
+    return {**manifest, "files": sorted({*manifest["files"], blob.name}), "compiled": list(map(asdict, blobs))}
 
 
 def model_digest(folder: Path) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from gguf2ir import late
 from gguf2ir.errors import OptionError
 
 Properties = dict[str, Any]
@@ -46,9 +47,7 @@ def describe_platform(platform: str) -> str:
 
 def present_platform() -> str | None:
     """That of this machine's NPU, if it has one with a driver."""
-    import openvino as ov
-
-    core = ov.Core()
+    core = late.ov.Core()
     has_npu = any(device.startswith("NPU") for device in core.available_devices)
     return str(core.get_property("NPU", "DEVICE_ARCHITECTURE")) if has_npu else None
 
@@ -78,14 +77,15 @@ def for_absent_npu(platform: str, compressed_weights: bool = True) -> Properties
     return properties
 
 
-def for_vlm(device: str, properties: Properties) -> Properties:
+def for_vlm(device: str, properties: Properties, others: Properties | None = None) -> Properties:
     """`VLMPipeline` runs only its language model on the NPU, and the other models would refuse the NPU's properties."""
-    return {"DEVICE_PROPERTIES": {device: properties}} if device.startswith("NPU") and properties else properties
+    by_device = {name: each for name, each in ((device, properties), ("AUTO", others)) if each}
+    return {"DEVICE_PROPERTIES": by_device} if device == "NPU" and by_device else properties
 
 
 def needed_by(backends: Mapping[str, Any]) -> Properties:
     """Those without which this export does not load. `backends` is the manifest's."""
-    return dict(backends.get("npu", {}).get("properties", {}))
+    return dict(backends["npu"]["properties"]) if "npu" in backends else {}
 
 
 def npu_obstacle(task: str, backends: Mapping[str, Any]) -> str | None:

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import TypedDict
 
 from gguf2ir.errors import OptionError, OutputError
-from gguf2ir.folder.manifest import MODEL_NAME, read_manifest
-from gguf2ir.inference.drafts import usable_draft
-from gguf2ir.inference.loading import choose_device, plan_loading
-from gguf2ir.inference.speed import Engine, Measurement, Prompt, genai_engine, llama_engine, measure
 from gguf2ir.npu.properties import Properties
-from gguf2ir.pipeline.loading import load_source
-from gguf2ir.pipeline.verify import described_export, require_same_model
+from gguf2ir.opened import open_source
+from gguf2ir.options import Options
+from gguf2ir.pipeline.verify import as_exported, require_same_model
 from gguf2ir.progress import Progress, Reporter
+from gguf2ir.runtime.drafting import GREEDY
+from gguf2ir.runtime.export import Export
+from gguf2ir.runtime.machine import choose_device, recipe_here
+from gguf2ir.runtime.speed import Engine, Measurement, Prompt, genai_engine, llama_engine, measure
 from gguf2ir.system import worker
-from gguf2ir.system.arguments import user_path
-from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.passages import PassageBuilder, read_text
 
 _PROMPT_TOKENS, _NEW_TOKENS = 512, 64
@@ -51,30 +50,22 @@ def bench(
     progress: Callable[[Progress], None],
 ) -> Benchmark:
     """The arguments are the options of `gguf2ir bench`."""
-    folder, reporter = user_path(folder).absolute(), Reporter(progress)
-    manifest = read_manifest(folder)
-    export = described_export(manifest, folder)
-    device = choose_device(manifest, device, properties, reporter.notice)
-    npu_limit = properties.get("MAX_PROMPT_LEN", max_prompt) if device.startswith("NPU") else None
+    export, reporter = Export.open(folder), Reporter(progress)
+    is_npu = choose_device(export, device, properties)[0] == "NPU"
+    npu_limit = properties.get("MAX_PROMPT_LEN", max_prompt) if is_npu else None
     length, new_tokens = _token_counts(export, prompt_tokens, new_tokens, npu_limit)
-    loading = plan_loading(
-        folder,
-        manifest,
-        device,
-        properties,
-        reporter.notice,
-        max_prompt=max_prompt,
-        prompt_tokens=length,
-        new_tokens=new_tokens,
-        draft=None if no_draft else usable_draft(folder, manifest, device, reporter.notice),
-    )
-    if loading.max_prompt and (length > loading.max_prompt or length + new_tokens > (loading.max_total or 0)):
+    recipe = recipe_here(
+        export, device, properties, drafting=None if no_draft else "draft", generation=GREEDY,
+        max_prompt=max_prompt, prompt_tokens=length, new_tokens=new_tokens,
+    )  # fmt: skip
+    reporter.notice(*recipe.remarks, code="loading")
+    if recipe.max_prompt and (length > recipe.max_prompt or length + new_tokens > recipe.max_total):
         raise OptionError(
-            f"The NPU is set up for a prompt of {loading.max_prompt:,} tokens, and {loading.max_total:,} with the "
-            f"answer; pass --max-prompt {length + new_tokens}, or fewer tokens."
+            f"The NPU is set up for a prompt of {recipe.max_prompt:,} tokens, and {recipe.max_total:,} with the answer",
+            f"pass --max-prompt {length + new_tokens}, or fewer tokens",
         )
     if export.takes_images:
-        reporter.notice("The prompts hold only text, so the image encoder is loaded but not timed.")
+        reporter.notice("The prompts hold only text, so the image encoder is loaded but not timed.", code="text-only")
     prompts = _prompts(export, length, 1 + runs)
     longest = max(len(prompt.tokens) for prompt in prompts)
 
@@ -86,19 +77,20 @@ def bench(
         except worker.RunError as error:
             raise OutputError(f"{engine} failed on the {on}: {error}.") from error
 
-    engines = [("OpenVINO GenAI", device, "openvino_genai", partial(genai_engine, loading, export.pooling, longest))]
+    engines = [("OpenVINO GenAI", recipe.device, "openvino_genai", partial(genai_engine, recipe))]
     with ExitStack() as stack:
         if source is not None:  # A mistake in it is found before anything is timed.
-            model, llama = stack.enter_context(load_source(source, reporter, revision=revision))
-            require_same_model(model, llama, manifest, reporter)
-            llama.close()
-            load = partial(llama_engine, model.paths, longest + new_tokens, export.task)
+            options = as_exported(Options(revision=revision), export)
+            opened = stack.enter_context(open_source(source, options, reporter=reporter))
+            require_same_model(opened, export)
+            opened.llama.close()
+            load = partial(llama_engine, opened.model.paths, longest + new_tokens, export.task)
             engines.append(("llama.cpp", "CPU", "llama_cpp", load))
         results = [timed(*engine) for engine in engines]
     return Benchmark(
-        output=str(folder),
+        output=str(export.folder),
         task=export.task,
-        profile=export.profile,
+        profile=export.manifest["profile"],
         prompt_tokens=len(prompts[0].tokens),
         new_tokens=new_tokens,
         runs=runs,
@@ -107,7 +99,7 @@ def bench(
     )
 
 
-def _token_counts(export: ExportedModel, prompt: int | None, new: int | None, npu_limit: object) -> tuple[int, int]:
+def _token_counts(export: Export, prompt: int | None, new: int | None, npu_limit: object) -> tuple[int, int]:
     """The defaults shrink to what the model takes. Counts that were asked for must fit."""
     context = export.context_length
     if new and not export.generates:
@@ -120,10 +112,8 @@ def _token_counts(export: ExportedModel, prompt: int | None, new: int | None, np
     return prompt, new
 
 
-def _prompts(export: ExportedModel, length: int, count: int) -> list[Prompt]:
+def _prompts(export: Export, length: int, count: int) -> list[Prompt]:
     """Real text, which experts are routed by. Each starts elsewhere in it, so that no prefix cache can serve it."""
     builder = PassageBuilder(export, read_text(None, 0), vocabulary_size=2**31)
-    passages = builder.of_length(
-        length, count, as_text=export.model_name != MODEL_NAME
-    )  # VLMPipeline takes no token ids.
+    passages = builder.of_length(length, count, as_text=export.is_split)
     return [Prompt(each.rows[0].tolist(), "".join(each.texts), each.query) for each in passages]

@@ -5,39 +5,42 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gguf2ir.folder.manifest import Manifest
-from gguf2ir.pipeline.commands import export_command, serve_command
-from gguf2ir.pipeline.usage import example
+from gguf2ir.folder.manifest import SourceRecord
+from gguf2ir.pipeline.description import Description
 from gguf2ir.results import ExportResult
 from gguf2ir.source import GgufModel
 
-CARD_NAME = "README.md"
 _FOLDER = Path("FOLDER")  # The same export gives the same bytes, wherever it is written.
 _PIPELINE_TAGS = {"text-generation": "text-generation", "embedding": "feature-extraction", "rerank": "text-ranking"}
 _REPOSITORY = re.compile(r"https://huggingface\.co/(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 _MOST_ITEMS, _LONGEST_ITEM = 200, 200
 
 
-def model_card(model: GgufModel, manifest: Manifest, result: ExportResult) -> str:
+def model_card(model: GgufModel, description: Description) -> str:
+    result, recipe = description.result(size_bytes=0), description.recipe
     # JSON is YAML, and its quotes keep Norwegian ("no") from being false.
     front = [f"{key}: {json.dumps(x, ensure_ascii=False)}" for key, x in _front_matter(model, result).items() if x]
+    facts = list(_facts(description.manifest["source"], result))
+    if recipe and recipe.max_prompt:
+        facts.append(("Prompts on the NPU", f"up to {recipe.max_prompt:,} tokens, unless `MAX_PROMPT_LEN` is given"))
+    facts += [("Note", _code(notice)) for notice in (*result.notices, *(recipe.remarks if recipe else ()))]
     content = "model" if result.task else "tokenizer"
     blocks = [
         "\n".join(["---", *front, "---"]),
         f"# {_text(result.name)} for OpenVINO",
         f"This {content} was exported from a GGUF file to OpenVINO IR with gguf2ir. The source's licence applies.",
-        "\n".join(f"- **{label}:** {text}" for label, text in _facts(manifest, result)),
+        "\n".join(f"- **{label}:** {text}" for label, text in facts),
         "## Load it",
-        f"Install `openvino-genai`, and download these files to a folder. Below, `{_FOLDER}` stands for it.",
-        _fenced("python", example(result, _FOLDER).splitlines()),
+        f"Install `openvino-genai` {result.oldest_genai} or later, and download these files to a folder. "
+        f"Below, `{_FOLDER}` stands for it.",
+        _fenced("python", description.python(_FOLDER).splitlines()),
     ]
-    if result.serving:
+    if result.serving and (command := description.serve_command(_FOLDER)):
         note = f" Note that {result.serving['note']}." if result.serving["note"] else ""
-        command = serve_command(result.serving["options"], _FOLDER)
         blocks += ["## Serve it", f"This command is for OpenVINO Model Server.{note}", _fenced("sh", [command])]
     blocks += [
         "## Make it again",
-        _fenced("sh", [export_command(manifest, _FOLDER)]),
+        _fenced("sh", [description.export_command(_FOLDER)]),
         "`gguf2ir.json` has the library versions and all other details.",
     ]
     return "\n\n".join(blocks) + "\n"
@@ -85,12 +88,11 @@ def _texts(model: GgufModel, key: str) -> list[str]:
     return [text for text in texts if text.isprintable() and 0 < len(text) <= _LONGEST_ITEM][:_MOST_ITEMS]
 
 
-def _facts(manifest: Manifest, result: ExportResult) -> Iterator[tuple[str, str]]:
-    source = manifest["source"]
+def _facts(source: SourceRecord, result: ExportResult) -> Iterator[tuple[str, str]]:
     yield "Source", _code(source["origin"])
-    if revision := source.get("revision"):
+    if revision := source["revision"]:
         yield "Revision", _code(revision)
-    if digests := source.get("sha256"):
+    if digests := source["sha256"]:
         yield "SHA-256 of the source", ", ".join(map(_code, digests))
     yield "Architecture", _code(result.architecture)
     if result.task:

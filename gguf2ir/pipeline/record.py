@@ -1,107 +1,74 @@
 """The last stage of an export: its manifest and its model card, and the result that they describe."""
 
-import hashlib
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
-from gguf2ir.folder.manifest import Manifest, SourceRecord, describe_source, list_files, write_manifest
+from gguf2ir.folder.edits import has_own_card, keep_edits, text_digests
+from gguf2ir.folder.manifest import CARD_NAME, Manifest, SourceRecord, describe_source, list_files, write_manifest
 from gguf2ir.folder.staging import Staging
-from gguf2ir.pipeline.card import CARD_NAME, model_card
-from gguf2ir.pipeline.commands import serving
-from gguf2ir.progress import Reporter
+from gguf2ir.opened import Opened
+from gguf2ir.options import Options
+from gguf2ir.pipeline.card import model_card
+from gguf2ir.pipeline.description import Description, size_of
 from gguf2ir.results import ExportResult
-from gguf2ir.source import GgufModel
 from gguf2ir.source.provenance import hashing
 from gguf2ir.system.child import wait_for
-from gguf2ir.system.installation import library_versions
+from gguf2ir.system.installation import OLDEST_GENAI, library_versions
 
 
 @dataclass(frozen=True)
 class Record:
-    model: GgufModel
-    settings: dict[str, Any]
+    source: Opened
+    options: Options
     staging: Staging
-    reporter: Reporter
     digests: Future[list[str] | None]
 
-    def source(self) -> SourceRecord:
+    def source_record(self) -> SourceRecord:
         if not self.digests.done():
-            self.reporter.progress("Hashing the source")
-        provenance = self.model.provenance
-        return describe_source(self.model) | {
-            "sha256": wait_for(self.digests),
-            "revision": provenance.revision,
-            "pinned_origin": provenance.pinned_origin,
-        }
+            self.source.reporter.progress("Hashing the source")
+        return describe_source(self.source.model, wait_for(self.digests))
 
-    def finish(self, facts: Manifest) -> ExportResult:
-        manifest: Manifest = {
-            "source": self.source(),
-            "settings": self.settings,
+    def finish(self, facts: Mapping[str, Any], decided: Mapping[str, Any]) -> ExportResult:
+        """`decided` are the settings that repeat what this export chose on the way."""
+        manifest = {
+            "source": self.source_record(),
+            "settings": dict(sorted({**self.options.settings(), **decided}.items())),
             "libraries": library_versions(),
-            "notices": sorted(self.reporter.notices),  # Two threads gave them, and the bytes should not vary.
+            "oldest_genai": OLDEST_GENAI,
+            **notice_keys(self.source.reporter.codes),
             **facts,
         }
-        if change := _change_of_target(self.staging.earlier_manifest(), manifest):
-            self.reporter.notice(change)
-        return self.write(manifest)
+        return self.write(cast(Manifest, manifest))
 
     def write(self, manifest: Manifest, kept: Sequence[str] = ()) -> ExportResult:
         """`kept` are files of the earlier export that belong to this one too."""
-        folder, output = self.staging.folder, self.staging.output
-        result = result_of(manifest, output, size_bytes=0)
-        write_manifest(folder, manifest | {"card_sha256": self._write_card(manifest, result)}, kept)
-        size = size_of(folder, list_files(folder)) + size_of(output, kept)
-        return replace(result, source=self.model.origin, size_bytes=size, notices=list(self.reporter.notices))
-
-    def _write_card(self, manifest: Manifest, result: ExportResult) -> str | None:
-        """Returns its digest, by which a later export knows that nobody has edited it."""
-        path, earlier = self.staging.output / CARD_NAME, self.staging.earlier_manifest()
-        is_ours = path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == earlier.get("card_sha256")
-        if os.path.lexists(path) and not is_ours:
-            self.staging.keep([path])
-            self.reporter.notice(f"Your own {CARD_NAME} was kept; remove it first if you want a new model card.")
-            return None
-        content = model_card(self.model, manifest, result).encode()
-        (self.staging.folder / CARD_NAME).write_bytes(content)
-        return hashlib.sha256(content).hexdigest()
+        staging, reporter = self.staging, self.source.reporter
+        description = Description(staging.folder, manifest)
+        if has_own_card(staging):
+            staging.keep([staging.output / CARD_NAME])
+            reporter.notice(f"Your own {CARD_NAME} was kept; for a new model card, remove it first.", code="edit-kept")
+        else:
+            (staging.folder / CARD_NAME).write_bytes(model_card(self.source.model, description).encode())
+        new, earlier = text_digests(staging.folder), manifest.get("digests", {})
+        digests = {name: earlier[name] for name in kept if name in earlier} | new
+        write_manifest(staging.folder, manifest | {"digests": dict(sorted(digests.items()))}, kept)
+        size = size_of(staging.folder, list_files(staging.folder)) + size_of(staging.output, kept)
+        result = description.result(size)
+        reporter.notice(*keep_edits(staging, new, kept), code="edit-kept")
+        told = {"notices": reporter.notices, "notice_codes": list(reporter.codes.values())}
+        return replace(result, output=staging.output, source=self.source.model.origin, **told)  # type: ignore[arg-type]
 
 
 @contextmanager
-def recording(model: GgufModel, settings: dict[str, Any], staging: Staging, reporter: Reporter) -> Iterator[Record]:
+def recording(source: Opened, options: Options, staging: Staging) -> Iterator[Record]:
     """The source is hashed meanwhile. A tokenizer alone is not worth reading all the weights for."""
-    with hashing(model.provenance, may_read=not settings.get("tokenizer_only") or staging.holds_model()) as digests:
-        yield Record(model, settings, staging, reporter, digests)
+    with hashing(source.model.provenance, may_read=not options.tokenizer_only or staging.holds_model()) as digests:
+        yield Record(source, options, staging, digests)
 
 
-def result_of(manifest: Manifest, folder: Path, size_bytes: int) -> ExportResult:
-    names, source = {field.name for field in fields(ExportResult)} - {"source"}, manifest["source"]
-    shared: dict[str, Any] = {key: value for key, value in manifest.items() if key in names}
-    return ExportResult(
-        output=folder,
-        source=source["origin"],
-        name=source["name"],
-        architecture=source["architecture"],
-        size_bytes=size_bytes,
-        serving=serving(manifest),
-        **shared,
-    )
-
-
-def size_of(folder: Path, names: Sequence[str]) -> int:
-    return sum(path.stat().st_size for name in names if (path := folder / name).is_file())
-
-
-def _change_of_target(earlier: Manifest, new: Manifest) -> str | None:
-    before, now = ((each.get("device"), each.get("profile")) for each in (earlier, new))
-    if before == now or None in (*before, *now):
-        return None
-    return (
-        f"The export that was replaced was for the {before[0]}, with the profile {before[1]}. This one is for the "
-        f"{now[0]}, with the profile {now[1]}; if that is not meant, export again with --device or --profile."
-    )
+def notice_keys(codes: Mapping[str, str]) -> dict[str, Any]:
+    texts = sorted(codes)  # Two threads gave them, and the bytes should not vary.
+    return {"notices": texts, "notice_codes": [codes[text] for text in texts]}

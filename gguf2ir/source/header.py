@@ -107,7 +107,7 @@ class NotAModelError(SourceError):
     """A sound GGUF file of another kind. `description` completes the sentence "It is ..."."""
 
     def __init__(self, origin: object, description: str) -> None:
-        super().__init__(origin, description)
+        super().__init__(str(origin), description)
         self.description = description
 
     def __str__(self) -> str:

@@ -11,16 +11,20 @@ PathLike = str | os.PathLike[str]
 
 
 def parse_device(text: str) -> str:
-    """The name as OpenVINO writes it: "gpu.1" becomes "GPU.1"."""
+    """The name as OpenVINO writes it: "gpu.1" becomes "GPU.1". A machine has one NPU, which GenAI knows as "NPU"."""
     name = text.strip().upper()
     if not re.fullmatch(r"CPU|(GPU|NPU)(\.[0-9]+)?", name):
         raise OptionError(f"There is no device {text!r}; choose CPU, GPU or NPU, or one of several, such as GPU.1.")
-    return name
+    return "NPU" if kind_of(name) == "NPU" else name
+
+
+def kind_of(device: str) -> str:
+    return device.partition(".")[0]
 
 
 def is_present(device: str, available: Iterable[str]) -> bool:
     """OpenVINO lists a lone device without its number, and several each with theirs."""
-    return any(device in (name, name.partition(".")[0], f"{name}.0") for name in available)
+    return any(device in (name, kind_of(name), f"{name}.0") for name in available)
 
 
 def user_path(name: PathLike) -> Path:

@@ -8,6 +8,7 @@ from gguf2ir.errors import InstallationError
 from gguf2ir.version import __version__
 
 _OPENVINO_PACKAGES = ("openvino", "openvino-genai", "openvino-tokenizers")
+OLDEST_GENAI = "2026.3"  # Older releases give the same tokens, or raise.
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the profiles inside the package, a checkout beside it.
 PROFILE_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"

@@ -3,9 +3,19 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-SPARE_BYTES = 2**29  # of memory, which a check must leave free beyond what it needs
+import psutil
+
+if sys.platform != "win32":
+    import resource
+
+# For versions 2 and 1 of Linux's control groups: the folder, the limit's file, and the counter of unreclaimable memory.
+_CONTROL_GROUPS = (
+    (Path("/sys/fs/cgroup"), "memory.max", "anon"),
+    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "total_rss"),
+)
 
 
 def usable_cores() -> int:
@@ -15,28 +25,30 @@ def usable_cores() -> int:
 
 def physical_cores() -> int:
     """For ggml, whose threads wait for each other after every node, so that more than one a core slow it down."""
-    import psutil
-
     return min(psutil.cpu_count(logical=False) or usable_cores(), usable_cores())
+
+
+def free_memory() -> int:
+    """In bytes: the machine's, or less in a container with a limit."""
+    free = psutil.virtual_memory().available
+    for folder, limit, counter in _CONTROL_GROUPS:
+        with suppress(OSError, ValueError, KeyError):  # There is no such group, or its limit is "max".
+            counts = dict(map(str.split, (folder / "memory.stat").read_text("ascii").splitlines()))
+            free = min(free, int((folder / limit).read_text("ascii")) - int(counts[counter]))
+    return max(free, 0)
 
 
 def peak_memory() -> int:
     """The most that this process has had resident, in bytes. The pages of mapped files count."""
     if sys.platform == "win32":
-        import psutil
-
         return psutil.Process().memory_info().peak_wset
     if sys.platform == "linux":  # There, getrusage would count the parent's peak too.
         return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())[0])
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def private_memory(process_id: int | None = None) -> int:
     """What a process holds now, without mapped files: the system drops their pages when it needs the room."""
-    import psutil
-
     memory = psutil.Process(process_id).memory_info()
     # On Windows, `vms` is the commit charge.
     return memory.vms if psutil.WINDOWS else memory.rss - getattr(memory, "shared", 0)
@@ -46,8 +58,6 @@ def address_space_limit() -> int | None:
     """In bytes, if `ulimit -v` has set one."""
     if sys.platform == "win32":
         return None
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     return None if limit == resource.RLIM_INFINITY else limit
 

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import psutil
-
 from gguf2ir.errors import Gguf2irError, VerificationError
 from gguf2ir.system.child import Arguments, Child, ChildDiedError, Result, last_line, wait_for
+from gguf2ir.system.resources import free_memory
 
 _LEAST_FREE_BYTES = 200 * 2**20
 
@@ -46,7 +45,7 @@ def run(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: 
 
 
 def _before_the_machine_swaps(_child: int) -> MemoryError | None:
-    return MemoryError() if psutil.virtual_memory().available < _LEAST_FREE_BYTES else None
+    return MemoryError() if free_memory() < _LEAST_FREE_BYTES else None
 
 
 def _run(request: bytes) -> Any:

@@ -69,11 +69,6 @@ def require_complete(model: GgufModel, task: Task) -> None:
         )
 
 
-def task_notices(model: GgufModel, task: Task) -> list[str]:
-    require_complete(model, task)
-    return []
-
-
 def _require_whole_head(model: GgufModel) -> None:
     """BERT's heads, which are those of models with token types, have a dense layer before the score."""
     if "cls.output.weight" not in model.tensors and not scores_in_first_layer(model):

@@ -2,14 +2,16 @@
 
 import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import openvino as ov
 
-from gguf2ir.npu.properties import ON_THE_CPU
+from gguf2ir.npu.properties import ON_THE_CPU, SIZE_STEP, rounded_limit
 from gguf2ir.reference.rounding import BF16_BITS, F16_BITS, F32_BITS, Arithmetic, Rounding
-from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.runtime.drafting import GREEDY, Drafting
+from gguf2ir.runtime.export import Export
+from gguf2ir.runtime.recipe import LoadRecipe
 
 HAS_NPU_PLUGIN = sys.platform != "darwin" and platform.machine().lower() in ("x86_64", "amd64")
 _FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
@@ -34,13 +36,23 @@ class Backend:
     is_f32: bool = True  # throughout, to show the export itself; or else the device's defaults, as users run it
 
     @classmethod
-    def plain(cls, export: ExportedModel) -> Self:
+    def plain(cls, export: Export) -> Self:
         """The one that changes the IR least."""
         return cls("sdpa" if export.generates else "model")
 
     @property
     def plugin(self) -> str:
         return "NPU" if self.name == "npu" and self.device == "CPU" else self.device
+
+    def recipe(self, export: Export, prompt_length: int, drafting: Drafting | None = None) -> LoadRecipe:
+        """How users load it, but on this backend and at this precision. The folder's sampling is switched off."""
+        if self.name == "npu":
+            own: dict[str, Any] = {"MAX_PROMPT_LEN": rounded_limit(prompt_length), "MIN_RESPONSE_LEN": SIZE_STEP}
+        else:  # Left to itself, GenAI falls back to SDPA without a word.
+            own = {"ATTENTION_BACKEND": self.name.upper()}
+        recipe = LoadRecipe.of(export, self.plugin, self.properties | own, drafting=drafting, generation=GREEDY)
+        # Beside the NPU pipeline, an image encoder runs on AUTO, which might choose bf16.
+        return replace(recipe, encoder_properties={"EXECUTION_MODE_HINT": "ACCURACY"}) if self.is_f32 else recipe
 
     @property
     def shows_outputs(self) -> bool:
@@ -61,9 +73,9 @@ def available_devices() -> list[str]:
     return ov.Core().available_devices
 
 
-def backends_for(export: ExportedModel, device: str, is_present: bool) -> list[Backend]:
+def backends_for(export: Export, device: str, is_present: bool) -> list[Backend]:
     """Those to run after the plain one. If the device is absent, the CPU takes its place."""
-    is_npu = device.startswith("NPU")
+    is_npu = device == "NPU"
     if not export.generates:
         runs_there = is_present and not (is_npu and export.task == "rerank")
         return [Backend("pipeline", device if runs_there else "CPU", False)]
@@ -76,10 +88,10 @@ def backends_for(export: ExportedModel, device: str, is_present: bool) -> list[B
     return [*backends, Backend("pa" if has_paging else "sdpa", "CPU", False)]  # as GenAI would choose
 
 
-def arithmetic_of(export: ExportedModel, backend: Backend) -> Arithmetic:
+def arithmetic_of(export: Export, backend: Backend) -> Arithmetic:
     """What the plugin rounds when it is left to its defaults. This runs in the worker."""
     integer_weights = frozenset(tensor for tensor, layout in export.layouts.items() if layout.bits < F16_BITS)
-    if backend.device.startswith("NPU"):  # Its compiler may round inputs, and does not report it.
+    if backend.device == "NPU":  # Its compiler may round inputs, and does not report it.
         return Arithmetic(F16_BITS - 1, None, Rounding(8, _WHOLE_ROW), integer_weights)
     if backend.name == "npu":  # On the CPU too, this pipeline keeps its cache and the values between parts in f16.
         return Arithmetic(F16_BITS)

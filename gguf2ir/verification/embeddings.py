@@ -19,9 +19,9 @@ from gguf2ir.reference.rounding import Substitute
 from gguf2ir.results import TensorRecord
 from gguf2ir.system import worker
 from gguf2ir.verification.backends import Backend
-from gguf2ir.verification.exported import StoredFile, mismatched_tensors, stored_tensors
 from gguf2ir.verification.reference import LEAST_TOLERANCE
 from gguf2ir.verification.report import describe_tensors, percent
+from gguf2ir.verification.stored import StoredFile, mismatched_tensors, stored_tensors
 from gguf2ir.vision.adapter import EncoderAdapter
 from gguf2ir.vision.encoder import adapter_for, probe_image
 from gguf2ir.vision.projector import Projector

@@ -4,7 +4,7 @@ import numpy as np
 import openvino as ov
 
 from gguf2ir.folder.manifest import PER_LAYER_NAME, TEXT_EMBEDDINGS_NAME
-from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.runtime.export import Export
 from gguf2ir.verification.passages import Passage
 
 Inputs = dict[str, np.ndarray]
@@ -14,7 +14,7 @@ _TABLES = {"inputs_embeds": TEXT_EMBEDDINGS_NAME, "per_layer_inputs": PER_LAYER_
 class Embedder:
     """Make it before `model` is transformed. An image's embeddings are libmtmd's, as the encoder has its own check."""
 
-    def __init__(self, export: ExportedModel, model: ov.Model) -> None:
+    def __init__(self, export: Export, model: ov.Model) -> None:
         self._shapes = {name: port.partial_shape for port in model.inputs for name in port.names}
         self._tables = {
             name: ov.Core().compile_model(export.folder / file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
@@ -53,7 +53,7 @@ class Embedder:
         return inputs and inputs | {"position_ids": inputs["position_ids"][..., 0, :]}
 
 
-def image_row_width(export: ExportedModel) -> int:
+def image_row_width(export: Export) -> int:
     """Of an image token's embedding and its deepstack features together."""
     shapes = {port.any_name: port.partial_shape for port in ov.Core().read_model(export.model_path).inputs}
     return shapes["inputs_embeds"][2].get_length() * (1 + _deepstack_layers(shapes))

@@ -9,10 +9,10 @@ import numpy as np
 import openvino as ov
 
 from gguf2ir.results import LayerError
+from gguf2ir.runtime.export import Export
 from gguf2ir.system import worker
 from gguf2ir.verification import runners
 from gguf2ir.verification.backends import Backend
-from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.inputs import Embedder
 from gguf2ir.verification.metrics import mean_error, relative_errors
 from gguf2ir.verification.passages import Passage
@@ -73,7 +73,7 @@ def _errors(
         yield LayerError(node=tap.node, tensor=tap.tensor, error=error, limit=limit)
 
 
-def _tapped_inputs(export: ExportedModel, passage: Passage) -> dict[_Tap, np.ndarray]:
+def _tapped_inputs(export: Export, passage: Passage) -> dict[_Tap, np.ndarray]:
     """This runs in the worker."""
     model = ov.Core().read_model(export.model_path)
     taps = _taps(model)

@@ -1,24 +1,24 @@
 """The check that ends an export for the NPU: its pipeline, run on the CPU, against the plain IR."""
 
 import math
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import openvino as ov
-import psutil
 
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.npu.properties import COMPRESSED_WEIGHTS, ON_THE_CPU, Properties, pipeline
-from gguf2ir.progress import Reporter
 from gguf2ir.reference.images import Image
+from gguf2ir.runtime.export import Export
 from gguf2ir.system import worker
-from gguf2ir.system.resources import SPARE_BYTES, format_bytes
 from gguf2ir.verification import runners
 from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
-from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.verification.driver import Check, Problem
 from gguf2ir.verification.inputs import Embedder, image_row_width
 from gguf2ir.verification.metrics import compare, counted_errors
 from gguf2ir.verification.passages import Passage
+from gguf2ir.verification.subject import Subject
 
 _LENGTH, _PROMPT, _STEPS = 64, 41, 3
 _TOLERANCE = 1e-3  # squared; the pipeline's f16 cache and the f16 values between its parts cause about 1e-6
@@ -32,34 +32,29 @@ _PLAIN_ATTENTION: Properties = {"NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 _WORKAROUNDS: tuple[Properties, ...] = ({}, _PLAIN_ATTENTION, _PLAIN_ATTENTION | {"NPUW_ONLINE_PIPELINE": "NONE"})
 
 
-def npu_check(export: ExportedModel, reporter: Reporter) -> Properties:
-    """The properties with which the NPU pipeline, run on the CPU, gives the plain IR's logits. Raises if none do.
-
-    The pipeline rewrites the graph and cuts it into parts, by rules that only a run can foresee.
-    """
+def checks(subject: Subject) -> list[Check]:
+    """The pipeline rewrites the graph and cuts it into parts, by rules that only a run can foresee."""
+    export = subject.export
+    if "npu" not in export.backends:
+        return []
     # The pipeline copies the weights, and on the CPU it expands one matrix at a time.
-    memory = 2 * export.weight_bytes + 6 * max(math.prod(each["shape"]) for each in export.tensors) + SPARE_BYTES
+    memory = 2 * export.weight_bytes + 6 * max(math.prod(each["shape"]) for each in export.tensors)
+    return [Check("Trying the NPU pipeline", partial(_find_properties, subject), memory * HAS_NPU_PLUGIN)]
+
+
+def _find_properties(subject: Subject) -> list[Problem]:
+    """Records the first with which the pipeline, run on the CPU, gives the plain IR's logits. Raises if none do."""
     if not HAS_NPU_PLUGIN:
-        reporter.notice("The export was not tried in the NPU pipeline, which OpenVINO lacks on this system.")
-        return export.npu_properties
-    try:
-        if memory > psutil.virtual_memory().available:
-            raise MemoryError
-        reporter.progress("Trying the NPU pipeline")
-        return _first_workaround(export)
-    except MemoryError:
-        reporter.notice(f"The export was not tried in the NPU pipeline, which takes {format_bytes(memory)} of memory.")
-        return export.npu_properties
-
-
-def _first_workaround(export: ExportedModel) -> Properties:
-    passage, expected, faults = _passage(export), None, []
+        notice = "The export was not tried in the NPU pipeline, which OpenVINO lacks on this system."
+        subject.source.reporter.notice(notice, code="npu-unchecked")
+        return []
+    export, faults = subject.export, []
+    passage = _passage(export)
+    [expected] = worker.run(_last_logits, export, passage, "CPU", [Backend("sdpa").properties])
     for workaround in _WORKAROUNDS:
         needed = export.npu_properties | workaround
         settings = [pipeline(_LENGTH, _LENGTH) | ON_THE_CPU | each | needed for each in _PREFILLS]
         try:
-            if expected is None:
-                [expected] = worker.run(_last_logits, export, passage, "CPU", [Backend("sdpa").properties])
             error = _error(export, passage, expected, settings)
             if export.has_experts and _TOLERANCE < error <= _OTHER_EXPERTS:
                 # In a deep model, f16 tips some near tie between experts for most tokens. A fault stays without it.
@@ -68,22 +63,23 @@ def _first_workaround(export: ExportedModel) -> Properties:
             faults.append(f"cannot run it ({failure})")
             continue
         if error <= _TOLERANCE:
-            return needed
+            export.manifest["backends"]["npu"]["properties"] = needed
+            return []
         faults.append(f"changes its logits by {math.sqrt(error):.0%}")
     raise UnsupportedModelError(
-        f"This model cannot be exported for the NPU, as OpenVINO's NPU pipeline {faults[0]}; "
-        "export it with --device GPU or --device CPU."
+        f"This model cannot be exported for the NPU, as OpenVINO's NPU pipeline {faults[0]}",
+        "export it with --device GPU or --device CPU",
     )
 
 
-def _error(export: ExportedModel, passage: Passage, expected: np.ndarray, settings: list[Properties]) -> float:
+def _error(export: Export, passage: Passage, expected: np.ndarray, settings: list[Properties]) -> float:
     """Of the worst token that counts, with any of the settings."""
     found = worker.run(_last_logits, export, passage, "NPU", settings)
     errors = [np.nan_to_num(compare(export.task, passage, expected, each).errors, nan=1) for each in found]
     return float(max(counted_errors(each, export.has_experts).max() for each in errors))
 
 
-def _passage(export: ExportedModel) -> Passage:
+def _passage(export: Export) -> Passage:
     """Random tokens, and for VLMPipeline a random image that lies across the end of the first chunk."""
     noise, image = np.random.default_rng(0), None
     tokens = noise.integers(0, 256, _PROMPT + _STEPS)
@@ -94,11 +90,11 @@ def _passage(export: ExportedModel) -> Passage:
     return Passage((tokens,), image=image)
 
 
-def _last_logits(export: ExportedModel, passage: Passage, device: str, settings: list[Properties]) -> list[np.ndarray]:
+def _last_logits(export: Export, passage: Passage, device: str, settings: list[Properties]) -> list[np.ndarray]:
     """After the prompt and after each further token, once for each setting. This runs in the worker."""
     core, results, spans = ov.Core(), [], list(pairwise([0, *range(_PROMPT, passage.size + 1)]))
     for properties in settings:
-        embedder = Embedder(export, model := core.read_model(export.model_path))
+        embedder = Embedder(export, model := runners.read_model(export))
         request = core.compile_model(model, device, properties).create_infer_request()
         results.append(np.array([runners.step_through(request, embedder, passage, *span)[0][0, -1] for span in spans]))
         del request

@@ -11,7 +11,7 @@ import numpy as np
 
 from gguf2ir.errors import OptionError, OutputError, VerificationError
 from gguf2ir.reference.images import Image
-from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.runtime.export import Export
 from gguf2ir.vision.families import Contract
 
 SINGLE_STEPS = 2  # how many of a passage's last tokens are fed one at a time
@@ -63,7 +63,7 @@ def read_text(path: Path | None, tokens: int) -> str:
 class PassageBuilder:
     """Cuts a text into passages with the folder's own tokenizer, which adds the special tokens of the task."""
 
-    def __init__(self, export: ExportedModel, text: str, vocabulary_size: int) -> None:
+    def __init__(self, export: Export, text: str, vocabulary_size: int) -> None:
         import openvino_genai
 
         self._export, self._text, self._vocabulary_size = export, text, vocabulary_size

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import openvino as ov
 
+from gguf2ir.runtime.export import Export
 from gguf2ir.verification.backends import Backend
-from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.passages import Passage
 
 _NEARLY_ONE = 1 - 2.0**-24  # the last f32 below it
 
 
-def outputs(export: ExportedModel, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
+def outputs(export: Export, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
     """The embeddings or scores of each passage."""
     if backend.name == "pipeline":
         return (_pipeline_scores if export.task == "rerank" else _pipeline_embeddings)(export, backend, passages)
@@ -20,7 +20,7 @@ def outputs(export: ExportedModel, backend: Backend, passages: Sequence[Passage]
     return [_pooled(request, passage, export) for passage in passages]
 
 
-def _pooled(request: ov.InferRequest, passage: Passage, export: ExportedModel) -> np.ndarray:
+def _pooled(request: ov.InferRequest, passage: Passage, export: Export) -> np.ndarray:
     lengths = np.array([len(row) for row in passage.rows])
     mask = np.arange(lengths.max()) < lengths[:, None]
     ids = np.zeros(mask.shape, np.int64)
@@ -34,7 +34,7 @@ def _pooled(request: ov.InferRequest, passage: Passage, export: ExportedModel) -
     return np.array([rows[place].mean(0) for rows in states])
 
 
-def _pipeline_embeddings(export: ExportedModel, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
+def _pipeline_embeddings(export: Export, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
     import openvino_genai as genai
 
     pooling = getattr(genai.TextEmbeddingPipeline.PoolingType, export.pooling or "MEAN")
@@ -48,7 +48,7 @@ def _pipeline_embeddings(export: ExportedModel, backend: Backend, passages: Sequ
     return [np.concatenate(list(map(embed, each)), dtype=np.float32) for each in batches]
 
 
-def _pipeline_scores(export: ExportedModel, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
+def _pipeline_scores(export: Export, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
     import openvino_genai as genai
 
     pipeline = genai.TextRerankPipeline(export.folder, backend.device, top_n=max(len(each.texts) for each in passages))

@@ -1,101 +1,101 @@
-"""The short comparison with llama.cpp that ends an export."""
+"""The short checks that end an export. They add what they find to its manifest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import cast
 
 import numpy as np
-import psutil
 
+from gguf2ir.draft.choice import WITHOUT_DRAFT
 from gguf2ir.errors import VerificationError
-from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.progress import Reporter
-from gguf2ir.reference.images import lay_out
 from gguf2ir.results import MeasuredLoss
-from gguf2ir.source import GgufModel
 from gguf2ir.system import worker
-from gguf2ir.system.resources import SPARE_BYTES, format_bytes
-from gguf2ir.verification import report, runners
+from gguf2ir.verification import drafts, npu, report, runners
 from gguf2ir.verification.backends import Backend
-from gguf2ir.verification.embeddings import compare_embeddings, memory_needed
-from gguf2ir.verification.exported import ExportedModel
+from gguf2ir.verification.driver import Check, Problem, problems_found
 from gguf2ir.verification.metrics import Comparison, figures, mean_error, step_error
-from gguf2ir.verification.passages import Passage, PassageBuilder, read_text
+from gguf2ir.verification.passages import Passage
 from gguf2ir.verification.reference import LEAST_TOLERANCE, Reference
-from gguf2ir.vision.projector import Projector
+from gguf2ir.verification.subject import Subject
 
+WITHOUT_CHECKS = "pass --no-verify to export it unchecked"
 _LENGTH, _PASSAGES = 64, 4
 # By the fewest bits that a tensor is rounded to: an error below this needs no control run to explain it.
 _USUAL_ERRORS = {4: 0.2, 8: 0.003}
-_LATER = "run `gguf2ir verify` with more memory free"
+_Outputs = dict[Passage, np.ndarray]  # the export's, so that it runs once on a passage for both references
 
 
-def quick_check(
-    model: GgufModel, llama: LlamaProcess, export: ExportedModel, reporter: Reporter, projector: Projector | None = None
-) -> MeasuredLoss | None:
-    """None if memory is short. A mismatch raises `VerificationError`."""
-    reference = Reference(model, llama, export)
-    needed = export.weight_bytes + reference.cache_bytes + SPARE_BYTES
-    needed += memory_needed(projector) if projector else 0
-    if needed > (free := psutil.virtual_memory().available):
-        reporter.notice(
-            f"The export was not checked, which takes {format_bytes(needed)} of memory, "
-            f"and {format_bytes(free)} is free; {_LATER}."
-        )
-        return None
-    reporter.progress("Comparing with llama.cpp")
-    if mismatched := reference.mismatched_tensors():
-        raise _failure(report.describe_tensors(mismatched))
-    builder = PassageBuilder(export, read_text(None, 0), llama.facts.vocabulary_size)
-    passages, outputs = builder.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES], dict[Passage, np.ndarray]()
+def export_checks(subject: Subject) -> list[Check]:
+    checks = _model_checks(subject)
+    if not (draft := subject.draft):
+        return checks
+    kind = subject.export.manifest["draft"]["kind"]
+    memory = (1 + (subject.export.device == "NPU")) * (subject.memory + draft.memory)
+    if kind == "model":
+        own = _model_checks(draft, is_draft=True)
+    else:
+        compare = drafts.check_mtp if kind == "mtp" else drafts.check_eagle3
+        own = [*draft.first_checks(), Check("Comparing with llama.cpp", partial(compare, subject, draft), memory)]
+    own.append(Check("Generating", partial(drafts.trial, subject), memory))
+    return checks + [replace(each, stage=f"{each.stage} (draft)", run=partial(_of_draft, each)) for each in own]
+
+
+def require_passing(subject: Subject) -> None:
+    if problem := next(problems_found(export_checks(subject), subject.source.reporter, WITHOUT_CHECKS), None):
+        advice = problem.advice or "to look into it, export with --no-verify and run `gguf2ir verify --layers`"
+        raise VerificationError(f"The export was not kept, as {problem.cause}", advice)
+
+
+def _model_checks(subject: Subject, is_draft: bool = False) -> list[Check]:
+    outputs = Check("Comparing with llama.cpp", partial(_outputs, subject, is_draft), subject.memory)
+    return [*subject.first_checks(), outputs, *npu.checks(subject)]
+
+
+def _of_draft(check: Check) -> Iterator[Problem]:
+    return (problem._replace(advice=WITHOUT_DRAFT) for problem in check.run())
+
+
+def _outputs(subject: Subject, is_draft: bool) -> Iterator[Problem]:
+    export, reference, outputs = subject.export, subject.reference, _Outputs()
+    texts = subject.builder.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES]
+    kinds = list(filter(None, (texts, subject.image_passages(_PASSAGES))))
     bits = min((rounding.bits for rounding in export.roundings.values()), default=32)
-    try:
-        kinds = [passages]
-        if projector:
-            reporter.progress("Comparing an image with llama.cpp")
-            encoder = compare_embeddings(export.folder, projector, llama, export.encoder_tensors)
-            if encoder.problem:
-                raise _failure(encoder.problem)
-            image = llama.call(lay_out, projector.file.paths[0], encoder.pixels, encoder.expected)
-            kinds.append(builder.around_image(image, projector.contract, _PASSAGES))
-        _run([kind[0] for kind in kinds], reference, outputs)
-        compared = [_check(kind, reference, outputs, _USUAL_ERRORS.get(bits, LEAST_TOLERANCE)) for kind in kinds]
-        loss = figures(export.task, compared[0])
-        if reference.same_weights:
-            for kind in kinds:
-                _check(kind, reference.same_weights, outputs, LEAST_TOLERANCE)
-        elif export.roundings:
-            reporter.notice(report.NO_SAME_WEIGHTS)
-    except MemoryError:
-        reporter.notice(f"The export was not checked, as memory ran out; {_LATER}.")
-        return None
-    except worker.RunError as error:
-        raise _failure(report.cannot_run(error)) from error
-    if report.is_ruined(loss):
-        reporter.notice(report.RUINED)
-    reporter.notice(*(overflow["message"] for overflow in reference.overflows(export.device)))
+    _run([kind[0] for kind in kinds], reference, outputs)
+    for against, kind in product(filter(None, (reference, reference.same_weights)), kinds):
+        usual_error = _USUAL_ERRORS.get(bits, LEAST_TOLERANCE) if against is reference else LEAST_TOLERANCE
+        if cause := _judge(kind, against, outputs, usual_error):
+            yield Problem(cause)
+            return
+    if is_draft:  # What it loses costs only speed.
+        return
+    loss = figures(export.task, [reference.compare(each, outputs[each]) for each in texts if each in outputs])
+    yield from subject.ruin(loss)
+    for overflow in reference.overflows(export.device):
+        if overflow["is_fatal"]:
+            yield Problem(report.as_clause(overflow["message"]), "export it for the CPU")
+        subject.source.reporter.notice(overflow["message"], code="near-overflow")
     # Rounded, so that the manifest does not depend on the order of additions.
     rounded = {name: round(value, 4) for name, value in cast(Mapping[str, float], loss).items()}
-    return cast(MeasuredLoss, {"summary": report.describe_loss(loss), **rounded})
+    export.manifest["verification"] = cast(MeasuredLoss, {"summary": report.describe_loss(loss), **rounded})
 
 
-def _check(
-    passages: Sequence[Passage], reference: Reference, outputs: dict[Passage, np.ndarray], usual_error: float
-) -> list[Comparison]:
+def _judge(passages: Sequence[Passage], reference: Reference, outputs: _Outputs, usual_error: float) -> str | None:
     """Does no more than the verdict needs: for most exports, one passage and no control run."""
-    export, comparisons = reference.export, _compare(passages[:1], reference, outputs)
-    errors = comparisons[0].errors
-    if max(mean_error(errors, export.has_experts), export.generates * step_error(errors)) <= usual_error:
-        return comparisons
-    verdict = reference.judge(comparisons)
-    if verdict.problem and (export.has_experts or verdict.is_of_steps):  # One passage may be unlucky.
-        comparisons += _compare(passages[1:], reference, outputs)
-    if problem := reference.judge(comparisons).problem:
-        raise _failure(problem)
-    return comparisons
+    export, [first] = reference.export, _compare(passages[:1], reference, outputs)
+    if not first.is_finite:
+        return report.NOT_FINITE
+    if max(mean_error(first.errors, export.has_experts), export.generates * step_error(first.errors)) <= usual_error:
+        return None
+    verdict = reference.judge([first])
+    if not (verdict.problem and (export.has_experts or verdict.is_of_steps)):
+        return verdict.problem
+    comparisons = [first, *_compare(passages[1:], reference, outputs)]  # One passage may be unlucky.
+    return reference.judge(comparisons).problem if all(each.is_finite for each in comparisons) else report.NOT_FINITE
 
 
-def _run(passages: Sequence[Passage], reference: Reference, outputs: dict[Passage, np.ndarray]) -> None:
-    """`outputs` keeps the export's, so that it runs once on a passage for both references."""
+def _run(passages: Sequence[Passage], reference: Reference, outputs: _Outputs) -> None:
     if new := [passage for passage in passages if passage not in outputs]:
         with worker.started(runners.outputs, reference.export, Backend.plain(reference.export), new) as found:
             for passage in new:  # while the worker compiles
@@ -103,16 +103,6 @@ def _run(passages: Sequence[Passage], reference: Reference, outputs: dict[Passag
             outputs.update(zip(new, found(), strict=True))
 
 
-def _compare(passages: Sequence[Passage], reference: Reference, outputs: dict[Passage, np.ndarray]) -> list[Comparison]:
+def _compare(passages: Sequence[Passage], reference: Reference, outputs: _Outputs) -> list[Comparison]:
     _run(passages, reference, outputs)
-    comparisons = [reference.compare(passage, outputs[passage]) for passage in passages]
-    if not all(comparison.is_finite for comparison in comparisons):
-        raise _failure(report.NOT_FINITE)
-    return comparisons
-
-
-def _failure(cause: str) -> VerificationError:
-    return VerificationError(
-        f"The export was not kept, as {cause}; to look into it, export with --no-verify "
-        "and run `gguf2ir verify --layers`."
-    )
+    return [reference.compare(passage, outputs[passage]) for passage in passages]

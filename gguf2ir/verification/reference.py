@@ -18,13 +18,14 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.reference.evaluation import Evaluation, Request, evaluate
 from gguf2ir.reference.rounding import EXACT, Arithmetic, Rounding, Substitute
 from gguf2ir.results import BrokenRule
+from gguf2ir.runtime.export import Export
 from gguf2ir.source import GgufModel
 from gguf2ir.trace.model import LONG_FACTORS, ORIGINAL_CONTEXT
-from gguf2ir.verification.exported import ExportedModel, mismatched_tensors, stored_tensors
 from gguf2ir.verification.metrics import FORBIDDEN, Comparison, compare, mean_error, step_error
 from gguf2ir.verification.passages import SINGLE_STEPS, Passage
 from gguf2ir.verification.report import percent
 from gguf2ir.verification.rules import overflows
+from gguf2ir.verification.stored import mismatched_tensors, stored_tensors
 
 LEAST_TOLERANCE = 1e-5  # f32 arithmetic in another order comes to about 1e-11.
 # The fewer numbers an error is averaged over, the more it varies between two roundings that are equally good.
@@ -68,7 +69,7 @@ class Reference:
         self,
         model: GgufModel,
         llama: LlamaProcess,
-        export: ExportedModel,
+        export: Export,
         weights: Mapping[str, Substitute] | None = None,
     ) -> None:
         self.export, self._model, self._llama, self._weights = export, model, llama, weights or {}

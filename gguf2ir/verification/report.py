@@ -3,9 +3,11 @@
 import math
 from bisect import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import jinja2
 
 from gguf2ir.errors import OutputError
 from gguf2ir.results import Figures, Verification
@@ -16,10 +18,6 @@ _BOUNDS = {  # between the grades
     "cosine_distance": (1e-5, 0.001, 0.01, 0.05, 0.2),
     "largest_score_difference": (0.01, 0.1, 0.5, 1.5, 4),
 }
-RUINED = (
-    "This profile ruins the model: expect nonsense from it. "
-    "Use --quality best, or a profile with smaller groups or more bits, such as npu-int8."
-)
 NO_SAME_WEIGHTS = (
     "llama.cpp could not be run with this export's weights, so a fault smaller than their rounding would go unseen."
 )
@@ -66,11 +64,14 @@ def is_ruined(figures: Figures) -> bool:
 
 
 def is_worth_calibrating(figures: Figures) -> bool:
-    """A ruinous loss has advice of its own."""
     return grade(figures) in ("noticeable", "heavy")
 
 
 def describe_loss(figures: Figures) -> str:
+    return f"{grade(figures)}: {loss_in_figures(figures)}"
+
+
+def loss_in_figures(figures: Figures) -> str:
     if "mean_cosine" in figures:
         detail = f"the embeddings of {figures['texts']} texts have cosine {figures['mean_cosine']:.5f} to llama.cpp's"
     elif "texts" in figures:
@@ -81,7 +82,7 @@ def describe_loss(figures: Figures) -> str:
             f"it picks llama.cpp's next token {figures['top1_agreement']:.0%} of the time "
             f"(KL divergence {small(figures['kl_divergence'])}, on {figures['tokens']} tokens)"
         )
-    return f"{grade(figures)}: {detail}"
+    return detail
 
 
 def describe_tensors(tensors: list[str]) -> str:
@@ -89,8 +90,8 @@ def describe_tensors(tensors: list[str]) -> str:
     return f"its weights for {tensors[0]}{others} are not the source's"
 
 
-def cannot_run(error: Exception) -> str:
-    return f"OpenVINO cannot run it ({error})"
+def as_clause(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:].removesuffix(".")
 
 
 def run_table(result: Verification) -> list[list[str]]:
@@ -146,16 +147,15 @@ class TokenPoint:
     is_first: bool  # of its passage
 
 
-def write_report(path: Path, result: Verification, points: Sequence[TokenPoint]) -> None:
+def write_report(path: Path, result: Verification, source_name: str, points: Sequence[TokenPoint]) -> None:
     """One page, with no script and nothing to fetch."""
-    import jinja2
-
     # Names, tokens and templates come from the model's file, so everything is escaped.
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     template = environment.from_string(Path(__file__).with_suffix(".html.jinja").read_text("utf-8"))
     errors = [value for layer in result.layers for value in (layer["error"], layer["limit"]) if value is not None]
     page = template.render(
-        result=result,
+        # Reports get shared, so local files are named without their folders.
+        result=replace(result, source=source_name, output=Path(result.output.name)),
         findings=findings(result),
         run_table=run_table(result),
         layer_table=layer_table(result),

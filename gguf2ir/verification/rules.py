@@ -8,8 +8,8 @@ import openvino as ov
 
 from gguf2ir.graph.passes.f16_range import F16_MAX
 from gguf2ir.results import BrokenRule
-from gguf2ir.verification.exported import ExportedModel
-from gguf2ir.verification.runners import has_recurrent_state
+from gguf2ir.runtime.export import Export
+from gguf2ir.system.arguments import kind_of
 
 _INTEGER_CODES = ("i4", "u4", "i8", "u8")
 _STATE_ID = re.compile(
@@ -18,10 +18,6 @@ _STATE_ID = re.compile(
 _ELEMENTWISE = ("Add", "Subtract", "Multiply", "Divide")
 _HEAD_ENDINGS = ((), ("Add",), ("Transpose",), ("Multiply", "Tanh", "Divide"))  # from the logits back to the MatMul
 _NOT_FOR_NPU = "GenAI cannot run this model on the NPU; use the CPU or GPU."
-_PREFIX_CACHE = (
-    "With prefix caching, which LLMPipeline turns on, this model may answer a repeated prompt wrongly; "
-    "a new export without --paged-attention does not."
-)
 
 
 @dataclass(frozen=True)
@@ -134,10 +130,10 @@ _RULES: tuple[tuple[str, tuple[str, ...], bool, Callable[[ov.Model], list[str]],
 )
 
 
-def check_model(export: ExportedModel, device: str) -> list[BrokenRule]:
+def check_model(export: Export, device: str) -> list[BrokenRule]:
     """This runs in the worker."""
-    model, kind = ov.Core().read_model(export.model_path), device.partition(".")[0]
-    advice = "" if export.device.startswith(kind) else f"; export with --device {kind}"
+    model, kind = ov.Core().read_model(export.model_path), kind_of(device)
+    advice = "" if kind_of(export.device) == kind else f"; export with --device {kind}"
     broken = []
     for name, devices, is_fatal, find, message in _RULES:
         if kind in devices and (culprits := find(model)):
@@ -146,8 +142,6 @@ def check_model(export: ExportedModel, device: str) -> list[BrokenRule]:
             broken.append(BrokenRule(rule=name, message=f"{cause}{advice}.", is_fatal=is_fatal))
     if kind == "NPU" and (export.task == "rerank" or (export.generates and "npu" not in export.backends)):
         broken.append(BrokenRule(rule="backend", message=_NOT_FOR_NPU, is_fatal=True))
-    if kind != "NPU" and "pa" in export.backends and has_recurrent_state(model):
-        broken.append(BrokenRule(rule="prefix cache", message=_PREFIX_CACHE, is_fatal=False))
     return broken
 
 
@@ -159,6 +153,6 @@ def overflows(peaks: Mapping[str, float], device: str) -> list[BrokenRule]:
     is_beyond = peaks[place] > F16_MAX
     message = (
         f"Activations reach {peaks[place]:,.0f} in {place}, {'beyond' if is_beyond else 'near'} the range of f16, "
-        f"in which the {device} computes. If its answers are garbled, use the CPU."
+        f"in which the {device} computes."
     )
     return [BrokenRule(rule="f16 range", message=message, is_fatal=is_beyond)]

@@ -8,11 +8,15 @@ import numpy as np
 import openvino as ov
 from openvino._offline_transformations import paged_attention_transformation
 
-from gguf2ir.npu.properties import SIZE_STEP, Properties, for_vlm, pipeline, rounded_limit
+from gguf2ir import late
+from gguf2ir.draft.withholding import without_withholding
+from gguf2ir.npu.properties import SIZE_STEP, pipeline, rounded_limit
 from gguf2ir.reference.images import cuts_outside
+from gguf2ir.runtime.drafting import accepted_tokens
+from gguf2ir.runtime.export import Export
+from gguf2ir.runtime.recipe import LoadRecipe
 from gguf2ir.verification import pooled
 from gguf2ir.verification.backends import Backend
-from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.inputs import Embedder
 from gguf2ir.verification.passages import SINGLE_STEPS, Passage
 
@@ -23,11 +27,11 @@ _BLOCK_SIZE = 32  # tokens in a block of PagedAttention's cache, on the CPU
 _CACHES = ("key_cache.", "value_cache.")
 
 
-def outputs(export: ExportedModel, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
+def outputs(export: Export, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
     """The logits, embeddings or scores of each passage."""
     if not export.generates:
         return pooled.outputs(export, backend, passages)
-    model = ov.Core().read_model(export.model_path)
+    model = read_model(export)
     # Other text runs first, so that a recurrent state which is not reset spoils every passage, even the first.
     earlier = [Passage((passages[0].rows[0][::-1].copy(),), 1)] if has_recurrent_state(model) else []
     embedder, longest = Embedder(export, model), max(passage.size for passage in passages)
@@ -39,57 +43,32 @@ def outputs(export: ExportedModel, backend: Backend, passages: Sequence[Passage]
     return [_logits(feed, passage, _cuts(passage.size)) for passage in (*earlier, *passages)][len(earlier) :]
 
 
-def continuation(export: ExportedModel, backend: Backend, prompt: np.ndarray, count: int) -> np.ndarray:
-    """The `count` tokens that `LLMPipeline` writes greedily."""
-    import openvino_genai as genai
-
-    pipeline = genai.LLMPipeline(export.folder, backend.plugin, **pipeline_properties(export, backend, len(prompt)))
-    config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
-    return np.array(pipeline.generate(ov.Tensor(prompt[None].copy()), config).tokens[0], np.int64)
-
-
-def answer(
-    export: ExportedModel, backend: Backend, passage: Passage, pixels: np.ndarray | None, count: int
-) -> np.ndarray:
-    """The `count` tokens that `VLMPipeline` writes greedily after a passage, with its image if it has one."""
-    import openvino_genai as genai
-
+def written(
+    recipe: LoadRecipe, prompt: Passage, count: int, pixels: np.ndarray | None = None
+) -> tuple[np.ndarray, int]:
+    """The `count` tokens that GenAI's pipeline writes greedily, and how many of them a draft supplied."""
     tokens: list[int] = []
 
-    properties = for_vlm(backend.plugin, pipeline_properties(export, backend, passage.size))
-    if backend.name == "npu" and backend.is_f32:  # The encoder then runs on this device, which might choose bf16.
-        properties["DEVICE_PROPERTIES"]["AUTO"] = {"EXECUTION_MODE_HINT": "ACCURACY"}
-    pipeline = genai.VLMPipeline(export.folder, backend.plugin, **properties)
-    config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, apply_chat_template=False)
-    pipeline.generate(
-        passage.prompt,
-        images=[] if pixels is None else [ov.Tensor(pixels)],
-        generation_config=config,
-        streamer=token_collector(tokens),
-    )
-    return np.array(tokens, np.int64)
-
-
-def token_collector(tokens: list[int]) -> Any:
-    """A streamer that adds to `tokens`, since `VLMPipeline` returns only text."""
-    import openvino_genai as genai
-
-    class Collector(genai.StreamerBase):
+    class Collector(late.genai.StreamerBase):  # VLMPipeline returns only text.
         def write(self, token: int | list[int]) -> Any:
             tokens.extend(np.ravel(token))
-            return genai.StreamingStatus.RUNNING
+            return late.genai.StreamingStatus.RUNNING
 
         def end(self) -> None:
             pass
 
-    return Collector()
+    config = late.genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, apply_chat_template=False)
+    if recipe.export.is_split:
+        images = [] if pixels is None else [ov.Tensor(pixels)]
+        result = recipe.load().generate(prompt.prompt, images=images, generation_config=config, streamer=Collector())
+    else:
+        result = recipe.load().generate(ov.Tensor(prompt.rows[0][None].copy()), config)
+        tokens = result.tokens[0]
+    return np.array(tokens, np.int64), accepted_tokens(result) if recipe.drafting else 0
 
 
-def pipeline_properties(export: ExportedModel, backend: Backend, prompt_length: int) -> Properties:
-    if backend.name != "npu":  # Left to itself, GenAI falls back to SDPA without a word.
-        return backend.properties | {"ATTENTION_BACKEND": backend.name.upper()}
-    limits = {"MAX_PROMPT_LEN": rounded_limit(prompt_length), "MIN_RESPONSE_LEN": SIZE_STEP}
-    return backend.properties | limits | export.npu_properties
+def read_model(export: Export) -> ov.Model:
+    return without_withholding(ov.Core().read_model(export.model_path))
 
 
 def has_recurrent_state(model: ov.Model) -> bool:

@@ -9,7 +9,7 @@ import pytest
 
 import gguf2ir
 from gguf2ir.errors import OptionError, ProfileError
-from gguf2ir.pipeline.settings import Settings
+from gguf2ir.options import Options
 from gguf2ir.weights import load_profile
 from gguf2ir.weights.mixing import Option, least_loss
 from tests.calibrate.test_default import refuse
@@ -20,7 +20,7 @@ from tests.support.tiny_models import write_tiny_model
 def smallest_size(source, **options):
     with pytest.raises(OptionError, match="smallest size") as refusal:
         gguf2ir.inspect(source, max_size="1kB", **options)
-    return Settings.checked(max_size=re.search(r"--max-size (\S+)\.$", str(refusal.value))[1]).max_size
+    return Options(max_size=re.search(r"--max-size (\S+)\.$", str(refusal.value))[1]).max_size
 
 
 def test_the_bytes_go_where_rounding_hurts_and_the_manifest_repeats_the_choice(tmp_path):
@@ -91,13 +91,13 @@ def test_the_choice_is_the_best_of_all():
     ("text", "size"), [("4.5GB", 4_500_000_000), ("104 mb", 104_000_000), ("2G", 2 * 10**9), ("1GiB", 2**30), (77, 77)]
 )
 def test_sizes(text, size):
-    assert Settings.checked(max_size=text).max_size == size
+    assert Options(max_size=text).max_size == size
 
 
 @pytest.mark.parametrize("text", ["", "big", "-1GB", "0", "4,5GB", "1e9", "nan", "9" * 5000, True])
 def test_what_is_no_size_is_refused(text):
     with pytest.raises(OptionError, match=r"such as 4\.5GB"):
-        Settings.checked(max_size=text)
+        Options(max_size=text)
 
 
 def test_a_manifest_without_a_choice_is_no_profile(tiny_export):

@@ -115,7 +115,7 @@ def test_overwrite_spares_the_source_and_other_files_inside_the_output(tiny_gguf
     out = write_files(Path("out"), own)
     assert "--overwrite" in refuse("export", out / "tiny.gguf", out)
     succeed("export", out / "tiny.gguf", out, "--overwrite", "--device", "NPU", "--no-verify")
-    succeed("export", out, out, "--overwrite")
+    succeed("export", out, out, "--overwrite", "--device", "CPU")
     assert read_files(out) == read_files(tiny_export) | own
 
 

@@ -10,10 +10,9 @@ import openvino as ov
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph
-from gguf2ir.pipeline.conversion import plan_conversion
-from gguf2ir.pipeline.loading import load_source
-from gguf2ir.pipeline.settings import Settings
-from gguf2ir.progress import Reporter
+from gguf2ir.opened import open_source
+from gguf2ir.options import ModelOptions
+from gguf2ir.parts.language import Translation
 from gguf2ir.reference.evaluation import Request, evaluate
 from gguf2ir.reference.rounding import F16_BITS, Arithmetic
 from gguf2ir.weights import Layout, quantize
@@ -42,12 +41,11 @@ class Trial:
     def prepare(cls, source: Path, *, avoid_ties: bool = True) -> Self:
         """Changes `source`, an F32 file, and writes the IR beside it."""
         _round_as_the_profile_does(source)
-        reporter, model = Reporter(), source.with_name("openvino_model.xml")
-        settings = Settings(device="GPU")
-        with load_source(source, reporter) as (loaded, llama):
-            conversion = plan_conversion(loaded, llama, settings, reporter)
-            conversion.store.save(conversion.model, model, reporter)
-            graph = conversion.graph
+        options, model = ModelOptions(device="GPU"), source.with_name("openvino_model.xml")
+        with open_source(source, options) as opened:
+            part, llama = Translation.of(opened, options).language_model(), opened.llama
+            part.store.save(part.lowered.model, model, opened.reporter)
+            graph = part.graph
             rows = np.random.default_rng(0).integers(0, 256, (2, _length_for(graph)))
             if avoid_ties:
                 _replace_near_ties(rows, model)
@@ -55,7 +53,7 @@ class Trial:
             expected = llama.call(evaluate, request).outputs.reshape(*rows.shape, -1)
             control = llama.call(evaluate, replace(request, arithmetic=Arithmetic(F16_BITS))).outputs
         limit = max(MAX_ERROR, _TIMES_THE_CONTROL * _worst_error(np.concatenate(expected), control))
-        return cls(model, rows, expected, limit, graph, conversion.backends["pa"].supported)
+        return cls(model, rows, expected, limit, graph, part.lowered.backends["pa"].supported)
 
     def errors(self, answers: Answers) -> dict[str, float]:
         """The worst token of each request."""

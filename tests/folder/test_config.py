@@ -11,7 +11,7 @@ from tests.support.tiny_models import VOCABULARY, write_tiny_model
 
 def loaded(path):
     ids = {"bos_token_id": None, "eos_token_id": 2, "pad_token_id": 2}
-    write_json(path.with_name(CONFIG_NAME), model_config(open_gguf(path), "text-generation", 777, ids))
+    write_json(path.with_name(CONFIG_NAME), model_config(open_gguf(path), "text-generation", 777) | ids)
     return AutoConfig.from_pretrained(path.parent).get_text_config()
 
 
@@ -39,7 +39,7 @@ def test_the_sample_has_the_sizes_of_its_checkpoint(exported):
 
 def test_a_reranker_avoids_the_type_for_which_genai_drops_the_document(tmp_path):
     model = open_gguf(header_only(tmp_path, "qwen3", {}))
-    assert [model_config(model, task, 1, {})["model_type"] == "qwen3" for task in ("embedding", "rerank")] == [
+    assert [model_config(model, task, 1)["model_type"] == "qwen3" for task in ("embedding", "rerank")] == [
         True,
         False,
     ]

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from gguf2ir import OutputError
-from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, read_manifest, write_manifest
+from gguf2ir.folder.manifest import MANIFEST_NAME, MODEL_NAME, read_stored, write_manifest
 from gguf2ir.folder.staging import staging_for
 from tests.support.gguf_bytes import read_files, write_files
 
@@ -62,7 +62,7 @@ def test_only_the_output_remains(out, exists):
         out.mkdir()
     publish(out, NEW)
     assert exported(out) == NEW
-    assert read_manifest(out)["files"] == sorted([*NEW, MANIFEST_NAME])
+    assert read_stored(out)["files"] == sorted([*NEW, MANIFEST_NAME])
     assert list(out.parent.iterdir()) == [out]
 
 
@@ -143,7 +143,7 @@ def test_overwrite_never_replaces_a_users_file(out, after_an_export):
 
 
 def list_in_manifest(out, name):
-    manifest = read_manifest(out)
+    manifest = read_stored(out)
     (out / MANIFEST_NAME).write_text(json.dumps(manifest | {"files": [*manifest["files"], name]}))
 
 
@@ -173,7 +173,7 @@ def test_nothing_is_removed_or_written_through_a_linked_subfolder(out, earlier, 
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("{", "Cannot read"), ("[]", "not a manifest"), ('{"format_version": 2}', "newer gguf2ir")]
+    ("text", "cause"), [("{", "Cannot read"), ("[]", "not a manifest"), ('{"format_version": 3}', "newer gguf2ir")]
 )
 def test_an_unreadable_manifest_stops_an_overwrite(out, earlier, text, cause):
     (out / MANIFEST_NAME).write_text(text)

@@ -10,8 +10,9 @@ import openvino as ov
 import openvino_genai as genai
 
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.pipeline.conversion import Conversion, plan_conversion
-from gguf2ir.pipeline.settings import Settings
+from gguf2ir.opened import Opened
+from gguf2ir.options import ModelOptions
+from gguf2ir.parts.language import LanguageModel, Translation
 from gguf2ir.progress import Reporter
 from gguf2ir.source import open_gguf
 from gguf2ir.weights import load_profile
@@ -29,7 +30,7 @@ _CORE = ov.Core()
 class Pair:
     source: Path
     folder: Path
-    conversion: Conversion
+    part: LanguageModel
     notices: list[str]
 
     def expected(self, *rows, context=256):
@@ -67,7 +68,7 @@ class Pair:
         return (rows.max(axis=1) - rows[np.arange(len(rows)), np.ravel(answers)]) / rows.std()
 
     def count(self, op_type):
-        return sum(isinstance(node.op, op_type) for node in self.conversion.graph.nodes())
+        return sum(isinstance(node.op, op_type) for node in self.part.graph.nodes())
 
 
 def make_pair(
@@ -76,12 +77,12 @@ def make_pair(
     """Exact weights, in the graph that `device` gets."""
     source = write_tiny_model(folder / "model.gguf", kind, file_type, **model_options)
     profile, reporter = replace(load_profile("cpu"), device=device), Reporter()
-    settings = Settings(profile=profile, context_length=context_length, paged_attention=paged_attention)
+    options = ModelOptions(context_length=context_length, paged_attention=paged_attention)
     with open_gguf(source) as model, LlamaProcess(model.paths) as llama:
-        conversion = plan_conversion(model, llama, settings, reporter, scale_for_f16=False)
-        conversion.store.save(conversion.model, folder / "openvino_model.xml", reporter)
+        part = Translation.of(Opened(model, llama, reporter), options, (device, profile), False).language_model()
+        part.store.save(part.lowered.model, folder / "openvino_model.xml", reporter)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 0}), encoding="utf-8")
-    return Pair(source, folder, conversion, reporter.notices)
+    return Pair(source, folder, part, reporter.notices)
 
 
 def tokens(count, seed=0):

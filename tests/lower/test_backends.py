@@ -29,7 +29,7 @@ def test_the_stateful_backend_forgets_one_request_before_the_next(pair, kind):
 @pytest.mark.parametrize("kind", [kind for kind in GENERATING if kind not in BEYOND_PAGED_ATTENTION])
 def test_paged_attention_keeps_windows_slopes_sinks_and_states(pair, tmp_path, kind):
     model = make_pair(tmp_path, kind, paged_attention=True) if kind in HYBRIDS else pair(kind)
-    assert model.conversion.backends["pa"].supported
+    assert model.part.lowered.backends["pa"].supported
     assert model.regrets(model.pipeline("pa"), tokens(20), tokens(11)).max() < 0.01
 
 
@@ -38,7 +38,7 @@ def test_a_hybrid_answers_a_prompt_that_fills_the_prefix_cache_alike_each_time(p
     pipeline, prompt = genai.LLMPipeline(pair(kind).folder, "CPU", **EXACT), tokens(256)[None]
     first, second = (pipeline.generate(ov.Tensor(prompt), max_new_tokens=8, ignore_eos=True, logprobs=1) for _ in "12")
     assert (second.tokens, second.scores) == (first.tokens, pytest.approx(first.scores, abs=1e-4))
-    assert ("--paged-attention" in pair(kind).conversion.backends["pa"].note) == (kind not in BEYOND_PAGED_ATTENTION)
+    assert ("--paged-attention" in pair(kind).part.lowered.backends["pa"].note) == (kind not in BEYOND_PAGED_ATTENTION)
 
 
 @pytest.mark.parametrize("cache", ["f32", "u8"])
@@ -57,12 +57,12 @@ def test_chunked_attention_is_exact_as_a_window_with_marked_keys(tmp_path, monke
 
 
 def test_a_state_space_model_stays_off_paged_attention_even_if_that_is_asked_for(tmp_path):
-    assert not make_pair(tmp_path, "granitehybrid", paged_attention=True).conversion.backends["pa"].supported
+    assert not make_pair(tmp_path, "granitehybrid", paged_attention=True).part.lowered.backends["pa"].supported
 
 
 @pytest.mark.parametrize(("kind", "reason"), BEYOND_PAGED_ATTENTION.items())
 def test_paged_attention_fails_to_load_what_it_cannot_express(pair, kind, reason):
-    support = pair(kind).conversion.backends["pa"]
+    support = pair(kind).part.lowered.backends["pa"]
     assert not support.supported
     assert reason in support.note
     with pytest.raises(RuntimeError):

@@ -41,7 +41,7 @@ def test_paged_attention_finds_the_window_and_the_slopes(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["granitehybrid", "minimax-01"])
 def test_a_scan_carries_its_state_over_whole_and_partial_chunks(tmp_path, kind):
     model = make_pair(tmp_path, kind, device="NPU")
-    assert not any(node.get_type_name() == "Loop" for node in model.conversion.model.get_ops())
+    assert not any(node.get_type_name() == "Loop" for node in model.part.lowered.model.get_ops())
     assert_agrees(model, tokens(600), tokens(310), context=1024)
 
 
@@ -50,7 +50,7 @@ def test_a_delta_net_carries_its_state_over_whole_and_partial_chunks(tmp_path):
 
 
 def test_only_an_export_for_the_npu_lists_it(pair):
-    support = pair("lfm2").conversion.backends["npu"]
+    support = pair("lfm2").part.lowered.backends["npu"]
     assert not support.supported
     assert "--device NPU" in support.note
 

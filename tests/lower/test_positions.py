@@ -21,7 +21,7 @@ def test_rope_scalings_past_the_original_context(tmp_path, kind, options):
 
 
 def test_longrope_is_built_for_the_original_context_and_says_so(pair):
-    assert pair("phi3").conversion.context_length == 256
+    assert pair("phi3").part.facts()["context_length"] == 256
     assert "--context-length" in pair("phi3").notices[0]
 
 
@@ -34,7 +34,7 @@ def test_longrope_takes_its_long_factors_for_a_longer_context(tmp_path, pair):
 @pytest.mark.parametrize("window", [1, 2, 13, 700])
 def test_a_window_of_any_length_is_found_and_kept(tmp_path, window):
     model = make_pair(tmp_path, "gemma3", settings={"attention.sliding_window": window})
-    masks = [node.op.mask for node in model.conversion.graph.nodes() if isinstance(node.op, ops.Attention)]
+    masks = [node.op.mask for node in model.part.graph.nodes() if isinstance(node.op, ops.Attention)]
     assert masks == [ops.Mask(window=window), ops.Mask()]
     assert_agrees(model, tokens(window + 40))
     assert model.regrets(model.pipeline("pa"), tokens(window + 40)).max() < 0.01

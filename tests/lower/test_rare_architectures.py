@@ -23,7 +23,7 @@ def test_a_padded_batch_has_llama_cpps_logits_in_the_prompt_and_after_it(pair, k
 def test_genai_runs_it_statefully_and_cannot_load_it_for_paged_attention(pair, kind):
     model = pair(kind)
     assert model.regrets(model.pipeline("sdpa"), tokens(20), tokens(1)).max() < 0.01
-    assert not model.conversion.backends["pa"].supported
+    assert not model.part.lowered.backends["pa"].supported
     with pytest.raises(RuntimeError):
         model.pipeline("pa")
 
@@ -53,7 +53,7 @@ def test_the_end_of_text_cuts_n_grams_off(pair):
 
 
 def test_a_context_that_the_selection_covers_keeps_paged_attention(tmp_path, pair):
-    assert f"--context-length {KEPT} " in pair("deepseek32").conversion.backends["pa"].note
+    assert f"--context-length {KEPT} " in pair("deepseek32").part.lowered.backends["pa"].note
     model = make_pair(tmp_path, "deepseek32", context_length=32, settings={"attention.indexer.top_k": 32})
     assert model.count(ops.BlockScores) == 0
     assert model.regrets(model.pipeline("pa"), tokens(20)).max() < 0.01

@@ -58,7 +58,7 @@ def test_only_the_chosen_experts_run_and_stay_compressed(pair, kind, file_type, 
 @pytest.mark.parametrize("kind", ["llama", "granite", "gemma2"])
 def test_the_graph_ends_as_genai_needs_to_compute_one_row_of_logits(pair, kind):
     """Granite scales its logits and Gemma 2 caps them."""
-    node, ending = pair(kind).conversion.model.get_result().input_value(0).get_node(), []
+    node, ending = pair(kind).part.lowered.model.get_result().input_value(0).get_node(), []
     while node.get_type_name() != "MatMul":
         ending.insert(0, node.get_type_name())
         node = node.input_value(0).get_node()

@@ -24,5 +24,5 @@ def cpu_as_npu(monkeypatch, tmp_path):
     monkeypatch.setattr("gguf2ir.npu.compiling._compiler_for", lambda wanted: (wanted or "4000", on_cpu))
     monkeypatch.setattr("gguf2ir.npu.properties.present_platform", lambda: "4000")
     monkeypatch.setattr("gguf2ir.npu.properties.needed_by", lambda backends: on_cpu)
-    monkeypatch.setattr("gguf2ir.inference.loading.is_present", lambda device, present: True)
+    monkeypatch.setattr("gguf2ir.runtime.machine.is_present", lambda device, present: True)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda *arguments, **options: tmp_path / "cache")

@@ -60,7 +60,7 @@ def test_a_stale_or_foreign_blob_is_named_and_left_alone(folder, change, reason)
 def test_a_damaged_record_of_blobs_is_named(folder):
     manifest = json.loads((folder / "gguf2ir.json").read_bytes()) | {"compiled": [{"platform": "4000"}]}
     (folder / "gguf2ir.json").write_text(json.dumps(manifest), encoding="ascii")
-    assert "damaged under 'compiled'" in refuse("chat", folder, *HELLO)
+    assert "is damaged (compiled.0.max_prompt: field required)" in refuse("chat", folder, *HELLO)
 
 
 def test_a_long_prompt_sets_the_limit(folder):

@@ -1,7 +1,6 @@
 """The closing check of an export for the NPU."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import openvino.opset13 as opset
 import pytest
@@ -55,10 +54,3 @@ def test_a_graph_that_is_right_but_for_the_npu_pipeline_is_refused(tmp_path, mon
     with pytest.raises(gguf2ir.UnsupportedModelError, match=r"NPU pipeline changes its logits .* --device GPU"):
         gguf2ir.export(write_tiny_model(tmp_path / "model.gguf", kind), tmp_path / "out", device="NPU", quality="fast")
     assert not (tmp_path / "out").exists()
-
-
-def test_it_is_left_out_with_a_notice_if_memory_is_short(tiny_gguf, tmp_path, monkeypatch):
-    little = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=2**20))
-    monkeypatch.setattr("gguf2ir.verification.npu.psutil", little)
-    notices = gguf2ir.export(tiny_gguf, tmp_path, device="NPU", quality="fast").notices
-    assert any("not tried in the NPU pipeline" in notice for notice in notices)

@@ -7,41 +7,60 @@ import openvino_genai as genai
 import pytest
 
 import gguf2ir
-from gguf2ir.folder.manifest import list_files, read_manifest
+from gguf2ir.folder.manifest import list_files, read_manifest, read_stored
 from tests.support.command import succeed
 from tests.support.tiny_models import write_tiny_model
 
 HERE = Path(__file__).parent
+# The tiny model and the format of each. The first is from `profile-1.toml`, and the hybrid from the last
+# release that wrote manifest 1, with --paged-attention.
+FOLDERS = {"manifest-1": ("llama", 1), "manifest-1-hybrid": ("lfm2", 1)}
+
+
+def unpack(name, place):
+    with tarfile.open(HERE / f"{name}.tar.xz") as archive:
+        archive.extractall(place, filter="data")
+    assert read_stored(place / "export")["format_version"] == FOLDERS[name][1]
+    return write_tiny_model(place / "model.gguf", FOLDERS[name][0]), place / "export"
 
 
 @pytest.fixture
 def released(tmp_path):
-    """A tiny model, and its export with `profile-1.toml` by the release that brought manifest 1."""
-    with tarfile.open(HERE / "manifest-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return write_tiny_model(tmp_path / "model.gguf"), tmp_path / "export"
+    return unpack("manifest-1", tmp_path)
 
 
-def test_a_folder_of_manifest_1_verifies_chats_and_is_replaced_whole(released):
-    source, folder = released
-    assert read_manifest(folder)["format_version"] == 1
-    verification = gguf2ir.verify(source, folder, tokens=32)
-    assert verification.problems == []
-    assert [notice for notice in verification.notices if "--tokenizer-only --overwrite" in notice]
+@pytest.mark.parametrize("name", FOLDERS)
+def test_a_folder_verifies_chats_and_is_replaced_whole(name, tmp_path):
+    source, folder = unpack(name, tmp_path)
+    assert gguf2ir.verify(source, folder, tokens=32).problems == []
     assert succeed("chat", folder, "--device", "CPU", "--prompt", "Hello", "--max-new-tokens", "4").stdout
-    gguf2ir.export(source, folder, overwrite=True, verify=False)
-    assert list_files(folder) == read_manifest(folder)["files"]
+    gguf2ir.export(source, folder, device="CPU", overwrite=True, verify=False)
+    assert [file for file in list_files(folder) if not file.endswith(".bak")] == read_manifest(folder)["files"]
+
+
+def test_the_hybrid_of_manifest_1_still_loads_without_the_prefix_cache(tmp_path):
+    summary = succeed("inspect", unpack("manifest-1-hybrid", tmp_path)[1]).stdout
+    assert "scheduler_config=scheduler" in summary
+    assert "--enable_prefix_caching false" in summary
+
+
+def test_an_edit_to_a_folder_of_manifest_1_survives_although_nothing_shows_it(released):
+    source, folder = released
+    (folder / "chat_template.jinja").write_text("mine")
+    gguf2ir.export(source, folder, device="CPU", overwrite=True, verify=False)
+    assert (folder / "chat_template.jinja.bak").read_text() == "mine"
 
 
 @pytest.mark.usefixtures("utf8_paths")
 def test_a_folder_of_manifest_1_is_compiled_and_keeps_all_that_it_said(released, monkeypatch):
     folder = released[1]
-    before = read_manifest(folder)
+    before, stored = read_manifest(folder), read_stored(folder)
     monkeypatch.setattr("gguf2ir.npu.compiling._compiler_for", lambda wanted: ("4000", {"NPUW_DEVICES": "CPU"}))
     pipeline = genai.LLMPipeline(folder, "NPU", **gguf2ir.compile(folder, max_prompt=64).properties)
     plain = genai.LLMPipeline(folder, "NPU", NPUW_DEVICES="CPU", MAX_PROMPT_LEN=64)
     assert pipeline.generate("Hello", max_new_tokens=4) == plain.generate("Hello", max_new_tokens=4)
-    after = read_manifest(folder)
+    after = read_stored(folder)
+    assert stored.keys() <= after.keys()
     assert {key: after[key] for key in before} == before | {"files": sorted([*before["files"], "npu-4000-64.blob"])}
 
 
@@ -58,8 +77,9 @@ def test_a_folder_of_manifest_1_is_described_and_gets_a_new_tokenizer(released):
     text = succeed("inspect", folder).stdout
     assert f"--profile {before['profile']}.toml" in text
     assert "did not record all its options" in text
+    assert any("--tokenizer-only --overwrite" in each for each in gguf2ir.verify(source, folder, tokens=32).notices)
     gguf2ir.export(source, folder, tokenizer_only=True, overwrite=True)
     after = read_manifest(folder)
-    assert {key for key in before if before[key] != after[key]} <= {"tokenizer", "files"}
-    assert after["files"] == list_files(folder)
+    assert {key for key in before if before[key] != after[key]} <= {"tokenizer", "files", "digests"}
+    assert after["files"] == [file for file in list_files(folder) if not file.endswith(".bak")]
     assert succeed("chat", folder, "--device", "CPU", "--prompt", "Hello", "--max-new-tokens", "4").stdout

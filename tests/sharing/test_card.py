@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 import gguf2ir
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.pipeline.card import model_card
-from gguf2ir.pipeline.record import result_of
+from gguf2ir.pipeline.description import Description
 from gguf2ir.source import open_gguf
 from tests.support.gguf_bytes import gguf_bytes
 
@@ -23,7 +23,7 @@ def card(tmp_path, tiny_export):
         manifest = read_manifest(tiny_export)
         manifest["source"] |= source
         with open_gguf(tmp_path / "m.gguf") as model:
-            return ModelCard(model_card(model, manifest, result_of(manifest, tmp_path, 0)))
+            return ModelCard(model_card(model, Description(tmp_path, manifest)))
 
     return card
 

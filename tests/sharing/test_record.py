@@ -1,19 +1,21 @@
 """What a folder records, and making it again from that."""
 
 import hashlib
-import inspect
 import json
 import shlex
 import shutil
 from pathlib import Path
 
+import attrs
 import openvino_genai as genai
 import pytest
 
 import gguf2ir
 from gguf2ir.cli.export import export_command as export_options
+from gguf2ir.folder.edits import text_digests
 from gguf2ir.folder.manifest import list_files, read_manifest, write_json
-from gguf2ir.pipeline.commands import chosen_settings, export_command
+from gguf2ir.options import Options
+from gguf2ir.pipeline.description import Description
 from gguf2ir.source import resolve
 from gguf2ir.source.provenance import hashing
 from tests.support.command import invoke, refuse, succeed
@@ -62,23 +64,24 @@ def test_the_printed_command_gives_the_same_bytes_and_no_local_folder_is_named(t
     assert read_files(folder) == before
 
 
-def test_every_argument_of_export_is_recorded_as_an_option_that_the_command_line_has():
-    defaults = gguf2ir.export.__kwdefaults__
-    assert {*inspect.signature(gguf2ir.export).parameters} == {"source", "output", *defaults}
-    changed = {name: not value if isinstance(value, bool) else "7" for name, value in defaults.items()}
-    settings = chosen_settings(changed, defaults)
-    assert defaults.keys() - settings.keys() == {"revision", "overwrite", "progress"}
-    words = shlex.split(export_command({"source": {"origin": "a.gguf"}, "settings": settings}, Path("out")))
+def test_every_option_is_recorded_in_a_form_that_the_command_line_reads_back():
+    write_files(Path(), {"file": b"", "auto": b""})
+    given = dict.fromkeys(("imatrix", "dataset", "checkpoint", "mmproj", "chat_template"), Path("file").absolute())
+    given |= {"device": "gpu", "profile": "gpu", "context_length": 7, "quality": "best", "lora": "file:2"}
+    given |= {"paged_attention": True, "pooling": "cls", "max_size": "1GB", "draft": "./auto", "tokenizer": "org/repo"}
+    settings = Options(**given, verify=False, overwrite=True, revision="v1").settings()
+    unrecorded = {*attrs.fields_dict(Options)} - settings.keys()
+    assert unrecorded == {"revision", "overwrite", "progress", "tokenizer_only"}
+    manifest = {"source": {"origin": "a.gguf", "pinned_origin": None}, "settings": settings}
+    words = shlex.split(Description(Path(), manifest).export_command(Path("out")))
     parsed = export_options.make_context("export", words[2:]).params
-    assert {name: str(value) for name, value in chosen_settings(parsed, defaults).items()} == {
-        name: str(value) for name, value in settings.items()
-    }
+    assert Options(**{name: parsed[name] for name in parsed.keys() & attrs.fields_dict(Options)}).settings() == settings
 
 
 def test_adapters_keep_their_scales_and_a_repository_its_owner(tmp_path):
     write_files(tmp_path, {"a.gguf": b"", "b.gguf": b""})
     given = {"lora": [tmp_path / "a.gguf", f"{tmp_path / 'b.gguf'}:0.5"], "tokenizer": "org/repo"}
-    assert chosen_settings(given, dict.fromkeys(given)) == {"lora": ["a.gguf", "b.gguf:0.5"], "tokenizer": "org/repo"}
+    assert Options(**given).settings() == {"lora": ["a.gguf", "b.gguf:0.5"], "tokenizer": "org/repo"}
 
 
 @pytest.mark.parametrize("has_links", [True, False])
@@ -113,14 +116,13 @@ def test_inspect_tells_of_missing_files_and_damage_and_prefers_a_gguf(out, tiny_
     assert "is damaged" in refuse("inspect", out / "gguf2ir.json")
 
 
-def test_overwrite_says_when_the_device_changes(out, tiny_gguf, tiny_export):
+def test_overwrite_changes_the_device_only_when_told_to(out, tiny_gguf, tiny_export):
     write_json(out / "gguf2ir.json", read_manifest(out) | {"device": "NPU", "profile": "npu"})
-    (notice,) = gguf2ir.export(tiny_gguf, out, overwrite=True).notices
-    assert "was for the NPU, with the profile npu. This one is for the CPU" in notice
-    assert read_files(out) == read_files(tiny_export)
+    assert "add --device NPU, or --device CPU" in refuse("export", tiny_gguf, out, "--overwrite")
+    assert gguf2ir.export(tiny_gguf, out, overwrite=True, device="CPU", verify=False).device == "CPU"
 
 
-def test_a_new_template_leaves_the_weights_in_place_and_can_be_taken_back(out, tiny_gguf, tiny_export):
+def test_a_new_template_leaves_the_weights_in_place_and_is_not_dropped_unasked(out, tiny_gguf):
     Path("new.jinja").write_text(TEMPLATE)
     weights = (out / "openvino_model.bin").stat()
     succeed("export", tiny_gguf, out, "--tokenizer-only", "--overwrite", "--chat-template", "new.jinja")
@@ -128,16 +130,15 @@ def test_a_new_template_leaves_the_weights_in_place_and_can_be_taken_back(out, t
     assert (out / "openvino_model.bin").stat().st_mtime_ns == weights.st_mtime_ns
     assert read_files(out) == read_files(gguf2ir.export(tiny_gguf, "whole", chat_template="new.jinja").output)
 
-    result = gguf2ir.export(tiny_gguf, out, tokenizer_only=True, overwrite=True)
-    assert "had --chat-template new.jinja" in result.notices[0]
-    assert read_files(out) == read_files(tiny_export)
+    assert "with --chat-template new.jinja" in refuse("export", tiny_gguf, out, "--tokenizer-only", "--overwrite")
+    result = gguf2ir.export(tiny_gguf, out, tokenizer_only=True, overwrite=True, chat_template="new.jinja")
     assert result.size_bytes == sum(map(len, read_files(out).values()))
 
 
 def test_a_new_tokenizer_keeps_blobs_and_renews_the_copies_of_a_draft(out, tiny_gguf):
     added = {"npu-4000-64.blob": b"blob", "draft/openvino_model.bin": b"draft", "draft/openvino_tokenizer.bin": b"old"}
     write_files(out, added | {"additional_chat_templates/old.jinja": b"old"})
-    write_json(out / "gguf2ir.json", read_manifest(out) | {"files": list_files(out)})
+    write_json(out / "gguf2ir.json", read_manifest(out) | {"files": list_files(out), "digests": text_digests(out)})
     gguf2ir.export(tiny_gguf, out, tokenizer_only=True, overwrite=True)
     files = read_files(out)
     assert {name: files[name] for name in added} == added | {

@@ -4,8 +4,8 @@ import pytest
 
 import gguf2ir
 from gguf2ir.folder.manifest import read_manifest
-from gguf2ir.lower.backends import _WITHOUT_PREFIX_CACHE
-from gguf2ir.pipeline.commands import serving
+from gguf2ir.runtime.export import Export
+from gguf2ir.runtime.model_server import serving
 from gguf2ir.tokenizer.chat.answers import AnswerSamples
 from gguf2ir.tokenizer.chat.engines import Jinja
 from gguf2ir.tokenizer.chat.parsers import server_parsers
@@ -58,15 +58,31 @@ def test_a_new_template_changes_the_printed_command(tiny_gguf, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("change", "expected"),
+    ("change", "backends", "expected"),
     [
-        ({"backends": {"pa": {"supported": False}}}, "CPU --pipeline_type LM"),
-        ({"backends": {"pa": {"supported": False}}, "projector": {}}, "CPU --pipeline_type VLM"),
-        ({"backends": {"pa": {"supported": True, "note": _WITHOUT_PREFIX_CACHE}}}, "--enable_prefix_caching false"),
-        ({"device": "NPU", "backends": {"npu": {"supported": True, "properties": {"A": 1}}}}, 'config {"A": 1}'),
-        ({"device": "NPU", "backends": {"npu": {"supported": True}}}, "NPU --enable_prefix_caching false"),
-        ({"task": "embedding", "pooling": "LAST_TOKEN"}, "--task embeddings --target_device CPU --pooling LAST"),
+        ({}, {"pa": {"supported": False}}, "CPU --pipeline_type LM"),
+        ({"projector": {}}, {"pa": {"supported": False}}, "CPU --pipeline_type VLM"),
+        ({}, {"pa": {"needs_prefix_cache_off": True}}, "CPU --enable_prefix_caching false"),
+        ({}, {"pa": {"needs_whole_images": True}}, "CPU --dynamic_split_fuse false --max_num_batched_tokens 1024"),
+        ({"device": "NPU"}, {"npu": {"supported": True, "properties": {"A": 1}}}, 'config {"A": 1}'),
+        ({"device": "NPU"}, {"npu": {"supported": True}}, "NPU --enable_prefix_caching false"),
+        ({"task": "embedding", "pooling": "LAST_TOKEN"}, {}, "--task embeddings --target_device CPU --pooling LAST"),
     ],
 )
-def test_the_options_follow_the_task_and_the_backends(tiny_export, change, expected):
-    assert " ".join(serving(read_manifest(tiny_export) | change)["options"]).endswith(expected)
+def test_the_options_follow_the_task_and_the_backends(tiny_export, change, backends, expected):
+    manifest = read_manifest(tiny_export) | change
+    for name, facts in backends.items():
+        manifest["backends"][name] |= facts
+    assert " ".join(serving(Export(tiny_export, manifest))["options"]).endswith(expected)
+
+
+@pytest.mark.parametrize("pairs", ["same", "different", "unformatted", None])
+def test_there_is_no_command_for_a_reranker_whose_texts_the_server_would_join_wrongly(tiny_export, pairs):
+    manifest = read_manifest(tiny_export) | {"task": "rerank", "backends": {}}
+    manifest["tokenizer"]["served_pairs"] = pairs
+    assert (serving(Export(tiny_export, manifest)) is None) == (pairs != "same")
+
+
+def test_the_server_is_given_the_npu_without_a_number(tiny_gguf, tmp_path):
+    options = gguf2ir.export(tiny_gguf, tmp_path, device="npu.0", quality="fast", verify=False).serving["options"]
+    assert options[options.index("--target_device") + 1] == "NPU"

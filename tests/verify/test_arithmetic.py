@@ -6,12 +6,11 @@ import numpy as np
 import openvino as ov
 import pytest
 
-from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.reference.evaluation import Request, evaluate
 from gguf2ir.reference.rounding import F16_BITS, Arithmetic, Rounding, shorten
+from gguf2ir.runtime.export import Export
 from gguf2ir.verification.backends import Backend, arithmetic_of
-from gguf2ir.verification.exported import ExportedModel
 from tests.lower.harness import errors, make_pair, tokens
 from tests.support import tiny_architectures as tiny
 
@@ -70,9 +69,7 @@ def test_a_gpu_rounds_inputs_by_its_kind(tiny_export, monkeypatch, capabilities,
     properties = {"INFERENCE_PRECISION_HINT": ov.Type.f16, "OPTIMIZATION_CAPABILITIES": capabilities}
     core = SimpleNamespace(read_model=ov.Core().read_model, get_property=lambda device, name: properties[name])
     monkeypatch.setattr(ov, "Core", lambda: core)
-    found = arithmetic_of(
-        ExportedModel.described_by(read_manifest(tiny_export), tiny_export), Backend("sdpa", "GPU", False)
-    )
+    found = arithmetic_of(Export.open(tiny_export), Backend("sdpa", "GPU", False))
     assert (found.float_bits, found.inputs, found.least_tokens) == (10, Rounding(8, group), least_tokens)
     assert found.cache.bits == 11  # as the profile says
     assert "blk.0.attn_q.weight" in found.integer_weights

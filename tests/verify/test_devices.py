@@ -8,15 +8,15 @@ import pytest
 
 import gguf2ir
 from gguf2ir.folder.manifest import MANIFEST_NAME, read_manifest, write_json
+from gguf2ir.runtime.export import Export
 from gguf2ir.verification import backends, rules
 from gguf2ir.verification.backends import Backend
-from gguf2ir.verification.exported import ExportedModel
 from tests.support.tiny_models import write_tiny_model
 from tests.verify.faults import edit_model
 
 
 def broken(folder, device):
-    export = ExportedModel.described_by(read_manifest(folder), folder)
+    export = Export.open(folder)
     return {(each["rule"], each["is_fatal"]) for each in rules.check_model(export, device)}
 
 

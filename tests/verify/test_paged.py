@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import gguf2ir
-from gguf2ir.folder.manifest import read_manifest
+from gguf2ir.runtime.export import Export
 from gguf2ir.verification import runners
 from gguf2ir.verification.backends import Backend
-from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.passages import Passage
 from tests.support.tiny_models import write_tiny_model
 
@@ -17,7 +16,7 @@ def test_paged_logits_are_the_stateful_ones(tmp_path, kind):
     folder = gguf2ir.export(
         write_tiny_model(tmp_path / "tiny.gguf", kind), tmp_path / "out", paged_attention=True, verify=False
     ).output
-    export, random = ExportedModel.described_by(read_manifest(folder), folder), np.random.default_rng(0)
+    export, random = Export.open(folder), np.random.default_rng(0)
     passages = [Passage((random.integers(0, 256, size),), size) for size in (96, 40)]
     stateful, paged = (np.concatenate(runners.outputs(export, Backend(x), passages)) for x in ("sdpa", "pa"))
     np.testing.assert_allclose(paged, stateful, atol=1e-4 * stateful.std())

@@ -9,7 +9,6 @@ import pytest
 import gguf2ir
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.system import worker
-from gguf2ir.verification import report
 from tests.graph.test_f16_range import LARGE_HIDDEN_LAYER
 from tests.support.command import refuse, succeed
 from tests.support.tiny_architectures import WIDTH
@@ -59,16 +58,18 @@ def test_a_damaged_source_gets_the_blame(tmp_path):
     assert "the file is damaged" in refuse("export", source, tmp_path / "out")
 
 
-def test_a_profile_that_ruins_the_model_says_so(tmp_path):
+def test_a_profile_that_ruins_the_model_is_refused(tmp_path):
     head = np.random.default_rng(0).normal(size=(VOCABULARY, WIDTH)).astype("f4")  # for sharp predictions
     source = write_tiny_model(tmp_path / "tiny.gguf", tensors={"output.weight": head})
-    result = gguf2ir.export(source, tmp_path / "out", profile="npu-cw", quality="fast")
-    assert result.verification["summary"].startswith("ruinous")
-    assert report.RUINED in result.notices
-    assert gguf2ir.verify(source, tmp_path / "out", device="CPU", tokens=64).problems == [report.RUINED]
+    command = "export", source, tmp_path / "out", "--profile", "npu-cw", "--quality", "fast"
+    assert "this profile ruins the model" in refuse(*command)
+    assert not (tmp_path / "out").exists()
+    succeed(*command, "--no-verify")
+    [problem] = gguf2ir.verify(source, tmp_path / "out", device="CPU", tokens=64).problems
+    assert "this profile ruins the model" in problem
 
 
-def test_activations_beyond_f16_are_told_for_a_gpu_unless_they_are_scaled(tmp_path, monkeypatch):
+def test_activations_beyond_f16_are_refused_for_a_gpu_unless_they_are_scaled(tmp_path, monkeypatch):
     source = write_tiny_model(tmp_path / "tiny.gguf", tensors=LARGE_HIDDEN_LAYER)
     scaled = gguf2ir.export(source, tmp_path / "scaled", device="GPU")
     assert not any("range of f16" in x for x in scaled.notices)
@@ -76,22 +77,25 @@ def test_activations_beyond_f16_are_told_for_a_gpu_unless_they_are_scaled(tmp_pa
         layer["error"] <= layer["limit"]
         for layer in gguf2ir.verify(source, scaled.output, tokens=32, layers=True).layers
     )
-    monkeypatch.setattr("gguf2ir.calibrate.peaks.fit_activations", lambda *arguments: {})
-    assert any("beyond the range of f16" in x for x in gguf2ir.export(source, tmp_path / "gpu", device="GPU").notices)
+    monkeypatch.setattr("gguf2ir.parts.language.fit_activations", lambda *arguments: {})
+    assert "beyond the range of f16" in refuse("export", source, tmp_path / "gpu", "--device", "GPU")
 
 
-def test_it_is_skipped_with_a_notice_when_memory_is_short(tiny_gguf, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**28))
-        short = gguf2ir.export(tiny_gguf, tmp_path / "short")
+def test_an_export_whose_check_would_not_fit_is_refused_before_it_is_written(tiny_gguf, tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**28))
+    stages = []
+    with pytest.raises(gguf2ir.OptionError, match=r"takes .* of memory, and 268.4 MB is free; .*--no-verify"):
+        gguf2ir.export(tiny_gguf, tmp_path / "out", progress=lambda progress: stages.append(progress.stage))
+    assert not any("weights" in stage for stage in stages)
 
+
+def test_an_export_is_not_published_if_memory_runs_out_in_the_check(tiny_gguf, tmp_path, monkeypatch):
     def run_out(*arguments):
         raise MemoryError
 
     monkeypatch.setattr(worker, "started", run_out)
-    for result in (short, gguf2ir.export(tiny_gguf, tmp_path / "run out")):
-        assert result.verification is None
-        assert any(notice.startswith("The export was not checked") for notice in result.notices)
+    assert "Memory ran out" in refuse("export", tiny_gguf, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("context_length", [256, 1024])

@@ -5,12 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gguf2ir
-from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.runtime.export import Export
 from gguf2ir.source import open_gguf
-from gguf2ir.verification import exported, report, runners
+from gguf2ir.verification import report, runners, stored
 from gguf2ir.verification.backends import Backend
-from gguf2ir.verification.exported import ExportedModel
 from gguf2ir.verification.passages import Passage
 from gguf2ir.verification.reference import Reference
 from gguf2ir.weights.plan import describe_rows, parse_rows
@@ -42,7 +41,7 @@ def test_llama_cpp_with_the_same_weights_has_the_exports_logits(tmp_path, kind, 
     folder = gguf2ir.export(
         source, tmp_path / "out", profile=profile or own_profile, quality="fast", verify=False
     ).output
-    export = ExportedModel.described_by(read_manifest(folder), folder)
+    export = Export.open(folder)
     passage = Passage((tokens(16),), 16)
     [logits] = runners.outputs(export, Backend.plain(export), [passage])
     with open_gguf(source) as model, LlamaProcess(model.paths) as llama:
@@ -60,7 +59,7 @@ def test_exact_layouts_read_back_as_the_sources_rows(tmp_path, monkeypatch, kind
     monkeypatch.setattr(exported, "_TIMES_THE_ROUNDING", 0)
     monkeypatch.setattr(exported, "_SHARE_OF_SIZE", 1e-5)
     with open_gguf(source) as model:
-        assert exported.mismatched_tensors(model, ExportedModel.described_by(read_manifest(folder), folder)) == []
+        assert stored.mismatched_tensors(model, Export.open(folder)) == []
 
 
 def test_a_merged_adapter_is_not_applied_twice(tiny_gguf, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from gguf2ir.errors import OptionError
-from gguf2ir.inference.images import read_image
+from gguf2ir.runtime.images import read_image
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 UPRIGHT = np.array([[RED] * 32] * 32 + [[BLUE] * 32] * 32, np.uint8)

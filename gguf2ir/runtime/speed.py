@@ -13,15 +13,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
+from gguf2ir import late
 from gguf2ir.errors import OptionError, OutputError, SourceError
+from gguf2ir.runtime.drafting import accepted_tokens
+from gguf2ir.runtime.recipe import LoadRecipe
 from gguf2ir.system.resources import peak_memory, physical_cores, private_memory
-
-if TYPE_CHECKING:
-    from gguf2ir.inference.loading import Loading
 
 
 @dataclass(frozen=True)
@@ -90,48 +90,39 @@ def measure(
     )
 
 
-def genai_engine(loading: "Loading", pooling: str | None = None, longest: int = 0) -> Engine:
-    """`pooling` and the `longest` prompt matter only to an embedder."""
-    import openvino as ov
-    import openvino_genai as genai
+def genai_engine(recipe: LoadRecipe) -> Engine:
+    export = recipe.export
+    return pipeline_engine(recipe.load(), export.task, export.is_split, bool(recipe.drafting))
 
-    from gguf2ir.inference.drafts import accepted_tokens
-    from gguf2ir.inference.loading import cause_of, load_pipeline
 
-    options: dict[str, Any] = {}
-    if loading.task == "embedding":
-        options["pooling_type"] = getattr(genai.TextEmbeddingPipeline.PoolingType, pooling or "MEAN")
-        if loading.device.startswith("NPU"):  # It takes only static shapes.
-            options |= {"batch_size": 1, "max_length": longest, "pad_to_max_length": True}
-    pipeline = load_pipeline(loading, **options)
-
+def pipeline_engine(
+    pipeline: Any, task: str = "text-generation", as_text: bool = False, drafts: bool = False
+) -> Engine:
     def generate(prompt: Prompt, steps: int) -> Speed:
-        config = genai.GenerationConfig(max_new_tokens=1 + steps, ignore_eos=True, apply_chat_template=False)
-        config.update_generation_config(**(loading.draft.settings if loading.draft else {}))
-        request = prompt.text if loading.is_vlm else ov.Tensor(np.array([prompt.tokens], np.int64))
+        config = late.genai.GenerationConfig(max_new_tokens=1 + steps, ignore_eos=True, apply_chat_template=False)
+        request = prompt.text if as_text else late.ov.Tensor(np.array([prompt.tokens], np.int64))
         result = pipeline.generate(request, generation_config=config)
-        metrics, accepted = result.perf_metrics, accepted_tokens(result) if loading.draft else None
+        metrics, accepted = result.perf_metrics, accepted_tokens(result) if drafts else None
         prefill = 1000 * metrics.get_num_input_tokens() / metrics.get_ttft().mean
         return Speed(prefill, 1000 / metrics.get_tpot().mean, accepted)
 
     def encode(prompt: Prompt) -> Speed:
         start, texts = time.perf_counter(), [prompt.text]
-        pipeline.rerank(prompt.query, texts) if loading.task == "rerank" else pipeline.embed_documents(texts)
+        pipeline.rerank(prompt.query, texts) if task == "rerank" else pipeline.embed_documents(texts)
         return Speed(len(prompt.tokens) / (time.perf_counter() - start))
 
     def run(prompt: Prompt, steps: int) -> Speed:
         try:
             return generate(prompt, steps) if steps else encode(prompt)
         except RuntimeError as error:
-            raise OutputError(f"OpenVINO cannot run the model on the {loading.device}: {cause_of(error)}.") from error
+            raise OutputError(f"OpenVINO cannot run the model: {late.pipelines.cause_of(error)}.") from error
 
     return run
 
 
 def llama_engine(paths: Sequence[Path], context_length: int, task: str = "text-generation") -> Engine:
     """As llama-bench runs it. Unlike `Session`, it repacks the weights, and computes only the last token's logits."""
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     ll.llama_backend_init()
     model_params, params = ll.llama_model_default_params(), ll.llama_context_default_params()

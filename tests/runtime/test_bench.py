@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gguf2ir
-from gguf2ir.inference.speed import Prompt, Speed, measure
+from gguf2ir.runtime.speed import Prompt, Speed, measure
 from gguf2ir.system import worker
 from gguf2ir.system.resources import peak_memory
 from tests.support.command import refuse, succeed

@@ -6,14 +6,13 @@ backend of GenAI keeps the keys and values that have left it.
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
+
+import openvino as ov
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.weights import Profile
-
-if TYPE_CHECKING:
-    import openvino as ov
 
 RUNTIME_BYTES = 250_000_000  # Python, OpenVINO, the tokenizer and the activations of a short prompt
 _BYTES = {"f32": 4, "f16": 2, "bf16": 2, "u8": 1.25, "i8": 1.25, "u4": 0.75}  # of a number, with scales and zero points
@@ -29,7 +28,7 @@ class Cache:
     fixed_bytes: int  # of recurrent states
 
     @classmethod
-    def of(cls, model: "ov.Model", graph: Graph, profile: Profile, is_paged: bool) -> Self:
+    def of(cls, model: ov.Model, graph: Graph, profile: Profile, is_paged: bool) -> Self:
         growing = fixed = 0
         for variable in model.get_variables():
             _batch, *sizes = variable.get_info().data_shape

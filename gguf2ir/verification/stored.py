@@ -1,27 +1,24 @@
-"""An exported folder, read back: what its manifest says, and its matrices as rows of the source's tensors.
+"""An export's matrices, read back as rows of the source's tensors.
 
 The llama.cpp process imports this module, so it does without OpenVINO.
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 from xml.etree import ElementTree
 
 import numpy as np
 
-from gguf2ir.folder.manifest import MODEL_NAME, Manifest, model_name
-from gguf2ir.npu.properties import needed_by
-from gguf2ir.reference.rounding import F16_BITS, LOOKED_UP, Rounding
+from gguf2ir import late
+from gguf2ir.reference.rounding import LOOKED_UP, Rounding
 from gguf2ir.results import TensorRecord
-
-if TYPE_CHECKING:
-    from gguf2ir.source import GgufModel
+from gguf2ir.runtime.export import Export, rounding_of
+from gguf2ir.source import GgufModel
 
 _DTYPES = {"f32": "<f4", "f16": "<f2", "i8": "i1", "u8": "u1"}
 _PAIRS = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1).astype(np.float32)
@@ -29,77 +26,6 @@ _NIBBLES = {"u4": _PAIRS, "i4": np.where(_PAIRS < 8, _PAIRS, _PAIRS - 16)}  # th
 _SAMPLED_ROWS = 16
 # Calibration moves weights further than the nearest code. Unrelated rows lie twice their squared size apart.
 _TIMES_THE_ROUNDING, _SHARE_OF_SIZE = 10, 0.5
-
-
-@dataclass(frozen=True)
-class ExportedModel:
-    folder: Path
-    task: str
-    pooling: str | None
-    context_length: int
-    device: str
-    profile: str
-    backends: tuple[str, ...]  # the supported ones
-    npu_properties: dict[str, Any]  # that the NPU pipeline must be given
-    tensors: list[TensorRecord]
-    layouts: dict[str, Rounding]  # by the source's tensor
-    roundings: dict[str, Rounding]  # the layouts that do not hold the source's values exactly
-    has_experts: bool
-    has_adapters: bool
-    activation_divisors: dict[str, float]  # by place, where the graph is scaled into the range of f16
-    model_name: str = MODEL_NAME
-    encoder_tensors: tuple[TensorRecord, ...] = ()  # All else describes the language model and its tables.
-
-    @classmethod
-    def described_by(cls, manifest: Manifest, folder: Path) -> Self:
-        tensors = [each for each in manifest["tensors"] if "encoder" not in each["roles"]]
-        origins = [(origin["tensor"], each) for each in tensors for origin in each["made_of"]]
-        return cls(
-            folder,
-            manifest["task"],
-            manifest["pooling"],
-            int(manifest["context_length"]),
-            manifest["device"],
-            manifest["profile"],
-            tuple(name for name, backend in manifest["backends"].items() if backend["supported"]),
-            needed_by(manifest["backends"]),
-            tensors,
-            {tensor: _rounding(each["layout"]) for tensor, each in origins},
-            {tensor: _rounding(each["layout"]) for tensor, each in origins if not each["exact"]},
-            any("expert" in each["roles"] for each in manifest["tensors"]),
-            bool(manifest["adapters"]),
-            {place: float(divisor) for place, divisor in dict(manifest.get("activation_divisors", {})).items()},
-            model_name(manifest),
-            tuple(each for each in manifest["tensors"] if "encoder" in each["roles"]),
-        )
-
-    @property
-    def generates(self) -> bool:
-        return self.task == "text-generation"
-
-    @property
-    def takes_images(self) -> bool:
-        return bool(self.encoder_tensors)
-
-    @property
-    def model_path(self) -> Path:
-        return self.folder / self.model_name
-
-    @property
-    def weights_path(self) -> Path:
-        return self.model_path.with_suffix(".bin")
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(path.with_suffix(".bin").stat().st_size for path in self.files)
-
-    @property
-    def files(self) -> dict[Path, list[TensorRecord]]:
-        """The models that text passes through, the main one first, and the matrices of each."""
-        files: dict[Path, list[TensorRecord]] = {self.model_path: []}
-        for each in self.tensors:
-            files.setdefault(self.folder / each.get("file", self.model_name), []).append(each)
-        return files
 
 
 @dataclass(frozen=True)
@@ -118,11 +44,6 @@ class StoredFile:
     @property
     def files(self) -> dict[Path, list[TensorRecord]]:
         return {self.model_path: self.tensors}
-
-
-def _rounding(layout: str) -> Rounding:
-    bits, group = re.match(r"[iu](\d+)", layout), re.search(r"groups of (\d+)", layout)
-    return Rounding(int(bits[1]) if bits else F16_BITS, int(group[1]) if group else 0)
 
 
 @dataclass(frozen=True)
@@ -189,7 +110,7 @@ class StoredTensor:
             piece.overwrite(self._file, np.arange(first, first + len(rows)), rows)
 
 
-def stored_tensors(model: "GgufModel", export: ExportedModel | StoredFile) -> dict[str, StoredTensor] | None:
+def stored_tensors(model: GgufModel, export: Export | StoredFile) -> dict[str, StoredTensor] | None:
     """The rounded ones. None if the IR was edited, or if it holds one row twice, rounded in two ways."""
     stored: dict[str, StoredTensor] = {}
     for path, entries in export.files.items():
@@ -201,7 +122,7 @@ def stored_tensors(model: "GgufModel", export: ExportedModel | StoredFile) -> di
     return {name: each for name, each in stored.items() if name.removesuffix(LOOKED_UP) in rounded}
 
 
-def _stored_in(path: Path, entries: list[TensorRecord], model: "GgufModel") -> dict[str, StoredTensor] | None:
+def _stored_in(path: Path, entries: list[TensorRecord], model: GgufModel) -> dict[str, StoredTensor] | None:
     constants = _constants(path)
     pieces, uses = defaultdict(list), defaultdict(list)
     try:
@@ -217,7 +138,7 @@ def _stored_in(path: Path, entries: list[TensorRecord], model: "GgufModel") -> d
     return {tensor: StoredTensor(path.with_suffix(".bin"), pieces[tensor]) for tensor in uses}
 
 
-def mismatched_tensors(model: "GgufModel", export: ExportedModel | StoredFile) -> list[str]:
+def mismatched_tensors(model: GgufModel, export: Export | StoredFile) -> list[str]:
     """Those with a row that rounding the source does not explain. A sample is read, with a row of every expert."""
     mismatched = []
     for path, entries in export.files.items():
@@ -226,18 +147,16 @@ def mismatched_tensors(model: "GgufModel", export: ExportedModel | StoredFile) -
             with suppress(LookupError, ValueError):  # The IR was edited, or the source is another model.
                 for tensor, places in _places(entry, model):
                     piece = _Piece(places, entry["shape"][-2], *_parts(entry, constants))
-                    if _is_mismatched(piece, file, model, tensor, _rounding(entry["layout"])):
+                    if _is_mismatched(piece, file, model, tensor, rounding_of(entry)):
                         mismatched.append(tensor)
     return list(dict.fromkeys(mismatched))
 
 
-def _is_mismatched(piece: _Piece, file: np.ndarray, model: "GgufModel", tensor: str, layout: Rounding) -> bool:
-    from gguf2ir.weights.rows import Rows
-
-    held, matrices = np.flatnonzero(piece.places >= 0), Rows(model, tensor).count // len(piece.places)
+def _is_mismatched(piece: _Piece, file: np.ndarray, model: GgufModel, tensor: str, layout: Rounding) -> bool:
+    held, matrices = np.flatnonzero(piece.places >= 0), late.weights.Rows(model, tensor).count // len(piece.places)
     held = held[:: -(-len(held) * matrices // _SAMPLED_ROWS)]
     numbers = (np.arange(matrices)[:, None] * len(piece.places) + held).ravel()
-    right = Rows(model, tensor, numbers, stacked=False).values(0, len(numbers))
+    right = late.weights.Rows(model, tensor, numbers, stacked=False).values(0, len(numbers))
     found = right.copy()
     piece.overwrite(file, numbers, found)
     differences = (found - right, layout.apply(right.copy()) - right, right)
@@ -253,15 +172,13 @@ def _constants(path: Path) -> dict[str, dict[str, str]]:
     }
 
 
-def _places(entry: TensorRecord, model: "GgufModel") -> Iterator[tuple[str, np.ndarray]]:
-    from gguf2ir.weights.plan import parse_rows
-
+def _places(entry: TensorRecord, model: GgufModel) -> Iterator[tuple[str, np.ndarray]]:
     *stack, height, columns = entry["shape"]
     origins = entry["made_of"]
     for turn, origin in enumerate(origins):
         count = math.prod(model.tensors[origin["tensor"]].shape) // math.prod([*stack, columns])
         places = np.full(count, -1, np.int32)
-        ranges = parse_rows(origin["rows"]) if origin["rows"] else [range(count)]
+        ranges = late.weights.plan.parse_rows(origin["rows"]) if origin["rows"] else [range(count)]
         places[np.concatenate([np.arange(x.start, x.stop, x.step) for x in ranges])] = range(turn, height, len(origins))
         yield origin["tensor"], places
 
@@ -273,7 +190,7 @@ def _parts(
     scales, shifts = (
         _constant(constants[part], rows) if part in constants else None for part in (f"{name}/scales", f"{name}/shifts")
     )
-    zero_points, offsets = (None, shifts) if "offsets" in entry["layout"] else (shifts, None)
+    zero_points, offsets = (None, shifts) if entry["has_offsets"] else (shifts, None)
     return _constant(constants[name], rows), scales, zero_points, offsets
 
 

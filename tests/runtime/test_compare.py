@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import gguf2ir
-from gguf2ir.inference.memory import RUNTIME_BYTES
+from gguf2ir.runtime.memory import RUNTIME_BYTES
 from gguf2ir.trace.model import TracedModel
 from gguf2ir.verification.runners import step
 from gguf2ir.weights import profile_names

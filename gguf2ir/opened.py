@@ -1,56 +1,64 @@
 """From what the user typed to a model that llama.cpp is loading."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from gguf2ir.errors import Gguf2irError, SourceError, UnsupportedModelError
+from gguf2ir.folder.scratch import Scratch, temporary_scratch
 from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.options import ModelOptions
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel, make_loadable, resolve
+from gguf2ir.source.completion import completed
+from gguf2ir.system.arguments import PathLike
 from gguf2ir.system.installation import check_installation
 
-if TYPE_CHECKING:
-    from gguf2ir.folder.staging import Staging
+
+@dataclass(frozen=True)
+class Opened:
+    model: GgufModel
+    llama: LlamaProcess
+    reporter: Reporter
 
 
 @contextmanager
-def load_source(
-    source: str | os.PathLike[str],
-    reporter: Reporter,
+def open_source(
+    source: PathLike,
+    options: ModelOptions,
     *,
-    revision: str | None = None,
     vocab_only: bool = False,
     preview: bool = False,
-    staging: "Staging | None" = None,
-) -> Iterator[tuple[GgufModel, LlamaProcess]]:
+    scratch: Scratch | None = None,
+    reporter: Reporter | None = None,
+) -> Iterator[Opened]:
     """Returns while llama.cpp is still loading, so that the caller can import OpenVINO meanwhile.
 
     `preview` is for a caller that reads no matrix, and spares it any download or copy of them.
     """
     check_installation()
+    reporter = reporter or Reporter(options.progress)
     with ExitStack() as stack:
-        if staging:
-            scratch = staging.scratch
-        else:
-            scratch = Path(stack.enter_context(TemporaryDirectory(prefix="gguf2ir-", ignore_cleanup_errors=True)))
+        scratch = scratch or stack.enter_context(temporary_scratch())
+        folder, room = scratch.new_folder(), scratch.require_room
         model = stack.enter_context(
-            resolve(source, revision=revision, reporter=reporter, preview_folder=scratch if preview else None)
+            resolve(source, revision=options.revision, reporter=reporter, preview_folder=folder if preview else None)
         )
-        if staging:
-            staging.keep(model.paths)
-        room = staging.require_room if staging else lambda size: None
+        scratch.keep(model.paths)
         model = stack.enter_context(
-            make_loadable(model, scratch, reporter, vocab_only=vocab_only, preview=preview, require_room=room)
+            make_loadable(model, folder, reporter, vocab_only=vocab_only, preview=preview, require_room=room)
         )
+        model = stack.enter_context(
+            completed(
+                model, folder, reporter, pooling=options.pooling, checkpoint=options.checkpoint,
+                preview=preview or vocab_only, require_room=room,
+            )
+        )  # fmt: skip
         reporter.progress("Loading the model")
         llama = stack.enter_context(LlamaProcess(model.paths, vocab_only=vocab_only))
         if model.load_advice:
             stack.enter_context(_load_failure_advised(llama, model.load_advice))
-        yield model, llama
+        yield Opened(model, llama, reporter)
 
 
 @contextmanager
@@ -62,5 +70,5 @@ def _load_failure_advised(llama: LlamaProcess, advice: str) -> Iterator[None]:
         try:
             llama.call(id)  # Every call fails once llama.cpp has refused the file.
         except (SourceError, UnsupportedModelError) as refusal:
-            raise UnsupportedModelError(f"{str(refusal).rpartition('; ')[0]}; {advice}.") from refusal
+            raise UnsupportedModelError(refusal.cause, advice) from refusal
         raise
