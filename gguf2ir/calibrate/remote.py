@@ -16,6 +16,7 @@ from gguf2ir.errors import Gguf2irError, UnsupportedModelError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.source import GgufModel, open_gguf
+from gguf2ir.source.peft import adapter_gguf
 from gguf2ir.weights import Adapter, Job
 
 if TYPE_CHECKING:
@@ -73,7 +74,8 @@ def run(setup: Setup, reporter: Reporter, work: Callable[..., Work[Item]], *argu
     """
     with LlamaProcess(setup.paths) as llama:
         if setup.adapters:
-            llama.load_adapters([(str(adapter.path), adapter.scale) for adapter in setup.adapters])
+            with open_gguf(setup.paths[0]) as model:
+                llama.load_adapters([(str(adapter_gguf(model, each.path)), each.scale) for each in setup.adapters])
         llama.call(_begin, work, (setup, *arguments))
         while (item := llama.call(_resume)) is not None:
             if isinstance(item, Progress):

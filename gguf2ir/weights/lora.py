@@ -15,6 +15,7 @@ from gguf2ir.errors import OptionError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel, open_gguf
+from gguf2ir.source.peft import adapter_gguf
 from gguf2ir.system.arguments import user_path
 from gguf2ir.weights.rows import Delta, Rows
 
@@ -28,13 +29,13 @@ class Adapter:
 
 
 def parse_adapter(given: str | os.PathLike[str]) -> Adapter:
-    """`FILE` or `FILE:SCALE`. A file that exists is taken by its whole name, colons and all."""
+    """`PATH` or `PATH:SCALE`, of a GGUF or a PEFT folder. One that exists is taken whole, colons and all."""
     whole = user_path(given)
-    if whole.is_file():
+    if os.fspath(given) and whole.exists():
         return Adapter(whole.absolute())
     name, _, number = os.fspath(given).rpartition(":")
     path = user_path(name)
-    if not path.is_file():
+    if not (name and path.exists()):
         raise OptionError(f"There is no LoRA adapter at {os.fspath(given)}; give FILE or FILE:SCALE.")
     try:
         scale = float(number)
@@ -49,6 +50,7 @@ def merge_adapters(
     model: GgufModel, llama: LlamaProcess, adapters: Sequence[Adapter], reporter: Reporter
 ) -> dict[str, list[Delta]]:
     """What the adapters add to each tensor. From here on `llama` applies them too, to calibrate and to verify."""
+    adapters = [Adapter(adapter_gguf(model, adapter.path), adapter.scale) for adapter in adapters]
     deltas = _deltas(model, adapters, reporter)
     if not deltas:
         return {}
