@@ -56,8 +56,8 @@ def test_llama_cpp_with_the_same_weights_has_the_exports_logits(tmp_path, kind, 
 def test_exact_layouts_read_back_as_the_sources_rows(tmp_path, monkeypatch, kind, file_type):
     source = write_tiny_model(tmp_path / "tiny.gguf", kind, file_type)
     folder = gguf2ir.export(source, tmp_path / "out", verify=False).output
-    monkeypatch.setattr(exported, "_TIMES_THE_ROUNDING", 0)
-    monkeypatch.setattr(exported, "_SHARE_OF_SIZE", 1e-5)
+    monkeypatch.setattr(stored, "_TIMES_THE_ROUNDING", 0)
+    monkeypatch.setattr(stored, "_SHARE_OF_SIZE", 1e-5)
     with open_gguf(source) as model:
         assert stored.mismatched_tensors(model, Export.open(folder)) == []
 
