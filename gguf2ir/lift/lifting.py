@@ -5,6 +5,7 @@ from gguf2ir.graph import build, ops
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.graph.passes import run_passes
 from gguf2ir.lift import rules  # noqa: F401  (registers them)
+from gguf2ir.lift.limits import shortest_limit
 from gguf2ir.lift.site import Lifter, Site
 from gguf2ir.trace.model import TracedModel
 from gguf2ir.trace.tasks import TOKEN_TYPES
@@ -47,6 +48,7 @@ def _lift_traces(model: TracedModel, traces: list[Trace], last_weight: str | Non
     if len(output.shape) != 1 or result.geometry.token_axis != (2 if generates else None):
         raise result.refusal(f"it is not one row for each {'token' if generates else 'text'}")
     graph = Graph({"last_hidden_state" if model.task == "embedding" else "logits": output}, model.task)
+    graph.limit = shortest_limit(graph, lifter)
     if model.pair_separators:
         _add_document_type(graph, lifter)
     return graph

@@ -9,12 +9,13 @@ import numpy as np
 
 from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
-from gguf2ir.graph.nodes import Node
+from gguf2ir.graph.nodes import Limit, Node
 from gguf2ir.lift.blocks import block_rows, cached_rows, sees_finished_blocks
 from gguf2ir.lift.site import Site
 from gguf2ir.trace.model import SPARSE_KEYS
 
 _CANDIDATE_GROUPS = "attention.indexer.candidate_top_k_blocks"
+_LEFT_OUT = "it leaves out the choice of keys that longer texts need. For more, export with a larger --context-length"
 _UNKNOWN = "it chooses keys in a way that gguf2ir cannot follow"
 
 
@@ -37,14 +38,20 @@ def dropped_keys(chosen: Site, period: int | None) -> Node | None:
 
 
 def dropped_blocks(chosen: Site, period: int | None, keys_in_block: int = 1) -> Node | None:
-    top, model = expect(chosen, "TOP_K"), chosen.lifter.model
+    top = expect(chosen, "TOP_K")
     count = _count(top, SPARSE_KEYS, keys_in_block)
-    if model.context_length // (period or 1) <= count and top.source(0).origin.op != "ADD":
-        return None
     candidates = _dropped_groups(top, period or 1, count)
-    if model.context_length // (period or 1) <= count:
+    if _keeps_all(top, count, period or 1):
         return None
     return _once(top, ops.DroppedBlocks(period or 1, count), _scores(indexer_of(top), period, candidates))
+
+
+def _keeps_all(top: Site, count: int, period: int) -> bool:
+    """Whether the context has at most `count` finished blocks. The choice is then left out, which limits the graph."""
+    most = (count + 1) * period - 1
+    if keeps_all := top.lifter.model.context_length <= most:
+        top.lifter.limits.add(Limit(most, False, _LEFT_OUT))
+    return keeps_all
 
 
 def _count(top: Site, setting: str, divisor: int = 1) -> int:
@@ -88,7 +95,7 @@ def _dropped_groups(top: Site, period: int, kept: int) -> Node | None:
     count = _count(best, _CANDIDATE_GROUPS)
     if (inside, outside, is_average, step, padding) != (0, -math.inf, False, group, 0):
         raise total.refusal(_UNKNOWN)
-    if top.lifter.model.context_length // period <= count * group:
+    if _keeps_all(top, count * group, period):
         return None
     # With fewer candidates than it keeps, llama.cpp would fill up with any others.
     if (count - 1) * group + 1 < kept or not _marks_newest(pinned.source(1).origin, period, group):

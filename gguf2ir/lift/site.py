@@ -10,7 +10,7 @@ import numpy as np
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.ggml.params import Params, read
 from gguf2ir.graph import build
-from gguf2ir.graph.nodes import Node, Shape
+from gguf2ir.graph.nodes import Limit, Node, Shape
 from gguf2ir.lift.geometry import Geometry, Strided, UntranslatableError, fit_geometry
 from gguf2ir.trace.model import TracedModel
 from gguf2ir.trace.traces import Leaf, Trace, TracedTensor
@@ -63,6 +63,7 @@ class Lifter:
         self.counts = counts or tuple(len(trace.probe.tokens) for trace in traces)
         self.outcomes: dict[tuple[int, int], Node | UnsupportedModelError] = {}
         self.token_ids = build.token_ids()
+        self.limits: set[Limit] = set()  # that the rules find
         self.shared: dict[Any, Any] = {}
         self.writers: defaultdict[int, list[int]] = defaultdict(list)
         for index, tensor in enumerate(self.tensors):

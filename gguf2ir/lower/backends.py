@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gguf2ir.graph import ops
-from gguf2ir.graph.nodes import Node
+from gguf2ir.graph.nodes import Limit, Node
 
 Backend = Literal["sdpa", "pa", "npu"]
+NPU_SIZE_STEP = 64  # The NPU pipeline rounds the room for a prompt and for an answer up to this.
 _NO_ATTENTION = "the model has no attention layer"
 # When the cache holds a whole prompt, GenAI runs the last token again, on a state that has already taken it in.
 _RECURRENT = {ops.CausalConv, ops.DeltaNet}
@@ -19,8 +20,10 @@ _WHOLE_IMAGES = (
     "an image must be read in one step, as it is by default; "
     "a SchedulerConfig of your own needs dynamic_split_fuse=False, and max_num_batched_tokens for the whole prompt"
 )
-# It builds them from the new turn alone. A model with recurrent layers is spared, as it reads the whole chat again.
-_LATER_TURNS = "after a chat's first turn, GenAI gives this backend wrong positions for images, so keep to the default"
+_WITHOUT_COMPUTED_SIZES = (
+    ops.Input, ops.Positions, ops.Constant, ops.Lookup, ops.Linear, ops.Unary, ops.Binary, ops.Affine, ops.Clamp,
+    ops.Gated, ops.Cast, ops.Normalize, ops.Reshape, ops.Rearrange, ops.Rope, ops.KeyValues, ops.Attention,
+)  # fmt: skip
 _TOO_SLOW = "it needs properties that make it read a prompt in short chunks, or it compiles for a very long time"
 _SHORT_CHUNKS: dict[str, str | int] = {"NPUW_LLM_PREFILL_CHUNK_SIZE": 32, "NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 
@@ -32,6 +35,7 @@ class Support:
     properties: dict[str, str | int] = field(default_factory=dict)  # that the pipeline must be given
     needs_prefix_cache_off: bool = False
     needs_whole_images: bool = False  # No step of the prefill may end inside an image.
+    most_tokens: int | None = None  # that the NPU pipeline may be built for: MAX_PROMPT_LEN plus MIN_RESPONSE_LEN
 
 
 def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_tokens: int) -> dict[Backend, Support]:
@@ -44,8 +48,6 @@ def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_
     has_unusual_experts = any(isinstance(node.op, ops.Experts) and fuses_only_on_cpu(node.op) for node in nodes)
     if device == "CPU" and (has_unusual_experts or ops.ExpertLinear in kinds):
         backends["sdpa"] = Support(note="its experts are arranged for the CPU; for a GPU, export with --device GPU")
-    if any(isinstance(node.op, ops.Rope) and node.op.position_rows for node in nodes) and not kinds & _RECURRENT:
-        backends["sdpa"] = Support(note="; ".join(filter(None, (backends["sdpa"].note, _LATER_TURNS))))
     if ops.Attention not in kinds:
         return backends | {"pa": Support(False, _NO_ATTENTION), "npu": Support(False, _NO_ATTENTION)}
     obstacles = (_beyond_paged_attention(node, device, image_tokens) for node in nodes)
@@ -67,6 +69,26 @@ def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_
     elif ops.DistanceBias in kinds or any(map(has_many_decays, nodes)):
         backends["npu"] = Support(note=_TOO_SLOW, properties=dict(_SHORT_CHUNKS))
     return backends
+
+
+def within_limit(
+    backends: dict[Backend, Support], limit: Limit | None, nodes: list[Node], device: str
+) -> dict[Backend, Support]:
+    """Where the graph is wrong beyond its limit, each backend must be able to stop there."""
+    if not backends or not limit or limit.is_exact_beyond:
+        return backends
+    if backends["npu"].supported:  # It cannot raise an error as it runs, so it loads no cache that is too long.
+        most = limit.tokens // NPU_SIZE_STEP * NPU_SIZE_STEP
+        too_short = Support(False, f"its shortest cache is longer than this export's {limit.tokens} tokens")
+        return backends | {"npu": replace(backends["npu"], most_tokens=most) if most > NPU_SIZE_STEP else too_short}
+    if backends["pa"].supported and device == "GPU" and not survives_errors_on_gpu(nodes):
+        return backends | {"pa": Support(False, f"on a GPU it could not stop this model at {limit.tokens} tokens")}
+    return backends
+
+
+def survives_errors_on_gpu(nodes: list[Node]) -> bool:
+    """With PagedAttention. After a node has failed, the plugin goes on with stale values for all computed sizes."""
+    return all(isinstance(node.op, _WITHOUT_COMPUTED_SIZES) for node in nodes)
 
 
 def fuses_only_on_cpu(experts: ops.Experts) -> bool:
@@ -109,8 +131,9 @@ def _beyond_paged_attention(node: Node, device: str, image_tokens: int) -> str |
             return "ALiBi within a window"
         case ops.Attention(mask=ops.Mask(window=int(window), two_way_images=True)) if window < image_tokens:
             return "a sliding window that is shorter than an image"
-        case ops.Attention(mask=ops.Mask(two_way_images=True)) if device == "GPU":  # 280 tokens gave NaN.
-            return "two-way attention within an image, on a GPU"
+        case ops.Attention(mask=ops.Mask(two_way_images=True)) if device != "CPU":
+            # On a GPU, 280 tokens gave NaN. And the NPU cannot compile the guard against an image that is cut in two.
+            return f"two-way attention within an image, in an export for the {device}"
         case ops.KeyValues() if device == "GPU" and node.inputs[0].shape[-1] % 16:
             return "keys whose size is no multiple of 16, on a GPU"
         case ops.DistanceBias():

@@ -10,6 +10,7 @@ import openvino.opset13 as opset
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.tensors import Value, cut, floats, ints, repeat_to, reshape, size_along, transpose, unsqueeze
+from gguf2ir.lower.whole_chats import through_recurrent_state
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Inputs:
 
     def __init__(self, nodes: list[Node], stateful: bool, layout: PromptLayout = TEXT_ONLY) -> None:
         self.stateful = stateful
+        self._needs_whole_chats = layout.position_rows == 3  # The models with four rows have recurrent layers.
         self.parameters: list[ov.op.Parameter] = []
         self.named = {
             node.op.name: self._add(node.op.name, ov.Type.i64 if node.integer else ov.Type.f32, -1, -1, *node.shape)
@@ -38,20 +40,22 @@ class Inputs:
         # [B, T, ...]: their embeddings or ids, or else an encoder's patches
         self.new_tokens = self.named.get("inputs_embeds", self.named.get("input_ids", self.parameters[0]))
         self.attention_mask = self._add("attention_mask", ov.Type.i64, -1, -1)
+        self.position_rows: Value = None  # [3, B, T], with M-RoPE
         if not stateful:
             self.positions = opset.maximum(opset.subtract(self.tokens_so_far, ints([[1]])), ints([[0]]))
             return
         if layout.position_rows > 1:
             self.position_rows = cut(self._add("position_ids", ov.Type.i64, layout.position_rows, -1, -1), 0, -3)
-            self._given_positions = opset.gather(self.position_rows, ints(0), ints(0))
+            self.given_positions = opset.gather(self.position_rows, ints(0), ints(0))
         else:
-            self._given_positions = self._add("position_ids", ov.Type.i64, -1, -1)
-        self.positions = self._recounted(layout.first_position) if layout.first_position else self._given_positions
+            self.given_positions = self._add("position_ids", ov.Type.i64, -1, -1)
+        self.positions = self._recounted(layout.first_position) if layout.first_position else self.given_positions
         self.beam_idx = self._add("beam_idx", ov.Type.i32, -1)
 
     @cached_property
     def batch_size(self) -> Value:
-        return size_along(self.new_tokens, 0)
+        size = size_along(self.new_tokens, 0)
+        return through_recurrent_state(size) if self._needs_whole_chats else size
 
     @cached_property
     def slots(self) -> Value:
@@ -76,12 +80,17 @@ class Inputs:
         return self._zero_if_paged(opset.subtract(ints([[1]]), self.of_new_tokens(self.attention_mask)), np.float32)
 
     @cached_property
+    def token_types(self) -> Value:
+        """[B, T]: one for the tokens of an image."""
+        return self._add("token_type_ids", ov.Type.i64, -1, -1)
+
+    @cached_property
     def text_counts(self) -> tuple[Value, Value]:
         """How many new text tokens lie before each new token [B, T], and up to and at each slot [B, N].
 
         A query and a later key belong to one image exactly if the two counts are equal.
         """
-        is_text = opset.subtract(ints([[1]]), self._add("token_type_ids", ov.Type.i64, -1, -1))
+        is_text = opset.subtract(ints([[1]]), self.token_types)
         counts = opset.cum_sum(is_text, ints(1))
         by_slot = opset.pad(counts, opset.concat([ints([0]), self._first_new_slot], 0), ints([0, 0]), "constant")
         return opset.subtract(counts, is_text), by_slot
@@ -124,12 +133,12 @@ class Inputs:
         There, they are counted on the attention mask.
         """
         counted = opset.add(self.of_new_tokens(self.tokens_so_far), ints([[first - 1]]))
-        correction = self._zero_if_paged(opset.subtract(counted, self._given_positions), np.int32)
-        return opset.add(self._given_positions, opset.convert(opset.squeeze(correction, ints(2)), ov.Type.i64))
+        correction = self._zero_if_paged(opset.subtract(counted, self.given_positions), np.int32)
+        return opset.add(self.given_positions, opset.convert(opset.squeeze(correction, ints(2)), ov.Type.i64))
 
     def _zero_if_paged(self, from_mask: Value, dtype: type) -> Value:
         """[B, T] -> [B, T, 1], by way of a padding gate on a variable, which PagedAttention removes with the mask."""
-        always = opset.equal(self._given_positions, self._given_positions)
+        always = opset.equal(self.given_positions, self.given_positions)
         real, value, ones = (
             opset.convert(unsqueeze(x, 2), dtype) for x in (self.of_new_tokens(self.attention_mask), from_mask, always)
         )

@@ -9,9 +9,11 @@ from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Node
 from gguf2ir.lower import rules  # noqa: F401  (registers them)
-from gguf2ir.lower.backends import Backend, Support
+from gguf2ir.lower.backends import Backend, Support, within_limit
 from gguf2ir.lower.context import Context, lower_op
+from gguf2ir.lower.guards import add_guards
 from gguf2ir.lower.inputs import TEXT_ONLY, PromptLayout
+from gguf2ir.lower.suppression import without_suppressed
 from gguf2ir.lower.tasks import for_task
 from gguf2ir.lower.tensors import Value, folded
 from gguf2ir.weights import WeightStore
@@ -29,10 +31,14 @@ class Lowered:
 
 def lower(graph: Graph, store: WeightStore, paged_attention: bool = False, layout: PromptLayout = TEXT_ONLY) -> Lowered:
     context = Context(graph, store, paged_attention, layout)
+    context.backends = within_limit(context.backends, graph.limit, context.nodes, store.profile.device)
     lower_nodes(context)
+    add_guards(graph, context)
     if context.states["key"] and context.states["conv"] and "input_ids" in context.inputs.named:
         context.inputs.make_positions_optional(context.first_states["key"])
     outputs = {name: for_task(context.values[node], graph.task, context.inputs) for name, node in graph.outputs.items()}
+    if graph.task == "text-generation" and "logits" in outputs:
+        outputs["logits"] = without_suppressed(outputs["logits"], store.model)
     model = _model(outputs, context.inputs.parameters, context)
     return Lowered(model, context.backends, list(dict.fromkeys(context.notices)), context.values)
 

@@ -13,13 +13,13 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.results import Task
 from gguf2ir.source import GgufModel
 from gguf2ir.trace.recorder import record
-from gguf2ir.trace.tasks import detect_task, pair_separators
+from gguf2ir.trace.tasks import detect_task, pair_separators, require_complete
 from gguf2ir.trace.traces import Batch, Probe, Trace
 
 # Past any real context, yet exact as a float32, in which llama.cpp computes with positions.
 FAR_POSITION = 4_194_309
 LONGEST_PROBE = 13
-LONG_FACTORS = "rope_factors_long.weight"
+LONG_FACTORS, SHORT_FACTORS = "rope_factors_long.weight", "rope_factors_short.weight"
 ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
 SPARSE_KEYS = "attention.indexer.top_k"
 _SPARSE_BLOCK = "attention.indexer.block_size"
@@ -40,6 +40,7 @@ class TracedModel:
     read_weight: Callable[[str], np.ndarray]
     record: Callable[[Sequence[Probe]], list[Trace]]
     batch: Batch = "text"  # what it is traced on
+    has_long_factors: bool = False  # LongRoPE's, and they differ from the short ones
     pair_separators: tuple[int, ...] = ()  # After the first of these, a reranker's tokens have the second type.
 
     @classmethod
@@ -53,11 +54,15 @@ class TracedModel:
     ) -> Self:
         """Without a `context_length`, a model with LongRoPE keeps to its short factors."""
         task: Task = "text-generation" if batch in ("eagle3", "mtp") else detect_task(model, llama)
+        require_complete(model, task)
         prefix = f"{model.architecture}."
         settings = {key.removeprefix(prefix): model.metadata[key] for key in model.metadata if key.startswith(prefix)}
         _require_sound_numbers(model, settings)
         trained = settings["context_length"]
-        natural = settings.get(ORIGINAL_CONTEXT, trained) if LONG_FACTORS in model.tensors else trained
+        has_long_factors = {LONG_FACTORS, SHORT_FACTORS} <= model.tensors.keys() and not np.array_equal(
+            read_weight(LONG_FACTORS), read_weight(SHORT_FACTORS)
+        )
+        natural = settings.get(ORIGINAL_CONTEXT, trained) if has_long_factors else trained
         if (limit := _untraced_sparse_limit(settings)) and batch != "mtp":
             natural = min(natural, limit)
             if (context_length or 0) > limit:
@@ -75,6 +80,7 @@ class TracedModel:
             read_weight=read_weight,
             record=lambda probes: llama.call(record, probes, frozenset(model.tensors), task),
             batch=batch,
+            has_long_factors=has_long_factors,
             pair_separators=pair_separators(model, llama, task),
         )
 
@@ -90,6 +96,10 @@ class TracedModel:
     def block_periods(self) -> list[int]:
         """How many tokens share one row of a compressed cache, for each kind of those that the model has."""
         return sorted(set(np.ravel(self.settings.get(_BLOCK_PERIODS, 0)).tolist()) - {0})
+
+    @property
+    def untraced_sparse_limit(self) -> int:
+        return _untraced_sparse_limit(self.settings)
 
     def trace_near(self) -> list[Trace]:
         """Two lengths, to learn sizes from."""
@@ -108,9 +118,9 @@ class TracedModel:
         trained = self.settings["context_length"]
         if self.context_length > trained:
             return [f"The model was trained on {trained} tokens; beyond them its answers may degrade."]
-        if asked_length is None and _untraced_sparse_limit(self.settings) == self.context_length < trained:
+        if asked_length is None and self.untraced_sparse_limit == self.context_length < trained:
             return [
-                f"This export is right for up to {self.context_length} tokens. Beyond them the model attends only to "
+                f"This export takes up to {self.context_length} tokens. Beyond them the model attends only to "
                 "chosen blocks of keys, which gguf2ir cannot translate yet."
             ]
         if asked_length is None and self.context_length < trained:

@@ -40,9 +40,9 @@ def test_a_window_of_any_length_is_found_and_kept(tmp_path, window):
     assert model.regrets(model.pipeline("pa"), tokens(window + 40)).max() < 0.01
 
 
-def test_chunks_and_temperature_change_at_their_boundary(pair):
+def test_chunks_and_temperature_change_at_their_boundary(tmp_path):
     """Llama 4's chunks and its temperature steps are 8192 tokens long."""
-    row, model = tokens(8200), pair("llama4")
+    row, model = tokens(8200), make_pair(tmp_path, "llama4", context_length=8200)
     [expected], [actual] = model.expected(row), model.logits(row)
     # So far out llama.cpp's angles have drifted, and now and then tip the choice of an expert.
     assert np.median(errors(expected, actual)[8192:]) < MAX_ERROR

@@ -23,7 +23,7 @@ def test_the_cache_is_part_of_the_fused_attention(pair):
     for node in pair("llama").compiled({}).get_runtime_model().get_ops():
         if _kind(node) == "MemoryInput":
             readers = {_kind(reader.get_node()) for reader in node.output(0).get_target_inputs()}
-            assert readers == {"ScaledDotProductAttention"}
+            assert readers - {"ShapeOf"} == {"ScaledDotProductAttention"}
     assert layer_types(pair("llama").compiled({}))["MemoryInput"] == 4
 
 

@@ -7,15 +7,15 @@ import numpy as np
 
 from gguf2ir.ggml import params
 from gguf2ir.graph import build, ops
-from gguf2ir.graph.nodes import Node
+from gguf2ir.graph.nodes import Limit, Node
 from gguf2ir.lift.geometry import UntranslatableError
 from gguf2ir.lift.inputs import holds
 from gguf2ir.lift.site import Site, rule
-from gguf2ir.trace.model import LONG_FACTORS, ORIGINAL_CONTEXT
+from gguf2ir.trace.model import LONG_FACTORS, ORIGINAL_CONTEXT, SHORT_FACTORS
 from gguf2ir.trace.traces import IMAGE_BATCHES
 
 _INTERLEAVED, _HALVES, _SECTIONS, _ALTERNATING_SECTIONS = 0, 2, 8, 40
-SHORT_FACTORS = "rope_factors_short.weight"
+_SHORT_ONLY = "it has the RoPE factors for short contexts. For more, export with a larger --context-length"
 
 
 @rule("ROPE", "ROPE_BACK")
@@ -68,9 +68,11 @@ def _factors(site: Site, count: int) -> np.ndarray:
     model, name = site.lifter.model, site.source(2).tensor.name
     if name in (SHORT_FACTORS, LONG_FACTORS) and LONG_FACTORS in model.weight_shapes:
         # llama.cpp chooses by the size of its cache, which is kept small while tracing.
-        original = model.settings.get(ORIGINAL_CONTEXT, model.settings.get("context_length"))
-        name = LONG_FACTORS if model.context_length > original else SHORT_FACTORS
-        return model.read_weight(name).ravel()[:count]
+        original = model.settings.get(ORIGINAL_CONTEXT, model.settings["context_length"])
+        is_short = model.context_length <= original
+        if is_short and model.has_long_factors:
+            site.lifter.limits.add(Limit(original, False, _SHORT_ONLY))
+        return model.read_weight(SHORT_FACTORS if is_short else LONG_FACTORS).ravel()[:count]
     factors = site.operand(2).op
     if not isinstance(factors, ops.Constant):
         raise UntranslatableError("its frequency factors are computed")

@@ -1,0 +1,164 @@
+"""Makes a model raise an error for each use in which its answer would be wrong."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as opset
+
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Graph, Limit, Node, Shape
+from gguf2ir.lower.backends import NPU_SIZE_STEP, survives_errors_on_gpu
+from gguf2ir.lower.context import Context, lower_op
+from gguf2ir.lower.refusals import refused_if
+from gguf2ir.lower.tensors import Value, cut, floats, ints, output_of, reshape, size_along, transpose, unsqueeze
+
+_CUT_IMAGE = (
+    "This model must read an image in one step, and the scheduler cut the prompt at one. "
+    "Set dynamic_split_fuse to false and max_num_batched_tokens to the length of the longest prompt."
+)
+_CHUNKED_PREFILL = (
+    "This model must read an image in one step, and the NPU would read the prompt in chunks. "
+    "Set NPUW_LLM_PREFILL_HINT to STATIC."
+)
+_REPEATED_TOKEN = (
+    "The prefix cache gave the recurrent layers of this model one token twice. "
+    "Load it again with scheduler_config=SchedulerConfig(), or with enable_prefix_caching set to false."
+)
+_EXACT_INTEGERS = 128  # in every 16-bit float
+_LEAST_HEAD = 16  # for the GPU's kernel
+
+
+def add_guards(graph: Graph, context: Context) -> None:
+    """They follow the last layer, and come before the head, with which GenAI expects the model to end."""
+    _keep_positions_in_tables(context)
+    head = context.names.head
+    last = head.inputs[0] if head else graph.output
+    gpu_input = context.inputs.positions if context.store.profile.device == "GPU" else None
+    if graph.limit and gpu_input is not None:
+        # After a node has failed, the GPU plugin may use stale sizes for the mask. This is checked before it starts.
+        context.inputs.attention_mask.set_partial_shape(ov.PartialShape([-1, (0, graph.limit.tokens)]))
+    for excess, message in _wrong_uses(graph, context):
+        guard = partial(refused_if, excess, message, gpu_input=gpu_input)
+        context.values[last] = _insert(context.values[last], guard)
+
+
+def _wrong_uses(graph: Graph, context: Context) -> Iterator[tuple[Value, str]]:
+    if graph.limit and _can_stop_in_graph(context):
+        yield _past_limit(graph.limit, context), _describe(graph.limit, context)
+    if not context.backends:
+        return
+    if context.backends["npu"].needs_whole_images:
+        yield _is_static_chunk(context), _CHUNKED_PREFILL
+    if context.backends["pa"].needs_whole_images:
+        yield _ends_in_image(context), _CUT_IMAGE
+    if context.backends["pa"].needs_prefix_cache_off:
+        yield _repeats_token(context), _REPEATED_TOKEN
+
+
+def _can_stop_in_graph(context: Context) -> bool:
+    """If not, the mask's size stops the stateful backend, and PagedAttention runs only a graph that stays exact."""
+    if context.store.profile.device != "GPU":
+        return True
+    return context.suits_paged_attention and survives_errors_on_gpu(context.nodes)
+
+
+def _describe(limit: Limit, context: Context) -> str:
+    what = "tokens of prompt and answer" if context.inputs.stateful else "tokens"
+    message = f"This export is limited to {limit.tokens} {what}, as {limit.reason}."
+    if context.for_npu_pipeline and not limit.is_exact_beyond:
+        return f"{message} On the NPU, that limits the sum of MAX_PROMPT_LEN and MIN_RESPONSE_LEN."
+    return message
+
+
+def _past_limit(limit: Limit, context: Context) -> Value:
+    """It follows from shapes, so the NPU pipeline, which cannot raise as it runs, refuses too long a cache as it loads.
+
+    That would be too strict where the graph stays exact. So the pipeline's sizes are spared, and on other devices
+    the error comes a token later.
+    """
+    length = _length(context)
+    excess = opset.subtract(length, ints([limit.tokens]))
+    spares_npu = context.for_npu_pipeline and limit.is_exact_beyond
+    return opset.minimum(excess, _beyond_size_step(length)) if spares_npu else excess
+
+
+def _length(context: Context) -> Value:
+    """[1]: past and new tokens. PagedAttention makes it those of the longest sequence."""
+    new = size_along(context.inputs.new_tokens, 1)
+    if not context.inputs.stateful:
+        return new
+    past: Value = context.once(_length, lambda: opset.shape_of(context.first_states["key"]))
+    return opset.add(unsqueeze(opset.gather(past, ints(2), ints(0)), 0), new)
+
+
+def _beyond_size_step(size: Value) -> Value:
+    """Zero for every size that the NPU pipeline gives to a cache, or to a chunk of its default length."""
+    step = ints([NPU_SIZE_STEP])
+    return opset.subtract(size, opset.multiply(opset.divide(size, step), step))
+
+
+def _is_static_chunk(context: Context) -> Value:
+    """Positive if whole steps of new tokens follow whole steps of past ones."""
+    new, length = size_along(context.inputs.new_tokens, 1), _length(context)
+    has_past = opset.minimum(opset.subtract(length, new), ints([1]))
+    return opset.subtract(has_past, opset.add(_beyond_size_step(new), _beyond_size_step(length)))
+
+
+def _ends_in_image(context: Context) -> Value:
+    """How many sequences end in an image's token. A whole prompt never does, as a token of text closes each image."""
+    is_image, positions = (reshape(x, (-1,)) for x in (context.inputs.token_types, context.inputs.given_positions))
+    following = opset.concat([cut(positions, 0, 1), ints([-1])], 0)
+    is_last = opset.not_equal(following, opset.add(positions, ints([1])))
+    return opset.reduce_sum(opset.multiply(is_image, opset.convert(is_last, ov.Type.i64)), ints([0]))
+
+
+def _repeats_token(context: Context) -> Value:
+    """When its cache holds a whole prompt, GenAI runs the last token again, on states that have already taken it in.
+
+    Two tiny recurrent layers tell, as their states are cached with the others. A convolution remembers the last
+    position. A delta net remembers that one came twice, since GenAI goes on using the states that this spoiled.
+    """
+    inputs, period = context.inputs, ints([[[_EXACT_INTEGERS]]])
+    has_rows = inputs.position_rows is not None
+    rows = transpose(inputs.position_rows, (1, 2, 0)) if has_rows else unsqueeze(inputs.positions, 2)
+    remainder = opset.subtract(rows, opset.multiply(opset.divide(rows, period), period))
+    marks = opset.add(opset.convert(remainder, ov.Type.f32), floats(1, rank=3))  # A new state holds zeros.
+    count = 3 if has_rows else 1
+    previous = _layer(ops.CausalConv(), (count,), [marks, floats([[0, 0, 1, 0]] * count)], context)
+    differences = opset.reduce_sum(opset.absolute(opset.subtract(marks, previous)), ints([2]), keep_dims=True)
+    is_repeated = opset.relu(opset.subtract(floats(1, rank=3), differences))
+
+    zero = opset.multiply(is_repeated, floats(0, rank=3))
+    unit = opset.add(unsqueeze(zero, 3), floats(np.eye(1, _LEAST_HEAD), rank=4))
+    was_repeated = _layer(ops.DeltaNet(), (1, _LEAST_HEAD), [unit, unit, unit, zero, is_repeated], context)
+    return opset.convert(opset.ceiling(opset.reduce_max(was_repeated, ints(range(4)))), ov.Type.i64)
+
+
+def _layer(op: ops.Op, shape: Shape, operands: list[Value], context: Context) -> Value:
+    """An op's lowering, on values that are no part of the graph."""
+    nodes = []
+    for value in operands:
+        sizes = tuple(output_of(value).get_partial_shape().get_max_shape())
+        per_token = not isinstance(value, ov.op.Constant)
+        nodes.append(Node(ops.Op(), (), sizes[2 * per_token :], per_token))
+        context.values[nodes[-1]] = value
+    return lower_op(op, Node(op, tuple(nodes), shape, per_token=True), context)
+
+
+def _keep_positions_in_tables(context: Context) -> None:
+    """The layers run before the error comes, and a device need not check an index."""
+    for node in context.nodes:
+        if isinstance(node.op, ops.Lookup) and node.inputs[0].op == ops.Positions():
+            rows = context.store.model.tensors[node.op.matrix.tensor].shape[0]
+            _insert(context.values[node.inputs[0]], partial(opset.minimum, ov.op.Constant(np.int32([[rows - 1]]))))
+
+
+def _insert(value: Value, change: Callable[[Value], Value]) -> Value:
+    """What read `value` reads the changed value instead."""
+    readers = output_of(value).get_target_inputs()
+    changed = change(value)
+    for reader in readers:
+        reader.replace_source_output(output_of(changed))
+    return changed
