@@ -5,7 +5,7 @@ import io
 import re
 import warnings
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -46,9 +46,14 @@ from gguf2ir.source.rewrite import write_preview
 _STEP = 2**20
 _DEFAULT_QUANTIZATIONS = ("Q4_K_M", "Q8_0")  # llama.cpp's, in its order
 _UNREACHABLE = (hub_errors.OfflineModeIsEnabled, hub_errors.LocalEntryNotFoundError, httpx2.TransportError)
-_BUSY = (429, 500, 502, 503, 504)
+_BUSY = (407, 429, 500, 502, 503, 504)
 # hf_xet raises RuntimeError, and a lack of disk space is a warning that `_download` turns into an error.
 _FAILURES = (OSError, ValueError, httpx2.HTTPError, RuntimeError, UserWarning)
+_PROXY_KINDS = "its address must start with http://, https://, socks5:// or socks5h://"
+_PROXY_ADVICE = "check HTTPS_PROXY and ALL_PROXY, which take a login as http://user:password@host:port"
+
+# The program that uses gguf2ir may have imported huggingface_hub before gguf2ir set the variable of this name.
+hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
 @dataclass(frozen=True)
@@ -86,42 +91,77 @@ def parse_address(text: str, revision: str | None) -> HubAddress:
     return HubAddress(uri.id, revision or uri.revision, uri.path_in_repo or shown, quantization)
 
 
-def open_hub_model(text: str, revision: str | None, reporter: Reporter, preview_folder: Path | None) -> GgufModel:
-    address = parse_address(text, revision)
-    list_files = cache(partial(_list_files, address))
+class _Repository:
+    """The first file that is fetched fixes the commit, so an upload meanwhile cannot mix two versions."""
 
-    def fetch(name: str) -> Path:
+    def __init__(self, text: str, address: HubAddress, reporter: Reporter, preview_folder: Path | None = None) -> None:
+        self._text, self._reporter, self._preview_folder = text, reporter, preview_folder
+        self.address = self.pinned = address
+        self._listings = cache(_list_files)
+
+    def files(self) -> tuple[dict[str, int], bool]:
+        """See `_list_files`."""
+        return self._listings(self.pinned)
+
+    def fetch(self, name: str) -> Path:
         """With all its parts. Returns the first."""
-        parts, paths = part_names(name), []
-        for part in parts:
-            with _explained(text, address, part):
-                if preview_folder and is_gguf_name(name) and not all(_is_cached(address, each) for each in parts):
-                    url = hub.hf_hub_url(address.repository, part, revision=address.revision)
-                    paths.append(_download_preview(url, preview_folder, part))
-                else:
-                    paths.append(_download(address, part, reporter))
-        return paths[0]
+        parts = part_names(name)
+        with _explained(self._text, self.address, name):
+            is_preview = is_gguf_name(name) and not all(_is_cached(self.pinned, each) for each in parts)
+        first, *_ = (self._fetch_part(part, self._preview_folder if is_preview else None) for part in parts)
+        return first
 
+    def _fetch_part(self, name: str, preview_folder: Path | None) -> Path:
+        with _explained(self._text, self.address, name):
+            if preview_folder:
+                _require_client()
+                url = hub.hf_hub_url(self.pinned.repository, name, revision=self.pinned.revision)
+                metadata = hub.get_hf_file_metadata(url, retry_on_errors=True)
+                self.pinned = replace(self.pinned, revision=metadata.commit_hash or self.pinned.revision)
+                url = hub.hf_hub_url(self.pinned.repository, name, revision=self.pinned.revision)
+                return _download_preview(url, metadata.size or 0, preview_folder, name)
+            path = _download(self.pinned, name, self._reporter)
+            self.pinned = replace(self.pinned, revision=_snapshot(path, name).name)
+            return path
+
+
+def _snapshot(path: Path, name: str) -> Path:
+    """The folder in the cache that holds the file `name`. It is named for its commit."""
+    return path.parents[name.count("/")]
+
+
+def fetch_files(text: str, names: Collection[str]) -> list[Path]:
+    """Those of `names` that the repository, or the folder in it, has."""
+    repository = _Repository(text, address := parse_address(text, None), Reporter())
+    with _explained(text, address):
+        files, _ = repository.files()
+    folder = PurePosixPath(address.path).parent if address.path in files else PurePosixPath(address.path)
+    return [repository.fetch(path) for name in names if (path := str(folder / name)) in files]
+
+
+def open_hub_model(text: str, revision: str | None, reporter: Reporter, preview_folder: Path | None) -> GgufModel:
+    repository = _Repository(text, address := parse_address(text, revision), reporter, preview_folder)
     reporter.progress("Asking the Hub")
     name = address.path
     if not is_gguf_name(name):
         with _explained(text, address):
-            files, is_complete = list_files()
+            files, is_complete = repository.files()
         if not is_complete:
+            if not any(map(is_gguf_name, files)):
+                raise SourceError(_advice(hub_errors.LocalEntryNotFoundError(text), text, address, ""))
             reporter.notice(
                 f"The Hub is out of reach, so only the cached files of {address.repository} were considered."
             )
         name = _choose_file(address, files, reporter)
     if description := describe_piece(PurePosixPath(name).name):
         raise SourceError(f"{address.spell(name)} is {description}.")
-    model = open_gguf(first := fetch(name))
+    model = open_gguf(first := repository.fetch(name))
     model.origin = address.spell(name)
     if not preview_folder:
-        snapshot = first.parents[name.count("/")]  # The cache names it for its commit.
-        pinned = replace(address, revision=snapshot.name)
-        digest = partial(_known_digest, pinned, snapshot.absolute())
+        pinned = repository.pinned
+        digest = partial(_known_digest, pinned, _snapshot(first, name).absolute())
         model.provenance = Provenance(tuple(model.files), digest, pinned.revision, pinned.spell(name))
-    model.companions = partial(_companions, address, name, list_files, fetch)
+    model.companions = partial(_companions, repository, name)
     return model
 
 
@@ -168,26 +208,20 @@ def _choose_file(address: HubAddress, files: dict[str, int], reporter: Reporter)
     return only_model(models, place, address.spell)
 
 
-def _companions(
-    address: HubAddress,
-    model: str,
-    list_files: Callable[[], tuple[dict[str, int], bool]],
-    fetch: Callable[[str], Path],
-    kind: CompanionKind,
-) -> list[Companion]:
+def _companions(repository: _Repository, model: str, kind: CompanionKind) -> list[Companion]:
     try:
-        files, _ = list_files()
+        files, _ = repository.files()
     except _FAILURES:
         return []
     names = companions_of(model, kind, {name: companion_kind(name) for name in files} | {model: None})
-    return [Companion(address.spell(name), files[name], partial(fetch, name)) for name in names]
+    return [Companion(repository.address.spell(name), files[name], partial(repository.fetch, name)) for name in names]
 
 
 def _list_files(address: HubAddress) -> tuple[dict[str, int], bool]:
     """Sizes by name, and whether they are the Hub's. If that is out of reach or overloaded, they are the cache's."""
     try:
         # A listing has no timeout, and without a network it is retried for 20 seconds.
-        hub.get_session().head(
+        _require_client().head(
             hub.constants.ENDPOINT, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT, follow_redirects=False
         )
         entries = hub.list_repo_tree(address.repository, revision=address.revision, recursive=True)
@@ -209,10 +243,9 @@ def _cached_files(address: HubAddress) -> dict[str, int]:
         )
     except hub_errors.LocalEntryNotFoundError:
         return {}
-    sizes = {
+    return {
         path.relative_to(snapshot).as_posix(): path.stat().st_size for path in snapshot.rglob("*") if path.is_file()
     }
-    return sizes if any(map(is_gguf_name, sizes)) else {}
 
 
 def _is_cached(address: HubAddress, name: str) -> bool:
@@ -235,17 +268,31 @@ def _download(address: HubAddress, name: str, reporter: Reporter) -> Path:
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Not enough free disk space")  # It would go on until the disk is full.
-        return Path(hub.hf_hub_download(address.repository, name, revision=address.revision, tqdm_class=ReportingBar))
+        download = partial(hub.hf_hub_download, address.repository, name, revision=address.revision)
+        try:
+            _require_client()
+            return Path(download(tqdm_class=ReportingBar))
+        except httpx2.ProxyError:  # For this one failure, huggingface_hub does not look in the cache.
+            if not _is_cached(address, name):
+                raise
+            return Path(download(local_files_only=True))
 
 
-def _download_preview(url: str, folder: Path, name: str) -> Path:
+def _require_client() -> httpx2.Client:
+    try:
+        return hub.get_session()
+    except (ImportError, ValueError) as error:  # Their messages may hold the proxy's password.
+        cause = "SOCKS needs `pip install socksio`" if isinstance(error, ImportError) else _PROXY_KINDS
+        raise httpx2.ProxyError(cause) from None
+
+
+def _download_preview(url: str, size: int, folder: Path, name: str) -> Path:
     """Fetch only what a preview needs of `url`, which is the file `name` of its repository."""
 
     def read_tensor(tensor: TensorInfo) -> bytes:
         with closing(_fetch(url, tensor.offset, tensor.nbytes)) as chunks:
             return next(chunks, b"")[: tensor.nbytes]
 
-    size = hub.get_hf_file_metadata(url, retry_on_errors=True).size or 0
     # Of a name that the repository chose, only the part number and the extension go into the path.
     stem = model_stem(name)
     path = folder / f"preview-{zlib.crc32(stem.encode()):x}{name.removeprefix(stem)}"
@@ -323,6 +370,10 @@ def _advice(error: BaseException, text: str, address: HubAddress, file: str) -> 
                 f"There is no local path {text}, and the Hub denies access to {repository}; check the spelling, "
                 "or check your token with `hf auth whoami`."
             )
+        case httpx2.ProxyError():
+            return f"The proxy does not lead to the Hub ({error}); {_PROXY_ADVICE}."
+        case hub_errors.HfHubHTTPError() if error.response.status_code == 407:
+            return f"The proxy asks for a login; {_PROXY_ADVICE}."
         case hub_errors.HfHubHTTPError():
             return f"The Hub answered with status {error.response.status_code} for {repository}; try again later."
         case OSError(errno=errno.ENOSPC) | UserWarning():

@@ -39,6 +39,17 @@ class Provenance:
     pinned_origin: str | None = None  # the address at that commit
 
 
+@dataclass(frozen=True)
+class ChatSettings:
+    """How the program that a model came from holds a chat, beyond what the file says."""
+
+    system_prompt: str = ""  # for a conversation that has none
+    examples: tuple[dict[str, str], ...] = ()  # messages that start each conversation
+    has_template: bool = False  # The file has no template, and that program has one in another language.
+    template: str | None = None  # its equivalent, without tools: the name of one of llama.cpp's formats, or Jinja
+    has_tools: bool = False  # That program's template also describes tools.
+
+
 @dataclass(eq=False)
 class GgufModel:
     """Metadata and tensors. Reading a file that has changed raises `SourceError`, as does leaving a `with` block.
@@ -49,9 +60,9 @@ class GgufModel:
     files: list["GgufFile"]
     origin: str  # in a form that `resolve` takes
     generation_overrides: dict[str, Any] = field(default_factory=dict)  # as keys of generation_config.json
+    sampling_defaults: dict[str, float] = field(default_factory=dict)  # The file's own settings count before these.
     adapter_paths: tuple[Path, ...] = ()  # LoRA adapters that belong to the model
-    system_prompt: str | None = None
-    chat_format: str | None = None  # for a file with no template: the name of one of llama.cpp's formats, or Jinja
+    chat: ChatSettings = field(default_factory=ChatSettings)
     default_context_length: int | None = None
     # The best match first. Listing them downloads nothing, and does not fail.
     companions: Callable[[CompanionKind], list[Companion]] = field(default=lambda kind: [])

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from gguf2ir.errors import SourceError, UnsupportedModelError
-from gguf2ir.progress import Reporter
 from gguf2ir.source import compat
-from gguf2ir.source.model import Companion, GgufModel, open_gguf
+from gguf2ir.source.model import ChatSettings, Companion, GgufModel, open_gguf
 from gguf2ir.source.names import CompanionKind
 from gguf2ir.system.arguments import user_path
 
@@ -35,7 +34,8 @@ _FRACTIONS = {
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
 }
-_COUNTS = {"top_k": "top_k", "num_predict": "max_new_tokens"}  # Ollama writes "no limit" as 0 or less
+_COUNTS = {"top_k": "top_k", "repeat_last_n": "penalty_last_n"}
+_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.0}
 # llama.cpp's own chat formats, each with the text that a Go template for it must have. The first that fits is taken.
 _CHAT_FORMATS = {
     "phi4": ("<|im_start|>", "<|im_sep|>"),
@@ -72,7 +72,7 @@ _GEMMA4_TURNS = (
 _GEMMA4_EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 
 
-def open_ollama_model(name: str, reporter: Reporter) -> GgufModel:
+def open_ollama_model(name: str) -> GgufModel:
     """Open `llama3.2:1b`, `user/model` or `hf.co/org/repo:Q4_K_M`, as `ollama list` shows them."""
     store, manifest = _find_manifest(name)
     layers = _read_layers(store, manifest)
@@ -85,18 +85,14 @@ def open_ollama_model(name: str, reporter: Reporter) -> GgufModel:
     if not all(path.exists() for path in (weights, *adapters)):
         raise SourceError(f"Ollama's store lacks the weights of {name}; run `ollama pull {name}`.")
     parameters = _read_object(layers["params"][-1]) if "params" in layers else {}
-    system_prompt = _read_text(layers["system"][-1]) if "system" in layers else ""
 
     model = open_gguf(weights)
     model.origin, model.adapter_paths, model.load_advice = PREFIX + name, tuple(adapters), compat.ADVICE
     model.provenance = replace(model.provenance, known_digest=lambda blob: blob.name.removeprefix("sha256-").lower())
-    model.generation_overrides, model.system_prompt = _generation_settings(parameters), system_prompt or None
+    model.generation_overrides, model.chat = _generation_settings(parameters), _chat_settings(model, layers)
+    model.sampling_defaults = dict(_DEFAULTS)
     model.default_context_length = _context_length(parameters, model)
     model.companions = lambda kind: _companions(model.origin, layers, kind)
-    if not model.text("tokenizer.chat_template") and f"{model.architecture}.pooling_type" not in model.metadata:
-        model.chat_format = _chat_format(model, layers, reporter)
-    if "messages" in layers:
-        reporter.notice("Ollama starts each chat with this model with some example messages; the export does not.")
     return model
 
 
@@ -199,42 +195,53 @@ def _read_text(path: Path) -> str:
         raise SourceError(f"Cannot read Ollama's file {path} ({error.strerror}); pull the model again.") from error
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> Any:
     try:
-        value = json.loads(_read_text(path))
+        return json.loads(_read_text(path))
     except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
+        return None
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    if not isinstance(value := _read_json(path), dict):
         raise SourceError(f"Ollama's file {path} is not a JSON object; pull the model again.")
     return value
+
+
+def _read_messages(path: Path) -> tuple[dict[str, str], ...]:
+    try:
+        return tuple(
+            {key: _SURROGATE.sub("\ufffd", each[key]) for key in ("role", "content")} for each in _read_json(path)
+        )
+    except (TypeError, KeyError) as error:
+        raise SourceError(f"Ollama's file {path} is not a list of messages; pull the model again.") from error
 
 
 def _companions(origin: str, layers: dict[str, list[Path]], kind: CompanionKind) -> list[Companion]:
     return [Companion(origin, path.stat().st_size, path.absolute) for path in layers.get(kind, []) if path.is_file()]
 
 
-def _chat_format(model: GgufModel, layers: dict[str, list[Path]], reporter: Reporter) -> str | None:
-    """The format that Ollama's Go template, or its renderer, stands for. It prefers the renderer."""
+def _chat_settings(model: GgufModel, layers: dict[str, list[Path]]) -> ChatSettings:
+    """For a file without a template, the format that Ollama's renderer, or else its Go template, stands for."""
+    chat = ChatSettings(
+        _read_text(layers["system"][-1]) if "system" in layers else "",
+        _read_messages(layers["messages"][-1]) if "messages" in layers else (),
+    )
+    if model.text("tokenizer.chat_template") or f"{model.architecture}.pooling_type" in model.metadata:
+        return chat
     configs = [_read_object(path) for path in layers.get("config", []) if path.exists()]
-    template = _read_text(layers["template"][-1]) if "template" in layers else ""
     if configs and (renderer := configs[0].get("renderer")):
-        name = "chatml" if renderer in _CHATML_RENDERERS else "gemma4" if str(renderer).startswith("gemma4") else None
-    elif re.fullmatch(r"\s*({{-? *\.Prompt *-?}}\s*)?", template):
-        return None  # Ollama has no template either.
-    else:
-        name = next((name for name, marks in _CHAT_FORMATS.items() if all(mark in template for mark in marks)), None)
-    if name:
-        reporter.notice(
-            f"The GGUF has no chat template. Ollama's is of the format {name}, so that is used, without tool calls; "
-            "to use the model's own, pass it with --chat-template."
-        )
-    else:
-        reporter.notice(
-            "The GGUF has no chat template, and Ollama's is none of llama.cpp's formats; "
-            "pass the model's chat_template.jinja with --chat-template."
-        )
-    if name != "gemma4":
-        return name
+        return replace(chat, has_template=True, template=_rendered_format(model, str(renderer)), has_tools=True)
+    template = _read_text(layers["template"][-1]) if "template" in layers else ""
+    if re.fullmatch(r"\s*({{-? *\.Prompt *-?}}\s*)?", template):
+        return chat  # Ollama has no template either.
+    name = next((name for name, marks in _CHAT_FORMATS.items() if all(mark in template for mark in marks)), None)
+    return replace(chat, has_template=True, template=name, has_tools=".Tools" in template)
+
+
+def _rendered_format(model: GgufModel, renderer: str) -> str | None:
+    if not renderer.startswith("gemma4"):
+        return "chatml" if renderer in _CHATML_RENDERERS else None
     is_small = "per_layer_token_embd.weight" in model.tensors
     return _GEMMA4_TURNS.replace("THOUGHT", "" if is_small else _GEMMA4_EMPTY_THOUGHT)
 
@@ -252,11 +259,9 @@ def _generation_settings(parameters: dict[str, Any]) -> dict[str, Any]:
         if type(value) in (int, float) and abs(value) < 2**31 and math.isfinite(value)
     }
     settings: dict[str, Any] = {new: float(numbers[old]) for old, new in _FRACTIONS.items() if old in numbers}
-    settings |= {new: int(numbers[old]) for old, new in _COUNTS.items() if numbers.get(old, 0) >= 1}
-    if "temperature" in settings:
-        settings["do_sample"] = settings["temperature"] > 0
-        if not settings["do_sample"]:
-            del settings["temperature"]
+    settings |= {new: int(numbers[old]) for old, new in _COUNTS.items() if old in numbers}
+    if numbers.get("num_predict", 0) >= 1:  # Ollama writes "no limit" as 0 or less.
+        settings["max_new_tokens"] = int(numbers["num_predict"])
     stops = parameters.get("stop")
     texts = [stop for stop in (stops if isinstance(stops, list) else [stops]) if stop and isinstance(stop, str)]
     if texts := [text for text in texts if not _SURROGATE.search(text)]:

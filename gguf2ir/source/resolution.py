@@ -1,7 +1,9 @@
 """Decide which kind of source the user means, and find the model in a local file or folder."""
 
+import difflib
 import os
 import re
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +29,7 @@ MAX_DEPTH = 3  # LM Studio keeps publisher/repository/file, and a repository may
 _SHORT_HEADER = 2**18  # holds that of a projector or an importance matrix, and no real vocabulary
 _HUB_ADDRESS = re.compile(r"(hf|https?)://|(www\.)?(huggingface|hf)\.co/", re.I)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*([/:@].*)?", re.ASCII)
+_PATH_ADVICE = "check the path, or write hf://{} for the Hub"
 
 
 def resolve(
@@ -46,14 +49,12 @@ def resolve(
         raise SourceError("The source is empty; give a .gguf file, a folder, org/repo/file.gguf or ollama:NAME.")
     path = user_path(text)
     is_local = os.path.lexists(path)
-    if not is_local and (_HUB_ADDRESS.match(text) or _is_hub_name(text, typed=isinstance(source, str))):
+    if not is_local and _is_on_hub(text, is_typed=isinstance(source, str)):
         from gguf2ir.source.hub import open_hub_model
 
         model = open_hub_model(text, revision, reporter, preview_folder)
     elif not is_local and not text.startswith(ollama.PREFIX):
-        raise SourceError(
-            f"There is no file or folder {text}; check the path, or write org/repo/file.gguf for the Hub."
-        )
+        raise SourceError(f"There is no file or folder {text}", _PATH_ADVICE.format("org/repo/file.gguf"))
     elif revision is not None:
         raise OptionError(f"--revision is for models on the Hub, and {text} is on this machine; leave it out.")
     else:
@@ -61,7 +62,7 @@ def resolve(
             if is_local:
                 model = _open_local(_find_model(path) if path.is_dir() else path)
             else:
-                model = ollama.open_ollama_model(text.removeprefix(ollama.PREFIX).removeprefix("//"), reporter)
+                model = ollama.open_ollama_model(text.removeprefix(ollama.PREFIX).removeprefix("//"))
         except OSError as error:
             raise SourceError(f"Cannot read {text}: {error.strerror}; check the path and its permissions.") from error
     try:
@@ -74,6 +75,18 @@ def resolve(
     return model
 
 
+def find_files(place: str, names: Collection[str], option: str) -> list[Path]:
+    """Those of `names` that a folder or a Hub repository has. A file stands for its folder."""
+    path = user_path(place)
+    if os.path.lexists(path):
+        return [file for name in names if (file := (path if path.is_dir() else path.parent) / name).is_file()]
+    if not _is_on_hub(place, is_typed=True):
+        raise OptionError(f"There is no folder {place} for {option}", _PATH_ADVICE.format("org/repo"))
+    from gguf2ir.source.hub import fetch_files
+
+    return fetch_files(place, names)
+
+
 def _require_language_model(model: GgufModel) -> None:
     if description := describe_non_model(model.metadata, model.tensors):
         raise NotAModelError(model.origin, description)
@@ -81,12 +94,17 @@ def _require_language_model(model: GgufModel) -> None:
         raise SourceError(f"{model.origin} names no architecture, so it is no model for llama.cpp; give one that is.")
 
 
-def _is_hub_name(text: str, typed: bool) -> bool:
-    """A `Path` object, or `models/name.gguf` beside a folder `models`, is a local path with a mistake in it."""
-    if not typed or not _HUB_NAME.fullmatch(text):
+def _is_on_hub(text: str, is_typed: bool) -> bool:
+    """Of a text that names nothing local. Asking the Hub about a mistyped path would send it there, with the token."""
+    if _HUB_ADDRESS.match(text):
+        return True
+    if not is_typed or not _HUB_NAME.fullmatch(text):
         return False
     owner, _, rest = text.partition("/")
-    return not (rest.lower().endswith(".gguf") and "/" not in rest and Path(owner).is_dir())
+    if os.path.lexists(owner) or (is_gguf_name(rest) and "/" not in rest):
+        return False
+    folders = [entry.name for entry in _visible_entries(Path()) if entry.is_dir()]
+    return not any(os.path.lexists(Path(folder, rest)) for folder in difflib.get_close_matches(owner, folders))
 
 
 def _open_local(path: Path) -> GgufModel:

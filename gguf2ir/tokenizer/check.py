@@ -2,18 +2,19 @@
 
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.errors import OptionError, UnsupportedModelError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import spell, token_roles, tokenize
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
-from gguf2ir.tokenizer.chat.conversations import FED_BACK, NULL_CONTENT
+from gguf2ir.tokenizer.chat.conversations import PREPARED
+from gguf2ir.tokenizer.chat.markers import PREAMBLE_START
 from gguf2ir.tokenizer.chat.templates import check_written_template
 from gguf2ir.tokenizer.huggingface import JSON_NAME
 from gguf2ir.tokenizer.recipe import ADVICE
@@ -51,6 +52,7 @@ _FIXED_TEXTS = (
 )
 _SAMPLED_SPECIAL_TOKENS = 24
 _SAMPLED_TOKENS = 200
+Encode = Callable[[list[str]], list[list[int]]]
 Differences = dict[str, str]  # For each text, a description of its first difference.
 
 
@@ -64,20 +66,29 @@ class TokenizerCheck:
         self._preserved = preserved
         self._genai = openvino_genai.Tokenizer(folder, add_second_input=framing.takes_pairs)
 
-    def review(self, texts: list[str], is_supplied: bool, reporter: Reporter) -> int:
-        """Refuse wrong ids for the first text, and give a notice for any other difference. Returns how many differ."""
+    def review(self, texts: list[str], supplied: Encode | None, reporter: Reporter) -> int:
+        """Refuse wrong ids or text. Returns on how many texts a `supplied` tokenizer, or tokenizer.json, differs."""
         encoding = self.encoding(texts)
-        if texts[0] in encoding and not is_supplied:
-            raise UnsupportedModelError(f"The tokenizer differs from llama.cpp's: {encoding[texts[0]]}; {ADVICE}.")
-        findings = {"The tokenizer": encoding, "The detokenizer": self.decoding(texts)}
+        if supplied:  # Where it differs from llama.cpp, it is the user's choice, but its conversion must be faithful.
+            differing = list(encoding)
+            found = unpadded(self._genai.encode(differing, add_special_tokens=False)) if differing else []
+            if wrong := _differences(differing, supplied(differing), found):
+                raise OptionError(
+                    f"openvino-tokenizers converts this tokenizer wrongly: {_first(wrong)}",
+                    "give another, or leave --tokenizer out",
+                )
+        elif encoding:
+            raise UnsupportedModelError(f"The tokenizer differs from llama.cpp's: {_first(encoding)}; {ADVICE}.")
+        if decoding := self.decoding(texts):
+            raise UnsupportedModelError(f"The detokenizer differs from llama.cpp's: {_first(decoding)}; {ADVICE}.")
+        subject = "The supplied tokenizer"
         # For BPE, tokenizer.json has the very same patterns and merges, and loading it would double the check's time.
-        if self._vocabulary.kind is not Kind.BPE and not is_supplied:
-            findings[f"{JSON_NAME}, which GenAI does not use,"] = self._json_encoding(texts)
-        for subject, differences in findings.items():
-            if differences:
-                share, example = f"{len(differences)} of {len(texts)}", next(iter(differences.values()))
-                reporter.notice(f"{subject} differs from llama.cpp on {share} hard texts: {example}.")
-        return len(set().union(*findings.values()))
+        if self._vocabulary.kind is not Kind.BPE and not supplied:
+            subject, encoding = f"{JSON_NAME}, which GenAI does not use,", self._json_encoding(texts)
+        if encoding:
+            share = f"{len(encoding)} of {len(texts)}"
+            reporter.notice(f"{subject} differs from llama.cpp on {share} hard texts: {_first(encoding)}.")
+        return len(encoding)
 
     def require_single_tokens(self, texts: Sequence[str]) -> None:
         for text in texts:
@@ -131,6 +142,10 @@ def unpadded(batch: Any) -> list[list[int]]:
     return [ids[mask == 1].tolist() for ids, mask in zip(batch.input_ids.data, batch.attention_mask.data, strict=True)]
 
 
+def _first(differences: Differences) -> str:
+    return next(iter(differences.values()))
+
+
 def _differences(texts: list[str], expected: Sequence[Any], found: Sequence[Any]) -> Differences:
     differences = {}
     for text, right, ours in zip(texts, expected, found, strict=True):
@@ -165,11 +180,11 @@ def compare_tokenizer(
         folder, llama, vocabulary, framing_for(vocabulary, task, None), record.get("preserved_token_ids", ())
     )
     rare = [*check.encoding(hard).values(), *check.decoding(hard).values()]
-    was_replaced = bool(record.get("chat_template_replaced"))
-    outcome = check_written_template(folder, model, vocabulary, was_replaced) if task == GENERATION else None
+    was_replaced, is_chat = bool(record.get("chat_template_replaced")), task == GENERATION
+    outcome = check_written_template(folder, model, vocabulary.without_guessed_end(), was_replaced) if is_chat else None
     failures = outcome.failures if outcome else {}
-    prepares_messages = "preserved_token_ids" in record  # Both came with one release.
-    unprepared = () if prepares_messages else tuple(name for name in (FED_BACK, NULL_CONTENT) if name in failures)
+    is_prepared = outcome and PREAMBLE_START in outcome.form
+    unprepared = () if is_prepared else tuple(name for name in PREPARED if name in failures)
     return TokenizerComparison(
         texts=len(ordinary) + len(hard),
         wrong=list(check.encoding(ordinary).values()),

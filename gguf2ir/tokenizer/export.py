@@ -14,12 +14,13 @@ from gguf2ir.llama.vocabulary import spell, token_roles
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
 from gguf2ir.tokenizer.chat.parsers import server_parsers
-from gguf2ir.tokenizer.chat.templates import WrittenTemplates, write_templates
+from gguf2ir.tokenizer.chat.request import Outcome
+from gguf2ir.tokenizer.chat.templates import WrittenTemplates, has_template, write_templates
 from gguf2ir.tokenizer.check import TokenizerCheck, hard_texts
-from gguf2ir.tokenizer.generation import generation_config, preserved_tokens
+from gguf2ir.tokenizer.generation import generation_config, preserved_tokens, with_end_of_turn
 from gguf2ir.tokenizer.huggingface import CONFIG_NAME, tokenizer_config, write_tokenizer_json
 from gguf2ir.tokenizer.recipe import recipe_for
-from gguf2ir.tokenizer.vocabulary import GENERATION, Framing, Vocabulary, framing_for
+from gguf2ir.tokenizer.vocabulary import GENERATION, Attribute, Framing, Vocabulary, framing_for
 
 
 def write_tokenizer(
@@ -52,12 +53,16 @@ def write_tokenizer(
     if supplied and not is_comparable:
         framing = supplied.framed(framing)
 
+    original = vocabulary  # The check goes by what llama.cpp takes for special tokens.
+    if task == GENERATION and is_comparable:
+        vocabulary = vocabulary.without_guessed_end()
+        if has_template(model, vocabulary, chat_template):
+            vocabulary = vocabulary.with_writable_bos()
+
     with ThreadPoolExecutor(1) as pool:
         writing = None
         if task == GENERATION:
             writing = pool.submit(write_templates, folder, model, vocabulary, chat_template, reporter)
-            config = generation_config(vocabulary, context_length, model.generation_overrides, reporter)
-            write_json(folder / "generation_config.json", config)
         elif chat_template:
             reporter.notice(f"The model's task is {task}, which has no use for --chat-template.")
         written = vocabulary if supplied else vocabulary.with_control_tokens(image_tokens)
@@ -65,8 +70,13 @@ def write_tokenizer(
         encoder = recipe and tokenizer_model(
             partial(encode, written, recipe, framing.parses_control), framing, written.pad
         )
-    templates = writing.result() if writing else WrittenTemplates({}, "")
-    preserved = preserved_tokens(vocabulary, templates.answer_markup, model.generation_overrides) if writing else []
+    templates = writing.result() if writing else WrittenTemplates({})
+    chat, preserved = templates.default or Outcome(""), []
+    if writing:
+        stopping = with_end_of_turn(vocabulary, chat.answer_ending)
+        config = generation_config(model, stopping, context_length, bool(chat.conversations), reporter)
+        write_json(folder / "generation_config.json", config)
+        preserved = preserved_tokens(stopping, chat.answer_markup, model.generation_overrides)
     shown = written.showing(preserved)
 
     if recipe:
@@ -77,10 +87,13 @@ def write_tokenizer(
         supplied.write(folder, shown, framing, llama.call(spell, rows, keep_control=True))
     write_json(folder / CONFIG_NAME, tokenizer_config(vocabulary, framing))
 
-    texts = hard_texts(vocabulary, llama) if is_comparable else []
-    check = TokenizerCheck(folder, llama, vocabulary, framing, preserved)
+    texts = hard_texts(original, llama) if is_comparable else []
+    for token in written.having(Attribute.CONTROL):
+        if token < len(original.tokens) and not original.special_text(token):  # llama.cpp would not cut it out.
+            texts = [text.replace(written.tokens[token], "") for text in texts]
+    check = TokenizerCheck(folder, llama, original, framing, preserved)
     check.require_single_tokens(image_tokens)
-    differing = check.review(texts, bool(supplied), reporter) if texts else 0
+    differing = check.review(texts, supplied.encode if supplied else None, reporter) if texts else 0
     outer.notice(*reporter.notices)
     return TokenizerRecord(
         kind=recipe.kind.value if recipe else "supplied",
@@ -93,7 +106,7 @@ def write_tokenizer(
         differing_texts=differing,
         chat_templates=templates.states,
         chat_template_replaced=chat_template is not None,
-        parsers=server_parsers(templates.tool_call, templates.answer_markup, vocabulary.ids),
+        parsers=server_parsers(chat.tool_call, chat.answer_markup, vocabulary.ids),
         served_pairs=_served_pairs(framing) if framing.takes_pairs else None,
         pair_token_ids=_pair_token_ids(framing),
         notices=sorted(reporter.notices),

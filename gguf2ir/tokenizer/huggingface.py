@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gguf2ir.tokenizer.patterns import code_points
+from gguf2ir.tokenizer.pretokenizers import PRE_TOKENIZERS
 from gguf2ir.tokenizer.recipe import (
     CharacterMap,
     Compose,
@@ -27,6 +28,8 @@ Json = dict[str, Any]
 JSON_NAME, CONFIG_NAME = "tokenizer.json", "tokenizer_config.json"
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _SYLLABLES_PER_CONSONANT = 588
+# By architecture: transformers distrusts the tokenizer files of these model types, and builds its own.
+_IMPOSED_PRE_TOKENIZERS = {"qwen2": "qwen2", "qwen2vl": "qwen2", "qwen35": "qwen35", "qwen35moe": "qwen35"}
 
 
 def write_tokenizer_json(folder: Path, vocabulary: Vocabulary, recipe: Recipe, framing: Framing) -> None:
@@ -72,8 +75,19 @@ def tokenizer_config(vocabulary: Vocabulary, framing: Framing) -> Json:
         config["model_max_length"] = framing.max_length
     if framing.takes_pairs and not framing.before:  # Or OpenVINO Model Server would add special tokens of its own.
         config["add_bos_token"] = False
+    if _would_be_split_as_qwen(
+        vocabulary
+    ):  # With this entry AutoTokenizer goes by `tokenizer_class`. It names no code.
+        config["auto_map"] = {"AutoTokenizer": [None, "transformers.PreTrainedTokenizerFast"]}
     # transformers would cut an ordinary token out of every word if it were named here.
     return config | {f"{role}_token": text for role, token in named.items() if (text := vocabulary.special_text(token))}
+
+
+def _would_be_split_as_qwen(vocabulary: Vocabulary) -> bool:
+    """Whether AutoTokenizer would put a pattern that is not this vocabulary's in the place of tokenizer.json's."""
+    imposed = _IMPOSED_PRE_TOKENIZERS.get(vocabulary.metadata.get("general.architecture", ""))
+    own = PRE_TOKENIZERS.get(vocabulary.setting("pre", "default"))
+    return imposed is not None and (own is None or own.patterns != PRE_TOKENIZERS[imposed].patterns)
 
 
 def _replace(pattern: str, text: str) -> Json:

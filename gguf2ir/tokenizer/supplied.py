@@ -1,6 +1,8 @@
 """A Hugging Face tokenizer in place of the GGUF's own. Only this module uses transformers, which is slow to import."""
 
+import json
 import logging
+import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,36 +11,44 @@ from unittest import mock
 
 import numpy as np
 import openvino as ov
+import openvino.opset15 as op
 from openvino_tokenizers import convert_tokenizer
 from openvino_tokenizers.tokenizer_pipeline import TokenizerPipeline
 
 from gguf2ir.errors import OptionError
 from gguf2ir.llama.vocabulary import TokenRoles
-from gguf2ir.system.arguments import user_path
-from gguf2ir.tokenizer.huggingface import JSON_NAME
+from gguf2ir.source import find_files
+from gguf2ir.tokenizer.huggingface import CONFIG_NAME, JSON_NAME
 from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models, tokenizer_model
 from gguf2ir.tokenizer.ir.ops import Rows, Strings, but_last, joined, strings
 from gguf2ir.tokenizer.recipe import wordpiece_spelling
-from gguf2ir.tokenizer.vocabulary import SPACE_MARK, Attribute, Framing, Kind, Vocabulary
+from gguf2ir.tokenizer.vocabulary import BYTE_TOKENS, SPACE_MARK, Attribute, Framing, Kind, Vocabulary
 
 _ADVICE = "give the tokenizer of the model that this GGUF was made from"
+_FILES = (
+    *(JSON_NAME, CONFIG_NAME, "special_tokens_map.json", "added_tokens.json", "config.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
 
 
 class SuppliedTokenizer:
     def __init__(self, name: str) -> None:
         logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         self._name = name
-        path = user_path(name)
-        place = path.parent if path.is_file() else path if path.is_dir() else name
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-        except Exception as error:  # transformers lets through whatever its parsers and clients raise.
-            raise OptionError(
-                f"Cannot load a tokenizer from {name} ({_first_line(error)}); "
-                "give a folder or a Hub repository that has tokenizer.json."
-            ) from error
+        with tempfile.TemporaryDirectory(prefix="gguf2ir-") as scratch:
+            for path in find_files(name, _FILES, "--tokenizer"):
+                Path(scratch, path.name).write_bytes(path.read_bytes() if path.suffix == ".model" else _plain(path))
+            # AutoTokenizer would put its own splitting in the place of tokenizer.json's.
+            loader: Any = PreTrainedTokenizerFast if Path(scratch, JSON_NAME).exists() else AutoTokenizer
+            try:
+                self._tokenizer: Any = loader.from_pretrained(scratch, trust_remote_code=False, local_files_only=True)
+            except Exception as error:  # transformers lets through whatever its parsers raise.
+                raise OptionError(
+                    f"Cannot load a tokenizer from {name} ({_first_line(error).replace(scratch, name)})",
+                    "give a folder or a Hub repository that has tokenizer.json",
+                ) from error
 
     def matched(self, own: Vocabulary) -> Vocabulary:
         """The vocabulary to go by: the GGUF's, if it has one. Each id must mean the same in both."""
@@ -65,6 +75,9 @@ class SuppliedTokenizer:
                 )
         return own
 
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [self._tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+
     def framed(self, framing: Framing) -> Framing:
         """With the tokens that this tokenizer puts around a text, for a GGUF that names none."""
         if framing.takes_pairs:
@@ -87,6 +100,7 @@ class SuppliedTokenizer:
                 )
         except Exception as error:  # It has no error type of its own.
             raise OptionError(f"openvino-tokenizers cannot convert {self._name} ({_first_line(error)}).") from error
+        _hide_unreachable(converted, json.loads(tokenizer.backend_tokenizer.to_str()))
         encoder = tokenizer_model(partial(_rewired, converted), framing, vocabulary.pad)
         save_models(encoder, detokenizer_model(vocabulary, pieces) if pieces else decoder, folder, vocabulary)
 
@@ -109,6 +123,35 @@ class SuppliedTokenizer:
             add_sep=False,
         )
         return Vocabulary({**own.metadata, "tokenizer.ggml.tokens": tokens}, roles)
+
+
+def _plain(path: Path) -> bytes:
+    """Without the byte order mark and the line ends of Windows."""
+    try:
+        text = path.read_text("utf-8-sig")
+        if path.suffix == ".json":
+            json.loads(text)  # transformers would not say which file is broken.
+    except UnicodeDecodeError as error:
+        raise OptionError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"{path} is not JSON ({_first_line(error)})", "mend it, or download it again") from error
+    except OSError as error:
+        raise OptionError(f"Cannot read {path}: {error.strerror}", "check its permissions") from error
+    return text.encode()
+
+
+def _hide_unreachable(converted: ov.Model, description: dict[str, Any]) -> None:
+    """OpenVINO's BPE starts from the longest tokens that no merge makes, where BPE starts from characters."""
+    model = description["model"]
+    if model["type"] != "BPE" or model.get("ignore_merges") or model.get("end_of_word_suffix"):
+        return
+    kept = {*map("".join, model["merges"]), *BYTE_TOKENS, model["unk_token"]}
+    kept |= {token["content"] for token in description["added_tokens"]}
+    hidden = [token for text, token in model["vocab"].items() if len(text) > 1 and text not in kept]
+    (node,) = (node for node in converted.get_ops() if node.get_type_name() == "BPETokenizer")
+    begins, ends = node.input_value(5), node.input_value(6)
+    is_hidden = np.isin(np.arange(ends.get_shape()[0]), hidden)
+    node.input(6).replace_source_output(op.select(is_hidden, begins, ends).output(0))
 
 
 def _rewired(converted: ov.Model, texts: Strings) -> Rows:

@@ -70,8 +70,10 @@ KINDS = {
     "rwkv": Kind.LONGEST_MATCH,
 }
 _DEFAULT_UNKNOWN: dict[Kind | None, int] = {Kind.SENTENCEPIECE: 0, Kind.WORDPIECE: 100, Kind.UNIGRAM: 2}
+_TAG = re.compile(r"<.+>|\[.+\]")
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _ESCAPES = {b"t": b"\t", b"n": b"\n", b"r": b"\r"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _UNSPELLABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -103,13 +105,44 @@ class Vocabulary:
         """Those that are not special tokens become control tokens. New ones get ids beyond the model's."""
         if not (changed := [text for text in texts if self.special_text(self.ids.get(text)) is None]):
             return self
-        tokens = self.tokens + [text for text in changed if text not in self.ids]
+        added = [text for text in changed if text not in self.ids]
+        tokens = self.tokens + added
         attributes, scores = (
             np.pad(each, (0, len(tokens) - len(each))) for each in (self.roles.attributes, self.scores)
         )
         attributes[list(map(tokens.index, changed))] = Attribute.CONTROL
-        metadata = {**self.metadata, "tokenizer.ggml.tokens": tokens, "tokenizer.ggml.scores": scores}
+        stored = [*self.setting("tokens", []), *added]  # `self.tokens` has lost how the file spells some of them.
+        metadata = {**self.metadata, "tokenizer.ggml.tokens": stored, "tokenizer.ggml.scores": scores}
         return Vocabulary(metadata, replace(self.roles, attributes=attributes))
+
+    def with_roles(self, **changes: Any) -> "Vocabulary":
+        changed = copy.copy(self)
+        changed.roles = replace(self.roles, **changes)
+        vars(changed).pop("special_tokens", None)
+        return changed
+
+    def without_guessed_end(self) -> "Vocabulary":
+        """Where the file names no EOS token, llama.cpp takes a fixed id, which in most BPE vocabularies is a comma."""
+        eos = self.roles.eos
+        if eos is None or eos == self.setting("eos_token_id") or self.roles.add_eos or self.is_markup(eos):
+            return self
+        stops = tuple(token for token in self.roles.end_of_generation if token != eos)
+        return self.with_roles(eos=next(iter(stops), None), end_of_generation=stops)
+
+    def with_writable_bos(self) -> "Vocabulary":
+        """GenAI adds no BOS token to a chat prompt, so the template needs a text that always gives it."""
+        if not self.roles.add_bos or (bos := self.roles.bos) is None:
+            return self
+        if not self.is_markup(bos):
+            raise SourceError(
+                f"The GGUF starts each prompt with the ordinary token {self.tokens[bos][:40]!r} as BOS, which no chat "
+                "template can write; convert the model again, or set its bos_token_id with gguf-new-metadata."
+            )
+        return self.with_control_tokens([self.tokens[bos]])
+
+    def is_markup(self, token: int) -> bool:
+        """Old converters typed some special tokens as ordinary ones."""
+        return bool(self.special_text(token) or _TAG.fullmatch(self.tokens[token]))
 
     def setting(self, name: str, default: Any = None) -> Any:
         return self.metadata.get(f"tokenizer.ggml.{name}", default)
@@ -133,7 +166,7 @@ class Vocabulary:
 
     @cached_property
     def special_tokens(self) -> list[SpecialToken]:
-        ids = self.having(SPECIAL)
+        ids = [token for token in self.having(SPECIAL) if token not in self._fragments]
         flags = [int(flag) for flag in (HIDDEN, Attribute.STRIP_LEFT, Attribute.STRIP_RIGHT)]
         return [
             SpecialToken(token, self.tokens[token], *(bool(attributes & flag) for flag in flags))
@@ -144,10 +177,7 @@ class Vocabulary:
         """A copy in which decoding keeps these control tokens."""
         attributes = self.roles.attributes.copy()
         attributes[list(tokens)] = attributes[list(tokens)] & ~int(HIDDEN) | int(Attribute.USER_DEFINED)
-        shown = copy.copy(self)
-        shown.roles = replace(self.roles, attributes=attributes)
-        vars(shown).pop("special_tokens", None)
-        return shown
+        return self.with_roles(attributes=attributes)
 
     def special_text(self, token: int | None) -> str | None:
         """The text of a token, if that text in a prompt always gives this token."""
@@ -194,7 +224,18 @@ class Vocabulary:
                 pieces[token] = bytes([BYTE_TOKENS.index(text) if text in BYTE_TOKENS else 0])
             elif not attributes & Attribute.NORMAL.value and self.kind is not Kind.LONGEST_MATCH:
                 pieces[token] = b""
+        for token, text in self._fragments.items():
+            if pieces[token] and spelling is not Spelling.BYTES:
+                spaced = text.replace(SPACE_MARK, " ") if spelling is Spelling.MARKED_SPACES else text
+                pieces[token] = spaced.encode(errors="surrogateescape")
         return pieces
+
+    @cached_property
+    def _fragments(self) -> dict[int, str]:
+        """The tokens that are not UTF-8, as stored. No text gives one, but a model may write it."""
+        stored = self.setting("tokens", [])
+        renamed = {token: text.partition("\0")[0] for token, text in enumerate(stored) if text != self.tokens[token]}
+        return {token: text for token, text in renamed.items() if _SURROGATE.search(text)}
 
 
 def _spellable(tokens: list[str]) -> list[str]:

@@ -90,6 +90,25 @@ def test_ollamas_system_prompt_and_stop_token_serve_a_plain_pipeline(store, tmp_
     assert ids[0] in pipeline.get_generation_config().stop_token_ids
 
 
+@pytest.mark.parametrize(("stored", "top_p"), [({}, 0.9), ({"general.sampling.top_p": 0.5}, 0.5)])
+def test_ollamas_messages_and_sampling_defaults_are_kept(store, tmp_path, tiny_gguf, stored, top_p):
+    examples = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "It's 4."}]
+    metadata, tensors = contents(tiny_gguf)
+    add_ollama_model(store, PLACE, model=gguf_bytes(metadata | stored, tensors), system=b"Add.", messages=examples)
+    folder = gguf2ir.export("ollama:tiny:1b", tmp_path / "out", tokenizer_only=True).output
+    prompt = openvino_genai.Tokenizer(folder).apply_chat_template([{"role": "user", "content": "3+3?"}], False)
+    turns = ("system: Add.", "user: 2+2?", "assistant: It's 4.", "user: 3+3?")
+    assert prompt == "".join(f"<|im_start|>{turn}<|im_end|>" for turn in turns)
+    config = json.loads((folder / "generation_config.json").read_bytes())
+    assert [config.get(key) for key in ("do_sample", "temperature", "top_k", "top_p", "min_p")] == [
+        True,
+        0.8,
+        40,
+        top_p,
+        None,
+    ]
+
+
 def test_ollamas_gpt_oss_gives_the_export_of_llama_cpps(store, tmp_path):
     source = write_tiny_model(tmp_path / "model.gguf", "gpt-oss", settings={"rope.scaling.type": "yarn"})
     metadata, tensors = contents(source)

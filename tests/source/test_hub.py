@@ -1,11 +1,13 @@
 import errno
 import os
+import subprocess
+import sys
 from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants
 from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
@@ -125,6 +127,59 @@ def test_the_files_beside_a_model_are_listed_and_fetched_on_demand(hub, text):
     assert [name for name, _ in hub.downloads] == list(PARTS)
     assert projectors[0].fetch().read_bytes() == b"fine"
     assert model.companions("imatrix")[0].fetch().read_bytes() == b"i"
+
+
+@pytest.mark.parametrize("preview", [False, True])
+def test_an_upload_during_a_download_does_not_mix_two_versions(hub, tmp_path, preview):
+    def version(name, tensors):
+        parts = split_files("m", LLAMA, {each: np.ones(2, "f4") for each in tensors}, 2)
+        return parts | {"mmproj.gguf": named(name), f"mtp-{name}.gguf": named(name)}
+
+    hub.add("org/moving", version("old", "abc"), "first")
+    hub.add("org/moving", version("new", "xyz"), "second")
+    hub.branches["main"], hub.after_download = "first", lambda: hub.branches.update(main="second")
+    model = resolve("org/moving", preview_folder=tmp_path if preview else None)
+    assert sorted(model.tensors) == ["a", "b", "c"]
+    assert [open_gguf(model.companions(kind)[0].fetch()).name for kind in ("projector", "draft")] == ["old", "old"]
+
+
+def test_a_folder_named_like_the_owner_needs_the_prefix(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {"org/notes.txt": b""}))
+    with pytest.raises(SourceError, match="write hf://"):
+        resolve("org/repo")
+    assert resolve("hf://org/repo").name == "main"
+
+
+def test_no_telemetry_is_sent_even_if_huggingface_hub_was_imported_first(hub):
+    program = "import huggingface_hub.constants, gguf2ir.source; gguf2ir.source.resolve('org/repo')"
+    environment = {key: value for key, value in os.environ.items() if "TELEMETRY" not in key}
+    subprocess.run([sys.executable, "-c", program], env=environment | {"AI_AGENT": "pi"}, check=True)
+    assert {"agent/" in client for _, client in hub.requests} == {False}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "cause"), [("http", "407"), ("socks", "must start with"), ("socks5", "proxy")], ids=lambda text: text
+)
+def test_behind_a_proxy_that_fails_the_cache_serves_or_the_proxy_is_named(hub, monkeypatch, request, scheme, cause):
+    resolve("org/repo:Q8_0")
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    # The mock is the proxy too. It refuses a tunnel, which only an address with https asks for.
+    endpoint = hub.url.replace("http:", "https:")
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    for name in [name for name in os.environ if name.upper().endswith("_PROXY")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("ALL_PROXY", f"{scheme}://me:secret@127.0.0.1:{hub.server_port}")
+    if scheme == "socks5":
+        hub.stop()
+    close_session()
+    request.addfinalizer(close_session)
+    for text in ("org/repo:Q8_0", "org/repo/Q8_0/m-Q8_0-00001-of-00002.gguf"):
+        assert resolve(text).name == "split"
+    for text in ("org/repo/m-Q4_K_M.gguf", "org/other"):
+        with pytest.raises(SourceError, match=cause) as refusal:
+            resolve(text)
+        assert "secret" not in str(refusal.value)
 
 
 def test_listing_the_files_beside_a_model_does_not_fail(hub):

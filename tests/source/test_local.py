@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gguf2ir import OptionError, SourceError
-from gguf2ir.source import resolve
+from gguf2ir.source import find_files, resolve
 from tests.support.gguf_bytes import LLAMA, gguf_bytes, split_files, write_files
 
 MODEL = gguf_bytes()
@@ -107,12 +107,28 @@ def test_a_file_without_an_architecture_is_refused(tmp_path, metadata):
         resolve(write_files(tmp_path, {"file.gguf": gguf_bytes(metadata)}) / "file.gguf")
 
 
-@pytest.mark.parametrize("text", ["missing.gguf", "./a/b.gguf", "models/typo.gguf", r"C:\models\a.gguf", "a" * 5000])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "missing.gguf",
+        "./a/b.gguf",
+        "models/typo.gguf",
+        "models/a/b.gguf",
+        "models/typo",
+        "modles/a",
+        "other/b.gguf",
+        r"C:\models\a.gguf",
+        "a" * 5000,
+    ],
+)
 def test_a_missing_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch, hub, text):
-    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "a").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SourceError, match="There is no file or folder"):
         resolve(text)
+    with pytest.raises(OptionError, match="There is no folder"):
+        find_files(text, ["tokenizer.json"], "--tokenizer")
+    assert hub.requests == []
 
 
 def test_a_revision_of_a_local_file_is_refused(tmp_path):

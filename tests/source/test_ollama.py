@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from gguf2ir import SourceError, UnsupportedModelError
-from gguf2ir.progress import Reporter
-from gguf2ir.source import ollama, resolve
+from gguf2ir.source import ChatSettings, ollama, resolve
 from tests.support.gguf_bytes import LLAMA, gguf_bytes, write_files
 from tests.support.ollama_store import MANIFEST_LIST, add_blob, add_manifest, add_ollama_model, manifest_of
 
@@ -58,13 +57,18 @@ def test_the_default_store_is_in_the_home_folder(store, tmp_path, monkeypatch):
             {
                 "stop_strings": ["<end>", "\n\n"],
                 "temperature": 1.0,
-                "do_sample": True,
                 "top_k": 64,
                 "repetition_penalty": 1.25,
             },
         ),
-        ({"temperature": 0, "num_predict": 200}, {"do_sample": False, "max_new_tokens": 200}),
-        ({"num_predict": -1, "top_k": 0, "top_p": "high", "min_p": float("nan"), "stop": ["", 3, "\ud800"]}, {}),
+        (
+            {"temperature": 0, "num_predict": 200, "repeat_last_n": 0},
+            {"temperature": 0, "max_new_tokens": 200, "penalty_last_n": 0},
+        ),
+        (
+            {"num_predict": -1, "top_k": 0, "top_p": "high", "min_p": float("nan"), "stop": ["", 3, "\ud800"]},
+            {"top_k": 0},
+        ),
     ],
 )
 def test_parameters_become_generation_settings(store, parameters, expected):
@@ -74,7 +78,7 @@ def test_parameters_become_generation_settings(store, parameters, expected):
 
 def test_the_system_prompt_is_carried_over(store):
     add_ollama_model(store, PLACE, model=MODEL, system="Sois bref, s'il te plaît.".encode())
-    assert resolve("ollama:llama3.2:1b").system_prompt == "Sois bref, s'il te plaît."
+    assert resolve("ollama:llama3.2:1b").chat.system_prompt == "Sois bref, s'il te plaît."
 
 
 @pytest.mark.parametrize(("asked", "expected"), [(512, 512), (8192, 2048), (0, None), (-1, None), ("long", None)])
@@ -97,10 +101,16 @@ def test_num_ctx_is_limited_to_the_trained_length(store, asked, expected):
         ("@@ Instruction\n{{ .Prompt }}\n\n@@ Response\n", None),
     ],
 )
-def test_a_go_template_gives_its_format_or_a_notice_that_there_is_none(store, template, expected):
+def test_a_go_template_gives_its_format(store, template, expected):
     add_ollama_model(store, PLACE, model=MODEL, template=template.encode())
-    assert resolve("ollama:llama3.2:1b", reporter=(reporter := Reporter())).chat_format == expected
-    assert (expected or "none of llama.cpp's formats") in reporter.notices[0]
+    assert resolve("ollama:llama3.2:1b").chat == ChatSettings(has_template=True, template=expected)
+
+
+@pytest.mark.parametrize("messages", [b"no JSON", {"role": "user"}, [{"role": "user", "content": 1}], [{}]])
+def test_damaged_messages_are_refused(store, messages):
+    add_ollama_model(store, PLACE, model=MODEL, messages=messages)
+    with pytest.raises(SourceError, match="not a list of messages"):
+        resolve("ollama:llama3.2:1b")
 
 
 def test_each_format_is_one_of_llama_cpps():
@@ -114,7 +124,7 @@ def test_each_format_is_one_of_llama_cpps():
 @pytest.mark.parametrize(("renderer", "expected"), [("qwen3.5", "chatml"), ("glimmer", None)])
 def test_a_renderer_counts_before_the_template(store, renderer, expected):
     add_ollama_model(store, PLACE, model=MODEL, template=b"[INST]{{ .Prompt }}[/INST]", config={"renderer": renderer})
-    assert resolve("ollama:llama3.2:1b").chat_format == expected
+    assert resolve("ollama:llama3.2:1b").chat.template == expected
 
 
 @pytest.mark.parametrize(
@@ -123,7 +133,7 @@ def test_a_renderer_counts_before_the_template(store, renderer, expected):
 def test_gemma4_gets_the_turns_that_ollama_renders(store, tensor, ending):
     model = gguf_bytes(LLAMA, {tensor: np.ones(2, np.float32)})
     add_ollama_model(store, PLACE, model=model, config={"renderer": "gemma4"})
-    template = jinja2.Template(resolve("ollama:llama3.2:1b").chat_format, trim_blocks=True, lstrip_blocks=True)
+    template = jinja2.Template(resolve("ollama:llama3.2:1b").chat.template, trim_blocks=True, lstrip_blocks=True)
     messages = [{"role": role, "content": f" {role[0]} "} for role in ("system", "user", "assistant", "user")]
     assert template.render(bos_token="<bos>", messages=messages, add_generation_prompt=True) == (
         "<bos><|turn>system\ns<turn|>\n<|turn>user\nu<turn|>\n<|turn>model\na<turn|>\n<|turn>user\nu<turn|>\n"
@@ -137,8 +147,7 @@ def test_gemma4_gets_the_turns_that_ollama_renders(store, tensor, ending):
 )
 def test_no_format_is_taken_where_none_is_wanted(store, metadata, template):
     add_ollama_model(store, PLACE, model=gguf_bytes(LLAMA | metadata), template=template)
-    assert resolve("ollama:llama3.2:1b", reporter=(reporter := Reporter())).chat_format is None
-    assert not reporter.notices
+    assert resolve("ollama:llama3.2:1b").chat == ChatSettings()
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,15 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # name -> revision -> path -> bytes
+        self.branches = {}  # name -> the revision that it has moved on to
         self.gated = set()
         self.renamed = {}  # old name -> new name
         self.status, self.error_headers = None, {}  # answer everything with these
         self.limited = 0  # so many requests for listings and files meet the rate limit
         self.page_size = 1000  # entries of a listing
         self.drops = 0  # so many downloads break off halfway
+        self.requests = []  # (path, User-Agent) of each
+        self.after_download = lambda: None
         self.downloads = []  # (path, first byte) of each
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -44,6 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/([^/]+)()/?", path)
         match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        hub.requests.append((path, self.headers["User-Agent"]))
         if hub.status or not match:
             return self._reply(hub.status or 404, hub.error_headers)
         if hub.limited:
@@ -55,6 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
         if repository not in hub.repositories:
             return self._reply(401, {"X-Error-Code": "RepoNotFound"})
         revisions = hub.repositories[repository]
+        revision = hub.branches.get(revision, revision)
         revision = next((known for known in revisions if revision in (known, _commit(known))), None)
         if revision is None:
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
@@ -68,6 +73,10 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send_file(name, files[name], revision)
 
     do_HEAD = do_GET  # noqa: N815
+
+    def do_CONNECT(self):
+        """As a proxy, it lets nobody through."""
+        self._reply(407)
 
     def _send_listing(self, path, files):
         start = int(parse_qs(urlsplit(self.path).query).get("cursor", ["0"])[0])
@@ -86,6 +95,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.server.downloads.append((name, first))
             self.server.drops -= dropped
+            self.server.after_download()
         self._reply(206 if wanted else 200, headers, data[first : last + 1], dropped)
 
     def _reply(self, status, headers=None, body=b"", dropped=False):

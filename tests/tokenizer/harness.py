@@ -42,7 +42,7 @@ class Exported:
         self.llama, self.folder, reporter = llama, folder, Reporter()
         with open_gguf(llama.path) as model:
             model.generation_overrides = options.pop("overrides", {})
-            model.system_prompt, model.chat_format = options.pop("system", None), options.pop("chat_format", None)
+            model.chat = options.pop("chat", model.chat)
             self.report = write_tokenizer(model, folder, llama, reporter, **options)
         self.notices = [notice for notice in reporter.notices if "has no chat template" not in notice]
 

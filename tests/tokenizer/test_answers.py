@@ -10,10 +10,11 @@ from transformers import AutoTokenizer
 
 import gguf2ir
 from gguf2ir.cli import main
+from gguf2ir.source import ChatSettings
 from gguf2ir.tokenizer.chat.check import check_template
 from gguf2ir.tokenizer.chat.conversations import Conversation
 from gguf2ir.tokenizer.chat.engines import GenAI, Jinja
-from gguf2ir.tokenizer.chat.sandbox import Request
+from gguf2ir.tokenizer.chat.request import Request
 from tests.support import tiny_models
 from tests.support.tiny_architectures import HIDDEN, VOCABULARY, WIDTH
 from tests.tokenizer.vocabularies import CONTROL, bpe
@@ -52,7 +53,7 @@ CALLING = "{{ m.content.strip() }}{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.fu
 def prompt(source, messages, folder, **options):
     """What both engines make of the form that an export writes."""
     outcome = check_template(Request(source, {}, False, ("</s>", "<|return|>"), **options), folder)
-    assert (outcome.failures, outcome.unchecked, outcome.unusable) == ({}, None, None)
+    assert (outcome.failures, outcome.unchecked, outcome.unusable, outcome.tool_failure) == ({}, None, None, None)
     conversation = Conversation("", messages, ())
     text = GenAI(outcome.form, {}, folder).render(conversation)
     assert Jinja(outcome.form, {}).render(conversation) == text
@@ -116,11 +117,7 @@ NO_SYSTEM_ROLE = "{{ raise_exception('no') if messages[0].role == 'system' }}" +
 )
 def test_the_models_system_prompt_serves_a_chat_that_has_none(source, own, expected, tmp_path):
     messages = [{"role": "system", "content": own}, Q] if own else [Q]
-    assert prompt(source, messages, tmp_path, system_prompt=SYSTEM) == expected
-
-
-def test_a_system_prompt_without_a_template_gives_a_notice(oracle, export):
-    assert "system prompt is not used" in export(oracle(bpe()), system="Be brief.").notices[0]
+    assert prompt(source, messages, tmp_path, chat=ChatSettings(SYSTEM)) == expected
 
 
 def with_control_tokens(*texts):
@@ -132,7 +129,7 @@ def with_control_tokens(*texts):
 def test_control_tokens_inside_an_answer_are_decoded_and_those_around_it_are_not(oracle, export):
     vocabulary = with_control_tokens("[THINK]", "[/THINK]", "[TOOL_CALLS]", "(user)", "(assistant)")
     source = KEEPING.replace("{{ m.content }}{% else", CALLING + "{% else")
-    exported = export(oracle(vocabulary, **{"tokenizer.chat_template": source}), system="Be brief.")
+    exported = export(oracle(vocabulary, **{"tokenizer.chat_template": source}), chat=ChatSettings("Be brief."))
     (ids,) = exported.encode(["(user)(assistant)[THINK]hmm[/THINK]Sure[TOOL_CALLS]f<mask></s>"])
     in_transformers = AutoTokenizer.from_pretrained(exported.folder)
     assert exported.genai.decode(ids) == "[THINK]hmm[/THINK]Sure[TOOL_CALLS]f"

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import gguf2ir
 from gguf2ir.cli import main
+from gguf2ir.tokenizer.check import _FIXED_TEXTS
 from gguf2ir.tokenizer.pretokenizers import PRE_TOKENIZERS
 from gguf2ir.tokenizer.vocabulary import Vocabulary
 from tests.tokenizer.harness import mismatches
@@ -15,11 +16,10 @@ from tests.tokenizer.random_text import random_texts
 from tests.tokenizer.vocabularies import BYTE, bpe, sentencepiece, write_vocabulary
 
 
-def test_a_difference_on_hard_text_gives_a_notice(oracle, export, monkeypatch):
+def test_a_difference_on_hard_text_is_refused(oracle, export, monkeypatch):
     monkeypatch.setitem(PRE_TOKENIZERS, "qwen35", PRE_TOKENIZERS["qwen2"])  # They differ on combining marks.
-    exported = export(oracle(bpe(), pre="qwen35"))
-    (notice,) = exported.notices
-    assert notice.startswith(f"The tokenizer differs from llama.cpp on {exported.report['differing_texts']} of ")
+    with pytest.raises(gguf2ir.UnsupportedModelError, match=r"tokenizer differs from llama\.cpp.*--tokenizer"):
+        export(oracle(bpe(), pre="qwen35"))
 
 
 def test_a_difference_on_everyday_text_is_refused(oracle, export, monkeypatch):
@@ -28,11 +28,17 @@ def test_a_difference_on_everyday_text_is_refused(oracle, export, monkeypatch):
         export(oracle(bpe()))
 
 
-def test_a_difference_in_decoding_gives_a_notice(oracle, export, monkeypatch):
+def test_a_difference_in_decoding_is_refused(oracle, export, monkeypatch):
     pieces = Vocabulary.pieces
     monkeypatch.setattr(Vocabulary, "pieces", lambda *args: [piece.upper() for piece in pieces(*args)])
-    (notice,) = export(oracle(bpe())).notices
-    assert notice.startswith("The detokenizer differs")
+    with pytest.raises(gguf2ir.UnsupportedModelError, match="The detokenizer differs"):
+        export(oracle(bpe()))
+
+
+def test_transformers_does_not_split_another_vocabulary_as_qwens(oracle, export):
+    exported, texts = export(oracle(bpe(), pre="smollm", **{"general.architecture": "qwen2"})), list(_FIXED_TEXTS[:16])
+    (exported.folder / "config.json").write_text('{"model_type": "qwen2"}')
+    assert mismatches(texts, exported.encode_with_transformers(texts), exported.llama.encode(texts)) == []
 
 
 @pytest.mark.parametrize(
@@ -75,6 +81,15 @@ def test_empty_and_broken_tokens_keep_the_other_ids_in_place(oracle, export):
     assert exported.encode(["the nul 12"]) == exported.llama.encode(["the nul 12"], True)
 
 
+@pytest.mark.parametrize("image_tokens", [(), ("<image>",)])
+def test_a_character_that_is_split_over_two_ordinary_tokens_is_decoded(image_tokens, oracle, export):
+    tokens = list(sentencepiece()["tokens"])
+    tokens[500:502] = (part.decode(errors="surrogateescape") for part in ("▁鑫".encode()[:-1], "鑫".encode()[-1:]))
+    exported = export(oracle(sentencepiece(), tokens=tokens), image_tokens=image_tokens)
+    assert [exported.genai.decode([500, 501])] == exported.llama.decode([[500, 501]]) == [" 鑫"]
+    assert "".join(exported.stream([500, 501])) == " 鑫"
+
+
 def test_sentencepiece_without_byte_tokens(oracle, export):
     """llama.cpp aborts on a character that such a vocabulary lacks, so the check must avoid them."""
     metadata = sentencepiece()
@@ -98,5 +113,6 @@ def test_the_command_writes_only_the_tokenizer_from_a_vocabulary_only_file(tmp_p
         *(f"openvino_{model}.{suffix}" for model in ("tokenizer", "detokenizer") for suffix in ("xml", "bin")),
         *("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", "gguf2ir.json"),
         "README.md",
+        "chat_template.original.jinja",
     }
     assert json.loads(first["gguf2ir.json"])["tokenizer"]["pre_tokenizer"] == "gpt-2"

@@ -4,6 +4,7 @@ import ctypes
 
 import pytest
 
+from gguf2ir.source import ChatSettings
 from gguf2ir.tokenizer.chat.conversations import Conversation
 from gguf2ir.tokenizer.chat.engines import GenAI, Jinja
 from gguf2ir.tokenizer.chat.formats import FORMATS
@@ -58,9 +59,9 @@ def test_a_format_gives_the_prompt_of_llama_cpp(name, expected, tmp_path):
 
 @pytest.mark.parametrize(
     ("template", "chat_format"),
-    [("mistral-v7-tekken", None), ("mistral-v7-tekken", "gemma"), (None, "mistral-v7-tekken")],
+    [("mistral-v7-tekken", None), (None, "mistral-v7-tekken")],
 )
 def test_an_export_takes_the_name_from_the_file_or_else_from_its_source(template, chat_format, oracle, export):
-    exported = export(oracle(bpe(), **{"tokenizer.chat_template": template}), chat_format=chat_format)
+    exported = export(oracle(bpe(), **{"tokenizer.chat_template": template}), chat=ChatSettings(template=chat_format))
     assert exported.genai.apply_chat_template([{"role": "user", "content": "hi"}], True) == "[INST]hi[/INST]"
     assert exported.notices == []

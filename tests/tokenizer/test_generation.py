@@ -6,9 +6,12 @@ import openvino_genai
 import pytest
 
 import gguf2ir
+from gguf2ir.llama.vocabulary import token_roles
 from tests.support.tiny_architectures import WIDTH
 from tests.support.tiny_models import VOCABULARY, write_tiny_model
-from tests.tokenizer.vocabularies import END_OF_TURN, EOS, SPECIAL_TOKENS, bpe, wordpiece
+from tests.tokenizer.vocabularies import END_OF_TURN, EOS, NORMAL, SPECIAL_TOKENS, bpe, wordpiece
+
+TEMPLATE = "tokenizer.chat_template"
 
 
 def loaded(exported):
@@ -22,29 +25,28 @@ def test_every_end_of_generation_token_stops(oracle, export):
     assert config.stop_token_ids == {EOS, END_OF_TURN, ids("<|endoftext|>"), ids("<mask>")}
 
 
+SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}  # llama.cpp's defaults
+GREEDY = {"do_sample": False}
+
+
 @pytest.mark.parametrize(
     ("settings", "overrides", "expected"),
     [
-        ({}, {}, {"do_sample": False}),
-        (
-            {"temp": 0.6, "top_k": np.int32(20), "top_p": 0.95, "min_p": 0.05, "penalty_repeat": 1.1},
-            {},
-            {
-                "do_sample": True,
-                "temperature": 0.6,
-                "top_k": 20,
-                "top_p": 0.95,
-                "min_p": 0.05,
-                "repetition_penalty": 1.1,
-            },
-        ),
-        ({"temp": 0.0, "top_k": 5, "penalty_repeat": 1.2}, {}, {"do_sample": False, "repetition_penalty": 1.2}),
-        ({"temp": 0.7, "top_k": np.int32(-1), "top_p": float("nan")}, {}, {"do_sample": True, "temperature": 0.7}),
+        ({}, {}, GREEDY),
+        ({"temp": 0.6}, {}, SAMPLED | {"temperature": 0.6}),
+        ({"top_k": np.int32(20), "top_p": float("nan")}, {}, SAMPLED | {"top_k": 20}),
+        ({"top_k": np.int32(-1), "min_p": 0.0}, {}, {"do_sample": True, "temperature": 0.8, "top_p": 0.95}),
+        ({"temp": 0.0, "top_k": 5}, {}, GREEDY),
         (
             {"temp": 0.7},
             {"temperature": 0.2, "stop_strings": ["x"]},
-            {"do_sample": True, "temperature": 0.2, "stop_strings": ["x"]},
+            SAMPLED | {"temperature": 0.2, "stop_strings": ["x"]},
         ),
+        ({"penalty_repeat": 1.1}, {}, GREEDY),
+        ({"penalty_repeat": 1.1, "penalty_last_n": 256}, {}, GREEDY | {"repetition_penalty": 1.1}),
+        ({"penalty_repeat": 1.1}, {"penalty_last_n": -1}, GREEDY | {"repetition_penalty": 1.1}),
+        ({"penalty_repeat": 1.1, "penalty_last_n": 0}, {"presence_penalty": 1.5}, GREEDY),
+        ({}, {"presence_penalty": 1.5, "max_new_tokens": 9}, GREEDY | {"presence_penalty": 1.5, "max_new_tokens": 9}),
     ],
 )
 def test_sampling_defaults(settings, overrides, expected, oracle, export):
@@ -57,13 +59,28 @@ def test_sampling_defaults(settings, overrides, expected, oracle, export):
 
 
 def test_a_sampler_that_genai_lacks_gives_a_notice(oracle, export):
-    (notice,) = export(oracle(bpe(), **{"general.sampling.mirostat": 2})).notices
-    assert "mirostat" in notice
+    notices = export(oracle(bpe(), **{"general.sampling.mirostat": 2, "general.sampling.penalty_repeat": 1.1})).notices
+    assert "mirostat" in notices[0]
+    assert notices[1].startswith("The repetition penalty of 1.1 is off")
+
+
+def test_the_token_that_ends_a_turn_in_the_template_stops(oracle, export):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<mask>\n{% endfor %}assistant:"
+    assert list(SPECIAL_TOKENS).index("<mask>") in loaded(export(oracle(bpe(), **{TEMPLATE: template}))).stop_token_ids
+
+
+def test_an_ordinary_token_that_llama_cpp_only_guesses_to_be_eos_does_not_stop(oracle, export):
+    tokens, types = list(bpe()["tokens"]), bpe()["token_type"].copy()
+    tokens[11], types[11] = "word", NORMAL
+    exported = export(oracle(bpe(), tokens=tokens, token_type=types, eos_token_id=None))
+    assert 11 in exported.llama.call(token_roles).end_of_generation
+    assert 11 not in {*loaded(exported).stop_token_ids, exported.genai.get_eos_token_id()}
+    assert END_OF_TURN in loaded(exported).stop_token_ids
 
 
 def test_an_ordinary_character_as_a_stop_token_gives_a_notice(oracle, export):
     (notice,) = export(oracle(bpe(), eos_token_id=bpe()["tokens"].index(","))).notices
-    assert notice.startswith("The ordinary token ',' ends generation")
+    assert notice.startswith("The GGUF names the ordinary token ','")
 
 
 def test_the_warnings_of_llama_cpp_about_quality_reach_the_user(tmp_path, monkeypatch):
@@ -81,9 +98,12 @@ def test_the_warnings_of_llama_cpp_about_quality_reach_the_user(tmp_path, monkey
         assert second.startswith("llama.cpp warns: bad special token: 'tokenizer.ggml.padding_token_id' = 1000000")
 
 
-def test_a_model_without_an_end_token_gives_a_notice_and_a_limit(oracle, export):
+def test_a_model_without_an_end_token_is_refused_for_chat_and_otherwise_gets_a_limit(oracle, export):
     metadata = wordpiece()
-    exported = export(oracle(metadata, tokens=[f"[{i}]" if i < 7 else x for i, x in enumerate(metadata["tokens"])]))
+    metadata = metadata | {"tokens": [f"[{i}]" if i < 7 else x for i, x in enumerate(metadata["tokens"])]}
+    with pytest.raises(gguf2ir.SourceError, match="No answer would ever end"):
+        export(oracle(metadata, **{TEMPLATE: "chatml"}))
+    exported = export(oracle(metadata))
     assert "no end-of-generation token" in exported.notices[0]
     assert loaded(exported).max_length == 64
 

@@ -7,6 +7,7 @@ import pytest
 
 import gguf2ir
 from gguf2ir.tokenizer.check import unpadded
+from gguf2ir.tokenizer.supplied import SuppliedTokenizer
 from tests.tokenizer.harness import mismatches
 from tests.tokenizer.vocabularies import BOS, EOS, bpe, sentencepiece, wordpiece
 
@@ -27,7 +28,7 @@ def hugging_face(oracle, export, tmp_path_factory):
 def test_it_serves_a_kind_that_is_otherwise_refused(hugging_face, oracle, export):
     llama = oracle(bpe(), model="hybriddna", **{"tokenizer.chat_template": "chatml"})
     exported = export(llama, tokenizer=str(hugging_face(bpe())))
-    assert (exported.report["kind"], exported.report["chat_templates"]) == ("supplied", {"default": "unchanged"})
+    assert (exported.report["kind"], exported.report["chat_templates"]) == ("supplied", {"default": "rewritten"})
     assert mismatches(TEXTS, exported.encode(TEXTS), llama.encode(TEXTS)) == []
     assert mismatches(TEXTS, exported.encode_with_transformers(TEXTS), llama.encode(TEXTS)) == []
     assert exported.genai.decode(exported.encode(["<s><think>a b</s>"])[0]) == "<think>a b"
@@ -48,7 +49,7 @@ def test_its_patterns_cut_one_after_another(hugging_face, oracle, export):
 
 def test_where_it_differs_from_llama_cpp_there_is_a_notice(hugging_face, oracle, export):
     exported = export(oracle(bpe(), pre="qwen2"), tokenizer=str(hugging_face(bpe()) / "tokenizer.json"))
-    assert exported.notices[0].startswith("The tokenizer differs from llama.cpp")
+    assert exported.notices[0].startswith("The supplied tokenizer differs from llama.cpp")
 
 
 @pytest.mark.parametrize("vocabulary", [wordpiece, sentencepiece])
@@ -79,6 +80,27 @@ def test_it_may_be_a_hub_repository(hugging_face, hub, oracle, export):
     hub.add("org/model", {path.name: path.read_bytes() for path in hugging_face(bpe()).iterdir()})
     exported = export(oracle(bpe()), tokenizer="org/model")
     assert exported.encode(TEXTS) == exported.llama.encode(TEXTS)
+
+
+def test_its_files_may_come_from_notepad_and_transformers_keeps_their_splitting(hugging_face, oracle, export):
+    folder = hugging_face(bpe(), pre="smollm")
+    (folder / "config.json").write_text('{"model_type": "qwen2"}')
+    for path in folder.iterdir():
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert export(oracle(bpe(), pre="smollm"), tokenizer=str(folder)).notices == []
+
+
+@pytest.mark.parametrize(("content", "cause"), [("{}".encode("utf-16"), "not UTF-8"), (b'{"a": 1,}', "not JSON")])
+def test_a_broken_file_is_named(content, cause, oracle, export, tmp_path):
+    (tmp_path / "tokenizer_config.json").write_bytes(content)
+    with pytest.raises(gguf2ir.OptionError, match=f"tokenizer_config.json is {cause}"):
+        export(oracle(bpe()), tokenizer=str(tmp_path))
+
+
+def test_one_that_is_converted_wrongly_is_refused(hugging_face, oracle, export, monkeypatch):
+    monkeypatch.setattr(SuppliedTokenizer, "encode", lambda _, texts: [[0]] * len(texts))
+    with pytest.raises(gguf2ir.OptionError, match="converts this tokenizer wrongly"):
+        export(oracle(bpe(), pre="qwen2"), tokenizer=str(hugging_face(bpe())))
 
 
 def test_a_folder_without_a_tokenizer_is_refused(oracle, export, tmp_path):

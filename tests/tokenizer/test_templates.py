@@ -7,8 +7,9 @@ import pytest
 from transformers import AutoTokenizer
 
 import gguf2ir
+from gguf2ir.source import ChatSettings
 from gguf2ir.tokenizer.chat import sandbox
-from tests.tokenizer.vocabularies import BOS, bpe
+from tests.tokenizer.vocabularies import BOS, NORMAL, bpe
 
 CHAT = [{"role": "user", "content": "Hi"}]
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -34,10 +35,11 @@ def prompt(exported, messages=CHAT):
     return text
 
 
-def test_a_template_that_works_is_kept_as_it_is(with_template):
-    exported = with_template(PLAIN + "\n")
-    assert (exported.folder / "chat_template.jinja").read_text() == PLAIN + "\n"
-    assert (exported.notices, exported.report["chat_templates"]) == ([], {"default": "unchanged"})
+def test_a_template_that_works_keeps_its_text_and_can_be_edited_and_passed_again(with_template):
+    path = with_template(PLAIN + "\n").folder / "chat_template.jinja"
+    assert path.read_text().endswith(PLAIN + "\n")
+    again = with_template(None, options={"chat_template": path})
+    assert (again.folder / path.name).read_text() == path.read_text().rstrip()
 
 
 def test_a_template_that_genai_rejects_is_rewritten(with_template):
@@ -66,14 +68,30 @@ def test_tool_calls_in_a_form_that_minja_does_not_recognise_reach_the_template(w
 @pytest.mark.parametrize(
     ("source", "features"),
     [
-        ("{% if tools %}{{ tools|tojson|center(9) }}{% endif %}" + PLAIN, "with tools ("),
-        ("{% if enable_thinking %}{{ 'a b'|wordcount }}{% endif %}" + PLAIN, "with thinking on ("),
-        ("{% with x = 1 %}{% endwith %}" + PLAIN, "with a plain chat ("),
+        ("{% if enable_thinking %}{{ 'a b'|wordcount }}{% endif %}" + PLAIN, "with thinking on "),
+        ("{% with x = 1 %}{% endwith %}" + PLAIN, "with a plain chat "),
     ],
 )
-def test_what_cannot_be_rewritten_gives_a_notice_that_names_it(source, features, with_template):
-    (notice,) = with_template(source).notices
-    assert features in notice
+def test_what_cannot_be_rewritten_is_refused_by_name(source, features, with_template):
+    with pytest.raises(gguf2ir.UnsupportedModelError, match=f"{features}.*--chat-template"):
+        with_template(source)
+
+
+def test_a_template_that_is_wrong_only_with_tools_raises_on_them(with_template):
+    exported = with_template("{% if tools %}{{ tools|tojson(ensure_ascii=true) }}{% endif %}" + PLAIN)
+    assert prompt(exported) == "[user]Hi"
+    assert "raises an error on tools" in exported.notices[0]
+    with pytest.raises(RuntimeError, match="cannot use tools"):
+        exported.genai.apply_chat_template(CHAT, True, tools=[{"type": "function"}])
+
+
+def test_a_template_of_ollamas_that_has_no_equivalent_must_be_replaced(with_template, tmp_path):
+    options = {"chat": ChatSettings("Be brief.", has_template=True, has_tools=True)}
+    with pytest.raises(gguf2ir.UnsupportedModelError, match=r"none of llama\.cpp's formats.*--chat-template"):
+        with_template(None, options=dict(options))
+    (tmp_path / "mine.jinja").write_text(PLAIN)
+    exported = with_template(None, options=options | {"chat_template": tmp_path / "mine.jinja"})
+    assert (exported.notices, prompt(exported)) == ([], "[system]Be brief.[user]Hi")
 
 
 def test_a_template_that_refuses_a_system_prompt_is_sound(with_template):
@@ -105,6 +123,21 @@ def test_a_prompt_has_the_bos_tokens_of_llama_cpp(start, add_bos, counts, with_t
     rows = exported.encode([prompt(exported), prompt(exported, CHAT * 2)], add_special_tokens=False)
     assert (exported.notices, tuple(row.count(BOS) for row in rows)) == ([], counts)
     assert not add_bos or rows[0][0] == BOS
+
+
+def test_a_bos_token_that_is_typed_as_an_ordinary_one_still_starts_the_prompt(with_template):
+    types = bpe()["token_type"].copy()
+    types[BOS] = NORMAL
+    exported = with_template(PLAIN, add_bos_token=True, token_type=types)
+    assert exported.encode([prompt(exported)], add_special_tokens=False) == exported.llama.encode(["[user]Hi"], True)
+    with pytest.raises(gguf2ir.SourceError, match="ordinary token ',' as BOS"):
+        with_template(PLAIN, add_bos_token=True, bos_token_id=bpe()["tokens"].index(","))
+
+
+def test_genai_takes_the_tool_use_template_when_there_are_tools(with_template):
+    exported = with_template(PLAIN + "\n", {"tool_use": "{{ tools[0].function.name }}" + PLAIN + "!\n"})
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert (prompt(exported), exported.genai.apply_chat_template(CHAT, True, tools=tools)) == ("[user]Hi", "f[user]Hi!")
 
 
 def test_named_templates_are_kept_inside_the_folder(with_template):
@@ -173,23 +206,20 @@ def test_a_file_that_is_no_template_is_refused(name, content, cause, with_templa
         ("{{ '\\ud800' if x is undefined }}", "causes"),
     ],
 )
-def test_a_template_that_runs_away_or_is_broken_is_left_out(source, cause, with_template, monkeypatch):
+def test_a_template_that_runs_away_or_is_broken_is_refused(source, cause, with_template, monkeypatch):
     monkeypatch.setattr(sandbox, "MEMORY_BYTES", 400 * 2**20)
-    exported = with_template(source + PLAIN)
-    (notice,) = exported.notices
-    assert "was left out" in notice
-    assert cause in notice
-    assert exported.genai.chat_template == ""
+    with pytest.raises(gguf2ir.UnsupportedModelError, match=f"{cause}.*--chat-template"):
+        with_template(source + PLAIN)
 
 
 def test_a_template_is_kept_whatever_processor_time_the_system_reports(with_template, monkeypatch):
     monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: (1e9, 1e9))
-    assert with_template(PLAIN).report["chat_templates"] == {"default": "unchanged"}
+    assert with_template(PLAIN).report["chat_templates"] == {"default": "rewritten"}
 
 
 def test_a_template_is_kept_however_much_memory_the_libraries_take(with_template, monkeypatch):
     monkeypatch.setattr(sandbox, "MEMORY_BYTES", 60 * 2**20)
-    assert with_template(PLAIN).report["chat_templates"] == {"default": "unchanged"}
+    assert with_template(PLAIN).report["chat_templates"] == {"default": "rewritten"}
 
 
 def leave_at_once(*_):

@@ -73,6 +73,11 @@ class AnswerSamples:
         )
         return with_null and not with_text
 
+    @property
+    def ending(self) -> str:
+        """What follows the text of an answer, unless that is wrapped in markup."""
+        return "" if self.format.content_start.strip() else self._plain.partition(_CONTENT)[2]
+
     def tool_call(self) -> str:
         """An answer that calls a tool; empty if the template writes none."""
         calls = (call | {"content": content} for call in tool_calls() for content in ("", None))

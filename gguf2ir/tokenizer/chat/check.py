@@ -8,37 +8,27 @@ from pathlib import Path
 
 from jinja2 import nodes
 
+from gguf2ir.tokenizer.chat.abilities import abilities_of, served
 from gguf2ir.tokenizer.chat.answers import AnswerSamples
 from gguf2ir.tokenizer.chat.conversations import (
     CONVERSATIONS,
-    NULL_CONTENT,
     REASONING_IN_CONTENT,
-    TOOL_CALLS,
-    WITH_SYSTEM_PROMPT,
+    TEXT_ARGUMENTS,
     Conversation,
-    Json,
     tool_conversations,
 )
 from gguf2ir.tokenizer.chat.engines import JINJA, GenAI, Jinja, RenderError, RunawayError
 from gguf2ir.tokenizer.chat.expressions import ExpressionRewriter, helpers_for
+from gguf2ir.tokenizer.chat.markers import NO_TOOLS, PREAMBLE_START
 from gguf2ir.tokenizer.chat.preamble import preamble
-from gguf2ir.tokenizer.chat.printer import UnprintableError, print_template
-from gguf2ir.tokenizer.chat.sandbox import Outcome, Request
+from gguf2ir.tokenizer.chat.printer import UnprintableError, print_template, string_literal
+from gguf2ir.tokenizer.chat.request import Outcome, Request
 from gguf2ir.tokenizer.chat.scopes import ScopeRewriter
 
 _WITH_BOS = """\
 {%- set _prompt %}
 SOURCE{{ '' }}{% endset %}
-{{- _prompt if _prompt.startswith(bos_token) else bos_token + _prompt }}"""
-
-# minja renders a sample call to learn whether a template handles tool calls, but recognises only two ways of writing
-# them. In any other template it would replace each call and result with JSON of its own.
-_ANSWERING_PROBE = """\
-{%- if messages|length > 1 and messages[0].content == '<User Needle>' and messages[1].tool_calls is defined \
-and messages[1].tool_calls[0].function.arguments is mapping %}
-{{- '"argument_needle": Some response!' }}
-{%- else %}
-SOURCE{{ '' }}{% endif %}"""
+{{- _prompt if _prompt.startswith($BOS) else $BOS + _prompt }}"""
 
 
 def check_template(request: Request, empty_folder: Path) -> Outcome:
@@ -46,9 +36,13 @@ def check_template(request: Request, empty_folder: Path) -> Outcome:
         reference = _Reference(request, empty_folder)
         if not JINJA.parse(request.source).find(nodes.Name):
             return Outcome(request.source, unusable="it is fixed text")
-        outcome = _best_form(reference, request.source) if request.form is None else reference.compare(request.form)
-        answers = reference.answers
-        return replace(outcome, answer_markup=answers.markup(request.source), tool_call=answers.tool_call())
+        if request.form is not None:
+            return reference.compare(request.form)
+        outcome, answers = _best_form(reference, request.source, request.lacks_tools), reference.answers
+        call = "" if NO_TOOLS in outcome.form else answers.tool_call()
+        return replace(
+            outcome, answer_markup=answers.markup(request.source), answer_ending=answers.ending, tool_call=call
+        )
     except (RenderError, RunawayError) as error:
         return Outcome(request.source, unusable=textwrap.shorten(str(error), 200))
     except (OSError, MemoryError):
@@ -57,21 +51,21 @@ def check_template(request: Request, empty_folder: Path) -> Outcome:
         return Outcome(request.source, unusable=f"it causes {type(error).__name__}")
 
 
-def _best_form(reference: "_Reference", source: str) -> Outcome:
+def _best_form(reference: "_Reference", source: str, lacks_tools: bool) -> Outcome:
     if not reference.conversations:
-        form = reference.completed(next(_forms(source)), with_preamble=False)
         cause = reference.first_error or "the user's message does not appear"
-        return Outcome(form, unchecked=textwrap.shorten(cause, 200))
-    outcomes = []
+        return Outcome(reference.with_bos(next(_forms(source))), unchecked=textwrap.shorten(cause, 200))
+    outcomes = {}
     for form in _forms(source):
-        outcomes.append(reference.compare(reference.completed(form, reference.needs_preamble)))
-        if NULL_CONTENT in outcomes[-1].failures and not reference.needs_preamble:
-            outcomes.append(reference.compare(reference.completed(form, with_preamble=True)))
-        if TOOL_CALLS in outcomes[-1].failures and outcomes[-1].failures.keys() <= {TOOL_CALLS, NULL_CONTENT}:
-            outcomes.append(reference.compare(_wrapped(outcomes[-1].form, _ANSWERING_PROBE)))
-        if not outcomes[-1].failures:
-            break
-    return min(outcomes, key=lambda outcome: len(outcome.failures))
+        outcomes[form] = reference.compare(reference.completed(form, lacks_tools))
+        if not outcomes[form].failures:
+            return outcomes[form]
+    best = min(outcomes.values(), key=lambda outcome: len(outcome.failures))
+    for form in outcomes:
+        without_tools = reference.compare(reference.completed(form, refuses_tools=True))
+        if not without_tools.failures:
+            return replace(without_tools, tool_failure=next(iter(best.failures.values())))
+    return best
 
 
 def rewrite(source: str) -> tuple[str, bool]:
@@ -93,10 +87,6 @@ def _forms(source: str) -> Iterator[str]:
         yield from (rewritten, source) if minja_rejects else (source, rewritten)
 
 
-def _wrapped(source: str, wrapper: str) -> str:
-    return wrapper.replace("SOURCE", source.removesuffix("\n"))  # Jinja2 drops a template's last line end.
-
-
 class _Reference:
     """The original in Jinja2, given the messages as by llama.cpp's server, and the conversations that it supports."""
 
@@ -107,44 +97,41 @@ class _Reference:
         self._has_bos: list[bool] = []
         self.first_error = ""
         self.answers = AnswerSamples(self._original, request.stops)
-        self._has_system_role = _shows_system_prompt(self._original)
+        self._abilities = abilities_of(self._original, request.source)
         self.conversations = self._shown(CONVERSATIONS)
-        self.conversations += self._shown(tool_conversations(False)) or self._shown(tool_conversations(True))
+        self.conversations += self._shown(tool_conversations(not self._abilities.object_arguments))
         if not self.answers.format.reasoning_key:
             self.conversations += self._shown(REASONING_IN_CONTENT)
-        fed_back = self._shown(list(self.answers.format.conversations()))
-        self.conversations += fed_back
-        self.needs_preamble = bool(request.system_prompt) or any(self._fault(self._original, x) for x in fed_back)
+        self.conversations += self._shown(list(self.answers.format.conversations()))
 
-    def completed(self, form: str, with_preamble: bool) -> str:
-        if with_preamble:
-            form = (
-                preamble(
-                    self.answers.format,
-                    self._request.system_prompt,
-                    self._has_system_role,
-                    self.answers.calls_need_null,
-                )
-                + form
-            )
-        writes_bos = self._has_bos and all(self._has_bos)
-        return _wrapped(form, _WITH_BOS) if self._bos and not writes_bos else form
+    def completed(self, form: str, refuses_tools: bool) -> str:
+        answers, chat = self.answers, self._request.chat
+        return self.with_bos(
+            preamble(self._abilities, answers.format, chat, answers.calls_need_null, refuses_tools) + form
+        )
+
+    def with_bos(self, form: str) -> str:
+        if not self._bos or (self._has_bos and all(self._has_bos)):
+            return form
+        wrapper = _WITH_BOS.replace("$BOS", string_literal(self._bos))  # Some templates set `bos_token` themselves.
+        return wrapper.replace("SOURCE", form.removesuffix("\n"))  # Jinja2 drops a template's last line end.
 
     def compare(self, form: str) -> Outcome:
-        """Both engines must render `form` rightly: transformers and servers read the same file."""
-        count = len(self.conversations)
+        """Both engines must render a form with a preamble rightly: transformers and servers read the same file."""
+        conversations = [each for each in self.conversations if not (each.uses_tools and NO_TOOLS in form)]
         failures: dict[str, str] = {}
         try:
-            engines: list[GenAI | Jinja] = [GenAI(form, self._request.tokens, self._empty_folder)]
-            engines += [Jinja(form, self._request.tokens)] if form != self._request.source else []
+            genai = GenAI(form, self._request.tokens, self._empty_folder)
+            others: list[GenAI | Jinja] = [Jinja(form, self._request.tokens)] if PREAMBLE_START in form else []
         except RenderError as error:
-            return Outcome(form, count, {conversation.feature: str(error) for conversation in self.conversations})
-        for conversation in self.conversations:
-            for engine in engines:
+            return Outcome(form, len(conversations), {each.feature: str(error) for each in conversations})
+        for conversation in conversations:
+            # Only GenAI can parse JSON.
+            for engine in [genai] if conversation.feature == TEXT_ARGUMENTS else [genai, *others]:
                 # The clock may tick between two renderings of a template that shows the time.
                 if self._fault(engine, conversation) and (fault := self._fault(engine, conversation)):
                     failures.setdefault(conversation.feature, fault)
-        return Outcome(form, count, failures)
+        return Outcome(form, len(conversations), failures)
 
     def _fault(self, engine: GenAI | Jinja, conversation: Conversation) -> str | None:
         try:
@@ -156,24 +143,13 @@ class _Reference:
 
     def _renderings(self, conversation: Conversation) -> list[str]:
         """llama.cpp leaves absent tools undefined, and transformers makes them none. Templates expect either."""
-        texts, conversation = [], replace(conversation, messages=self._served(conversation))
+        texts, conversation = [], served(conversation, self._abilities, self._request.chat)
         for absent in ({}, {"tools": None, "documents": None}):
             try:
                 texts.append(self._original.render(conversation, **absent))
             except RenderError as error:
                 self.first_error = self.first_error or str(error)
         return texts
-
-    def _served(self, conversation: Conversation) -> list[Json]:
-        messages = conversation.parsed or conversation.messages
-        if not self._request.system_prompt:
-            return messages
-        if messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._request.system_prompt}, *messages]
-        if self._has_system_role:
-            return messages
-        system, first, *rest = messages
-        return [first | {"content": f"{system['content']}\n{first['content']}"}, *rest]
 
     def _shown(self, conversations: Sequence[Conversation]) -> list[Conversation]:
         shown = []
@@ -183,14 +159,6 @@ class _Reference:
             if texts and all(part in texts[0] for part in conversation.must_show):
                 shown.append(conversation)
         return shown
-
-
-def _shows_system_prompt(template: Jinja) -> bool:
-    try:
-        text = template.render(WITH_SYSTEM_PROMPT)
-    except RenderError:
-        return False
-    return all(part in text for part in WITH_SYSTEM_PROMPT.must_show)
 
 
 def _first_difference(expected: str, found: str) -> str:

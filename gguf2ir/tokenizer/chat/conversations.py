@@ -17,7 +17,11 @@ class Conversation:
     tools: list[Json] | None = None
     variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
-    parsed: list[Json] | None = None  # The messages as llama.cpp's server gives them to a template, if they differ.
+    parsed: list[Json] | None = None  # The messages as llama.cpp's server reads them, if they differ.
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(message.get("tool_calls") for message in self.messages)
 
 
 def _tool(name: str, description: str, properties: Json, required: list[str]) -> Json:
@@ -58,6 +62,8 @@ _ONE_CALL = {"get_weather": {"city": "Bern", "hours": [9, 12], "margin": 1.5, "w
 _TWO_CALLS = {"get_weather": {"city": "Genève", "unit": None}, "get_time": {}}
 
 PLAIN_CHAT, TOOL_CALLS, NULL_CONTENT, FED_BACK = "a plain chat", "tool calls", "null content", "the model's own answers"
+DEVELOPER_ROLE, OPENAI_SHAPES, TEXT_ARGUMENTS = "a developer message", "OpenAI's messages", "arguments as JSON text"
+PREPARED = (FED_BACK, NULL_CONTENT, DEVELOPER_ROLE, OPENAI_SHAPES, TEXT_ARGUMENTS)  # The preamble's work.
 THINKING = {state: dict.fromkeys(("enable_thinking", "thinking"), state == "on") for state in ("on", "off")}
 _ASKED, _BRIEFED, _CALLED = ("How warm",), ("How warm", "Be brief"), ("Bern", "18 °C")
 
@@ -68,12 +74,27 @@ def _with_null(conversation: Conversation) -> Conversation:
     return replace(conversation, feature=NULL_CONTENT, messages=messages, parsed=conversation.messages)
 
 
-WITH_SYSTEM_PROMPT = Conversation("a system prompt", [_SYSTEM, _QUESTION], _BRIEFED)
+def _as_from_openai(conversation: Conversation) -> Conversation:
+    """With content in parts, unset fields spelled out, and tools that llama.cpp's server would tidy."""
+    unset: Json = {"tool_calls": [], "function_call": None, "reasoning_content": None}
+    messages = []
+    for message in conversation.messages:
+        parts = [{"type": "text", "text": line} for line in message["content"].split("\n", 1) if line]
+        messages.append((unset if message["role"] == "assistant" else {}) | message | {"content": parts or None})
+    strict = [
+        {"function": tool["function"] | {"strict": True}, "type": "function"} for tool in conversation.tools or ()
+    ]
+    return replace(conversation, feature=OPENAI_SHAPES, messages=messages, tools=strict or None)
+
+
 CONVERSATIONS = (
     Conversation(PLAIN_CHAT, [_QUESTION], _ASKED),
     Conversation("several turns", _TURNS, _ASKED),
     Conversation("several turns", [*_TURNS, _ANSWER], _ASKED, add_generation_prompt=False),
-    WITH_SYSTEM_PROMPT,
+    Conversation("a system prompt", [_SYSTEM, _QUESTION], _BRIEFED),
+    Conversation(DEVELOPER_ROLE, [_SYSTEM | {"role": "developer"}, _QUESTION], _BRIEFED),
+    _as_from_openai(Conversation("", [_SYSTEM, *_TURNS], _BRIEFED)),
+    _as_from_openai(Conversation("", [_QUESTION], ("get_time",), TOOLS)),
     Conversation("a system prompt", [_SYSTEM, *_TURNS], _BRIEFED),
     *(
         Conversation(f"thinking {state}", messages, _ASKED, variables=variables)
@@ -92,6 +113,11 @@ REASONING_IN_CONTENT = tuple(
 )
 
 
+def tool_turns(as_text: bool) -> list[Json]:
+    """A question, a call whose arguments hold "Bern", and its result, which holds "18 °C"."""
+    return [_QUESTION, *_tool_turns(_ONE_CALL, as_text)]
+
+
 def tool_calls() -> list[Json]:
     """Answers that call one tool or two, with their arguments in either form."""
     return [_tool_turns(calls, as_text)[0] for calls in (_ONE_CALL, _TWO_CALLS) for as_text in (False, True)]
@@ -101,6 +127,9 @@ def tool_conversations(arguments_as_text: bool) -> tuple[Conversation, ...]:
     """Most templates take a call's arguments as an object, and a few as JSON text."""
     one, two = (_tool_turns(calls, arguments_as_text) for calls in (_ONE_CALL, _TWO_CALLS))
     return (
+        Conversation(TEXT_ARGUMENTS, tool_turns(as_text=True), _CALLED, parsed=[_QUESTION, *one]),
+        Conversation(TEXT_ARGUMENTS, tool_turns(as_text=True), ("get_time", *_CALLED), TOOLS, parsed=[_QUESTION, *one]),
+        _as_from_openai(Conversation("", [_QUESTION, *one], _CALLED)),
         Conversation(TOOL_CALLS, [_QUESTION, *one], _CALLED),
         Conversation(TOOL_CALLS, [_QUESTION, *one], ("get_time", *_CALLED), TOOLS),
         Conversation(TOOL_CALLS, [_QUESTION, *one, _ANSWER, _FOLLOW_UP, *two], ("The time now", *_CALLED), TOOLS),

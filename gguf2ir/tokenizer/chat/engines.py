@@ -85,6 +85,7 @@ JINJA = _CountingEnvironment(
 )
 JINJA.filters["_counted"] = JINJA.counted
 JINJA.filters["tojson"] = _tojson
+JINJA.filters["safe"] = str  # As in llama.cpp. Jinja2 would escape, as HTML, any text that is added to the result.
 JINJA.globals |= {"raise_exception": _raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
 
 

@@ -4,23 +4,132 @@ It is written in what Jinja2 and minja have in common, so it needs no rewriting.
 """
 
 import re
+from collections.abc import Mapping
 
+from gguf2ir.source import ChatSettings
+from gguf2ir.tokenizer.chat.abilities import Abilities
 from gguf2ir.tokenizer.chat.answers import AnswerFormat
+from gguf2ir.tokenizer.chat.markers import NO_TOOLS, PREAMBLE_END, PREAMBLE_START
 from gguf2ir.tokenizer.chat.printer import string_literal
 
+# minja renders samples to learn what a template can do, and edits each request to make up for the rest. It misjudges
+# many, so the samples get answers that leave it one job, which Jinja cannot do: to parse arguments given as JSON text.
 _OPENING = """\
-{#- Added by gguf2ir: prepare the messages as llama.cpp's server does. #}
-{%- set _chat = namespace(messages=[], system=none) %}
+{%- set _chat = namespace(messages=[], system='', text='', list=[]) %}
+{%- if messages and messages[0].content == '<User Needle>' %}
+ {%- set _sample = messages[1].tool_calls[0] if messages|length > 1 and 'tool_calls' in messages[1] else none %}
+ {%- if _sample and $ACCEPTS_SAMPLE %}{{ '"argument_needle": Some response!' }}{% endif %}
+ {%- set messages = messages[:1] %}
+$HIDE_TOOLS\
+{%- endif %}
+"""
+_HIDE_TOOLS = """\
+ {%- if tools %}{{ 'some_tool' }}{% endif %}
+ {%- set tools = none %}
+"""
+_REFUSE_TOOLS = """\
+{%- if tools %}{{ raise_exception($NO_TOOLS) }}{% endif %}
+{%- for _message in messages %}{% if _message.tool_calls %}{{ raise_exception($NO_TOOLS) }}{% endif %}{% endfor %}
+"""
+_TIDY_TOOLS = """\
+{%- if tools %}
+ {%- for _tool in tools %}
+  {%- if _tool is mapping and _tool.function is mapping %}
+   {%- set _tool = {'type': 'function', 'function': {'name': _tool.function.name,
+     'description': _tool.function.description or '', 'parameters': _tool.function.parameters or {}}} %}
+  {%- endif %}
+  {%- set _chat.list = _chat.list + [_tool] %}
+ {%- endfor %}
+ {%- set tools = _chat.list %}
+{%- endif %}
+"""
+_ADD_MESSAGES = """\
+{%- if messages and messages[0].role in ['system', 'developer'] %}
+ {%- set messages = messages[:1] + $EXAMPLES + messages[1:] %}
+{%- else %}
+ {%- set messages = $SYSTEM + $EXAMPLES + messages %}
+{%- endif %}
+"""
+# transformers forbids changing a message, and minja has no `dict` to copy one with.
+_EACH_MESSAGE = """\
 {%- for _message in messages %}
- {%- set _content = '' if _message.content is not defined or _message.content is none else _message.content %}
+ {%- set _chat.list = [] %}
+ {%- for _key, _value in _message.items() %}
+  {%- if _value is not none and (_value or _key not in ['tool_calls', 'reasoning_content', 'name']) %}
+   {%- set _chat.list = _chat.list + [[_key, _value]] %}
+  {%- elif dict is not defined %}
+   {%- set _unset = _message.pop(_key) %}
+  {%- endif %}
+ {%- endfor %}
+ {%- set _message = dict(_chat.list) if dict is defined else _message %}
+ {%- set _role = $ROLE %}
+ {%- set _content = _message.content if _message.content is defined else '' %}
  {%- set _reasoning = none %}
+ {%- set _calls = _message.tool_calls if _message.tool_calls is defined else none %}
+ {%- if _content is sequence and _content is not string and _content is not mapping
+   and (not _content or _content[0] is mapping and 'type' in _content[0]) %}
+  {%- set _chat.text = '' %}
+  {%- for _part in _content %}
+   {%- if _part.type == 'text' %}
+    {%- set _chat.text = _chat.text + ('\\n' if _chat.text else '') + _part.text %}
+   {%- elif _role not in $PART_ROLES or _part.type in ['image_url', 'input_audio', 'file', 'refusal'] %}
+    {{- raise_exception('This model cannot read a content part of type ' + _part.type + '.') }}
+   {%- endif %}
+  {%- endfor %}
+  {%- if _role not in $PART_ROLES or not _content or _content|length == 1 and _content[0].type == 'text' %}
+   {%- set _content = _chat.text %}
+  {%- endif %}
+ {%- endif %}
+"""
+_DEVELOPER_AS_SYSTEM = "'system' if _message.role == 'developer' else _message.role"
+_REQUIRE_OBJECTS = """\
+ {%- for _call in _calls or [] %}
+  {%- if _call.function is mapping and _call.function.arguments is string %}
+   {{- raise_exception('The arguments of a tool call must be a JSON object.') }}
+  {%- endif %}
+ {%- endfor %}
+"""
+_ARGUMENTS_AS_TEXT = """\
+ {%- set _chat.list = [] %}
+ {%- for _call in _calls or [] %}
+  {%- if _call.function is mapping and _call.function.arguments is mapping %}
+   {%- set _call = {'id': _call.id or '', 'type': 'function',
+     'function': {'name': _call.function.name, 'arguments': _call.function.arguments|tojson}} %}
+  {%- endif %}
+  {%- set _chat.list = _chat.list + [_call] %}
+ {%- endfor %}
+ {%- set _calls = _chat.list or none %}
+"""
+# Where a template has no place for these, GenAI would write them as JSON, had it seen the samples fail.
+_CALLS_AS_CONTENT = """\
+ {%- if _calls and dict is not defined %}
+  {%- set _chat.list = [] %}
+  {%- for _call in _message.pop('tool_calls') %}
+   {%- set _entry = {'name': _call.function.name, 'arguments': _call.function.arguments} %}
+   {%- if _call.id %}{% set _entry.id = _call.id %}{% endif %}
+   {%- set _chat.list = _chat.list + [_entry] %}
+  {%- endfor %}
+  {%- set _entry = {'tool_calls': _chat.list} %}
+  {%- if _content %}{% set _entry.content = _content %}{% endif %}
+  {%- set _content = _entry|tojson(indent=2) %}
+  {%- set _calls = none %}
+ {%- endif %}
+"""
+_RESULT_AS_CONTENT = """\
+ {%- if _role == 'tool' and dict is not defined %}
+  {%- set _entry = {'tool': _message.pop('name')} if _message.name else {} %}
+  {%- set _entry.content = _content %}
+  {%- if _message.tool_call_id %}{% set _entry.tool_call_id = _message.tool_call_id %}{% endif %}
+  {%- set _content = {'tool_response': _entry}|tojson(indent=2) %}
+  {%- set _role = 'user' %}
+ {%- endif %}
 """
 _KEEP_NULL = """\
- {%- set _content = none if _content == '' and _message.tool_calls else _content %}
+ {%- set _content = none if _content == '' and _calls else _content %}
 """
 # The last message may be the start of an answer that the model is to continue.
 _IF_ANSWER = """\
- {%- if _message.role == 'assistant' and _content is string and not loop.last %}
+ {%- if _role == 'assistant' and _content is string and not loop.last %}
 """
 _SPLIT_REASONING = """\
   {%- if $HAS_REASONING %}
@@ -57,29 +166,27 @@ _DROP_CONTENT_END = """\
 """
 _END_IF = " {%- endif %}\n"
 _JOIN_SYSTEM = """\
- {%- if loop.first and _message.role != 'system' %}
-  {%- set _chat.system = $SYSTEM %}
- {%- endif %}
- {%- if loop.first and _message.role == 'system' %}
-  {%- set _chat.system = _content %}
+ {%- if _role == 'system' and not loop.last %}
+  {%- set _chat.system = _chat.system + _content + '\\n' %}
   {%- continue %}
- {%- elif _chat.system is string and _content is string %}
-  {%- set _content = _chat.system + '\\n' + _content %}
-  {%- set _chat.system = none %}
+ {%- elif _chat.system and _content is not none %}
+  {%- set _content = (_chat.system if _content is string else [{'type': 'text', 'text': _chat.system}]) + _content %}
+  {%- set _chat.system = '' %}
  {%- endif %}
+ {%- set _role = 'user' if _role == 'system' else _role %}
 """
-_ADD_SYSTEM = """\
- {%- if loop.first and _message.role not in ['system', 'developer'] %}
-  {%- set _chat.messages = [{'role': 'system', 'content': $SYSTEM}] %}
- {%- endif %}
+_AS_PARTS = """\
+ {%- set _content = [{'type': 'text', 'text': _content}] if _content is string and _role in $PART_ROLES else _content %}
 """
-# transformers forbids changing a message, and minja has no `dict` to copy one with.
 _CLOSING = """\
  {%- if dict is defined %}
-  {%- set _message = dict(_message, content=_content) %}
+  {%- set _message = dict(_message, role=_role, content=_content) %}
+  {%- set _message = _message if _calls is none else dict(_message, tool_calls=_calls) %}
   {%- set _message = _message if _reasoning is none else dict(_message, $KEY=_reasoning) %}
  {%- else %}
+  {%- set _message.role = _role %}
   {%- set _message.content = _content %}
+  {%- if _calls is not none %}{% set _message.tool_calls = _calls %}{% endif %}
   {%- if _reasoning is not none %}{% set _message.$KEY = _reasoning %}{% endif %}
  {%- endif %}
  {%- set _chat.messages = _chat.messages + [_message] %}
@@ -88,26 +195,50 @@ _CLOSING = """\
 """
 
 
-def preamble(answers: AnswerFormat, system_prompt: str | None, has_system_role: bool, calls_need_null: bool) -> str:
-    """Null content becomes empty, except beside tool calls if `calls_need_null`. An earlier answer loses its markup.
-
-    `system_prompt` is for conversations without one. Unless `has_system_role`, it goes into the first message.
-    """
-    steps = _answer_steps(answers)
-    text = _OPENING + (_KEEP_NULL if calls_need_null else "") + (_IF_ANSWER + steps + _END_IF if steps else "")
-    if system_prompt:
-        text += _ADD_SYSTEM if has_system_role else _JOIN_SYSTEM
+def preamble(
+    abilities: Abilities, answers: AnswerFormat, chat: ChatSettings, calls_need_null: bool, refuses_tools: bool
+) -> str:
+    """Null content becomes empty, except beside tool calls if `calls_need_null`. An earlier answer loses its markup."""
+    only_text = abilities.text_arguments and not abilities.object_arguments
+    answer_steps = _answer_steps(answers)
+    steps = (
+        (_OPENING.replace("$HIDE_TOOLS", _HIDE_TOOLS if refuses_tools else ""), True),
+        (_REFUSE_TOOLS if refuses_tools else _TIDY_TOOLS, True),
+        (_ADD_MESSAGES, chat.system_prompt or chat.examples),
+        (_EACH_MESSAGE, True),
+        (_IF_ANSWER + answer_steps + _END_IF, answer_steps),
+        (_REQUIRE_OBJECTS, abilities.object_arguments and not abilities.text_arguments),
+        (_ARGUMENTS_AS_TEXT, only_text),
+        (_CALLS_AS_CONTENT, not abilities.tool_calls and not refuses_tools),
+        (_RESULT_AS_CONTENT, not (abilities.tool_calls and abilities.tool_results) and not refuses_tools),
+        (_JOIN_SYSTEM, not abilities.system_role),
+        (_KEEP_NULL, calls_need_null),
+        (_AS_PARTS, abilities.needs_parts),
+        (_CLOSING, True),
+    )
     texts = {
         "REASONING_START": answers.reasoning_start.strip(),
         "REASONING_END": answers.reasoning_end.strip(),
         "SEPARATOR": (answers.reasoning_end + answers.content_start).strip(),
         "CONTENT_START": answers.content_start.lstrip(),
         "CONTENT_END": answers.content_end,
-        "SYSTEM": system_prompt or "",
+        "NO_TOOLS": NO_TOOLS,
     }
-    values = {name: string_literal(value) for name, value in texts.items()}
-    values["KEY"] = answers.reasoning_key or "reasoning_content"
-    return re.sub(r"\$([A-Z_]+)", lambda name: values[name[1]], text + _CLOSING)
+    values = {name: string_literal(value) for name, value in texts.items()} | {
+        "KEY": answers.reasoning_key or "reasoning_content",
+        "ACCEPTS_SAMPLE": "true" if only_text else "_sample.function.arguments is mapping",
+        "ROLE": "_message.role" if abilities.developer_role else _DEVELOPER_AS_SYSTEM,
+        "PART_ROLES": str(list(abilities.part_roles)),
+        "SYSTEM": _messages(*([{"role": "system", "content": chat.system_prompt}] if chat.system_prompt else [])),
+        "EXAMPLES": _messages(*chat.examples),
+    }
+    text = "".join(step for step, is_needed in steps if is_needed)
+    return PREAMBLE_START + re.sub(r"\$([A-Z_]+)", lambda name: values[name[1]], text) + PREAMBLE_END
+
+
+def _messages(*messages: Mapping[str, str]) -> str:
+    fields = ([f"'{key}': {string_literal(message[key])}" for key in ("role", "content")] for message in messages)
+    return "[" + ", ".join("{" + ", ".join(each) + "}" for each in fields) + "]"
 
 
 def _answer_steps(answers: AnswerFormat) -> str:

@@ -1,13 +1,12 @@
 """Check a template in a process of its own, since it may crash minja or never end.
 
-A template is given up only for what it does itself: its steps, its memory, a crash. Where the machine may be the cause,
-the export stops with an error, since a folder without its template would answer badly.
+A template is blamed only for what it does itself: its steps, its memory, a crash. Else the machine may be at fault.
 """
 
 import contextlib
 import signal
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import psutil
 
 from gguf2ir.errors import Gguf2irError, InstallationError
 from gguf2ir.system.child import Child, ChildDiedError
+from gguf2ir.tokenizer.chat.request import Outcome, Request
 
 MEMORY_BYTES = 2**30
 # For work that the count of steps does not see. Polls are counted, ten a second, since clocks jump in a suspended
@@ -22,29 +22,6 @@ MEMORY_BYTES = 2**30
 WAIT_POLLS = 3000
 _WINDOWS_CRASHES = (0xC0000005, 0xC00000FD, 0xC0000094, 0xC0000409)  # Bad access, stack overflow, division by 0, abort.
 _CRASHES = (*_WINDOWS_CRASHES, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -getattr(signal, "SIGBUS", 11))
-
-
-@dataclass(frozen=True)
-class Request:
-    source: str
-    tokens: dict[str, str]
-    add_bos: bool  # Every prompt must start with a BOS token.
-    stops: tuple[str, ...] = ()  # The texts of the tokens that end generation.
-    system_prompt: str | None = None  # For conversations that have none.
-    form: str | None = None  # Check this form of the source, instead of looking for the best.
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`failures` gives a cause for each feature that GenAI renders wrongly from `form`."""
-
-    form: str
-    conversations: int = 0
-    failures: dict[str, str] = field(default_factory=dict)
-    unchecked: str | None = None  # The error that the template raises on every conversation.
-    unusable: str | None = None  # Why it is no chat template at all, or must not be run.
-    answer_markup: str = ""  # Holds the tags that belong inside an answer.
-    tool_call: str = ""  # A sample answer that calls a tool.
 
 
 class _MemoryLimitError(Exception):

@@ -5,55 +5,62 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gguf2ir.errors import OptionError
+from gguf2ir.errors import OptionError, UnsupportedModelError
 from gguf2ir.progress import Reporter
-from gguf2ir.source import GgufModel
+from gguf2ir.source import ChatSettings, GgufModel
 from gguf2ir.tokenizer.chat.conversations import PLAIN_CHAT
-from gguf2ir.tokenizer.chat.sandbox import Outcome, Request, check_in_sandbox
+from gguf2ir.tokenizer.chat.markers import PREAMBLE_END, PREAMBLE_START
+from gguf2ir.tokenizer.chat.request import Outcome, Request
+from gguf2ir.tokenizer.chat.sandbox import check_in_sandbox
 from gguf2ir.tokenizer.vocabulary import Vocabulary
 
-_DEFAULT = "default"
+_DEFAULT, _TOOL_USE = "default", "tool_use"
 _ORIGINAL_NAME = "chat_template.original.jinja"
 _ADVICE = "pass another with --chat-template FILE"
-# Other templates serve special tasks, and take inputs that only their authors know.
-_CHAT_NAMES = (_DEFAULT, "tool_use")
+_OWN_PREAMBLE = re.compile(f"(?s){re.escape(PREAMBLE_START)}.*?{re.escape(PREAMBLE_END)}")
 
 
 @dataclass(frozen=True)
 class WrittenTemplates:
     states: dict[str, str]  # By name: "unchanged", "rewritten" or "left out".
-    answer_markup: str  # Holds the tags that belong inside an answer.
-    tool_call: str = ""  # A sample answer that calls a tool.
+    default: Outcome | None = None
+
+
+def has_template(model: GgufModel, vocabulary: Vocabulary, replacement: Path | None) -> bool:
+    return bool(replacement) or _DEFAULT in _templates(model, vocabulary)
 
 
 def write_templates(
     folder: Path, model: GgufModel, vocabulary: Vocabulary, replacement: Path | None, reporter: Reporter
 ) -> WrittenTemplates:
+    """A default that GenAI would render wrongly is refused. GenAI does not use the others."""
     templates = _templates(model, vocabulary) | ({_DEFAULT: _read(replacement)} if replacement else {})
     if _DEFAULT not in templates:
+        _explain_absence(model.chat, reporter)
+    elif model.chat.template and not replacement:
         reporter.notice(
-            "The GGUF has no chat template, so a prompt is continued as plain text. If the model is made for chat, "
-            "pass its template with --chat-template FILE."
+            "The GGUF has no chat template, so the one of llama.cpp's that matches Ollama's is used"
+            f"{', which raises an error on tools' if model.chat.has_tools else ''}; "
+            "to use the model's own, pass it with --chat-template."
         )
-    elif vocabulary.roles.add_bos and not vocabulary.special_text(vocabulary.roles.bos):
-        reporter.notice("The BOS token is not a control token, so no text stands for it and chat prompts will lack it.")
 
-    states, markup, call, is_checked = {}, "", "", False
+    states, default = {}, None
     for name, source in templates.items():
-        request = _request(source, vocabulary, model.system_prompt if name in _CHAT_NAMES else None)
+        request = _request(source, vocabulary, model.chat if name in (_DEFAULT, _TOOL_USE) else ChatSettings())
+        if name == _DEFAULT:
+            request = replace(request, lacks_tools=model.chat.has_tools and not replacement)
         outcome = check_in_sandbox(request, folder.parent)
-        form = _accepted(outcome, name, replacement if name == _DEFAULT else None, reporter)
-        states[name] = "left out" if form is None else "unchanged" if form == request.source else "rewritten"
-        is_checked |= name == _DEFAULT and outcome.conversations > 0
-        markup += outcome.answer_markup if name in _CHAT_NAMES else ""
-        call = call or (outcome.tool_call if name in _CHAT_NAMES else "")
-        if form is not None:
-            _write(_path(folder, name), form)
-        if name == _DEFAULT and form != request.source:
-            _write(folder / _ORIGINAL_NAME, source)
-    if model.system_prompt and not is_checked:
-        reporter.notice("The model's system prompt is not used, since it needs a chat template that could be checked.")
-    return WrittenTemplates(states, markup, call)
+        if name == _DEFAULT:
+            _review(default := outcome, model.chat, replacement, reporter)
+            if outcome.form != request.source:
+                _write(folder / _ORIGINAL_NAME, source)
+        elif outcome.unusable:
+            reporter.notice(f"The chat template {name[:40]!r} was left out ({outcome.unusable}).")
+            states[name] = "left out"
+            continue
+        states[name] = "unchanged" if outcome.form == request.source else "rewritten"
+        _write(_path(folder, name), outcome.form)
+    return WrittenTemplates(states, default)
 
 
 def check_written_template(
@@ -67,52 +74,81 @@ def check_written_template(
         source = original.read_text("utf-8", "replace") if original.exists() else form
     if source is None:
         return None
-    outcome = check_in_sandbox(replace(_request(source, vocabulary, model.system_prompt), form=form))
+    outcome = check_in_sandbox(replace(_request(source, vocabulary, model.chat), form=form))
     return replace(outcome, failures={PLAIN_CHAT: outcome.unusable}) if outcome.unusable else outcome
 
 
 def _templates(model: GgufModel, vocabulary: Vocabulary) -> dict[str, str]:
-    """The file's templates, with the default that llama.cpp would choose."""
-    templates = vocabulary.templates
-    if templates.get(_DEFAULT, "chatml") == "chatml" and "tool_use" in templates:
-        return templates | {_DEFAULT: templates["tool_use"]}
-    return ({_DEFAULT: model.chat_format} if model.chat_format else {}) | templates
+    """The file's templates, with a default that chooses among them as llama.cpp does."""
+    templates = ({_DEFAULT: model.chat.template} if model.chat.template else {}) | vocabulary.templates
+    if _TOOL_USE not in templates:
+        return templates
+    if vocabulary.templates.get(_DEFAULT, "chatml") == "chatml":
+        return templates | {_DEFAULT: templates[_TOOL_USE]}
+    # Jinja2 drops a template's last line end, and the one after a tag.
+    first, second = (_as_jinja(templates[name]).removesuffix("\n") + "{{ '' }}" for name in (_TOOL_USE, _DEFAULT))
+    return templates | {_DEFAULT: f"{{%- if tools %}}\n{first}{{% else %}}\n{second}{{% endif %}}"}
 
 
-def _request(source: str, vocabulary: Vocabulary, system_prompt: str | None) -> Request:
+def _as_jinja(source: str) -> str:
     from gguf2ir.tokenizer.chat.formats import FORMATS
 
+    return re.sub("\r\n?", "\n", FORMATS.get(source.strip(), source))  # Jinja2 does this, and minja does not.
+
+
+def _request(source: str, vocabulary: Vocabulary, chat: ChatSettings) -> Request:
     roles = vocabulary.roles
     named = {"bos_token": roles.bos, "eos_token": roles.eos, "pad_token": vocabulary.pad}
     return Request(
-        re.sub("\r\n?", "\n", FORMATS.get(source.strip(), source)),  # Jinja2 does this, and minja does not.
+        _as_jinja(source),
         tokens={name: "" if token is None else vocabulary.tokens[token] for name, token in named.items()},
-        add_bos=roles.add_bos and vocabulary.special_text(roles.bos) is not None,
+        add_bos=roles.add_bos,
         stops=tuple(vocabulary.tokens[token] for token in roles.end_of_generation),
-        system_prompt=system_prompt and system_prompt.encode(errors="replace").decode(),
+        chat=chat,
     )
 
 
-def _accepted(outcome: Outcome, name: str, file: Path | None, reporter: Reporter) -> str | None:
-    subject = "The chat template" if name == _DEFAULT else f"The chat template {name[:40]!r}"
-    if outcome.unusable:
+def _explain_absence(chat: ChatSettings, reporter: Reporter) -> None:
+    if chat.has_template:
+        raise UnsupportedModelError(
+            "The GGUF has no chat template, and Ollama's is none of llama.cpp's formats; "
+            "pass the model's chat_template.jinja with --chat-template."
+        )
+    unused = ", without its system prompt or messages, as in Ollama" if chat.system_prompt or chat.examples else ""
+    reporter.notice(
+        f"The GGUF has no chat template, so a prompt is continued as plain text{unused}. If the model is made for "
+        "chat, pass its template with --chat-template FILE."
+    )
+
+
+def _review(outcome: Outcome, chat: ChatSettings, file: Path | None, reporter: Reporter) -> None:
+    if problem := _problem(outcome, chat):
         if file:
-            raise OptionError(f"{file} is not a usable Jinja chat template: {outcome.unusable}.")
-        reporter.notice(f"{subject} was left out ({outcome.unusable}); {_ADVICE}.")
-        return None
-    if name in _CHAT_NAMES and (problem := _problem(outcome)):
-        reporter.notice(f"{subject} {problem}.")
-    return outcome.form
-
-
-def _problem(outcome: Outcome) -> str | None:
+            raise OptionError(f"{file} {problem}; mend it, or give another.")
+        raise UnsupportedModelError(f"The GGUF's chat template {problem}; {_ADVICE}.")
     if outcome.unchecked:
-        return f"could not be checked, as it makes no prompt from a plain chat, even in Jinja2 ({outcome.unchecked})"
+        reporter.notice(
+            f"The chat template could not be checked, as it makes no prompt from a plain chat, even in Jinja2 "
+            f"({outcome.unchecked})."
+        )
+    elif outcome.tool_failure:
+        reporter.notice(
+            "The chat template raises an error on tools, which OpenVINO GenAI would not render as Jinja2 does "
+            f"({outcome.tool_failure}); if you need them, {_ADVICE}."
+        )
+
+
+def _problem(outcome: Outcome, chat: ChatSettings) -> str | None:
+    if outcome.unusable:
+        return f"is not usable as Jinja ({outcome.unusable})"
+    if outcome.unchecked and (chat.system_prompt or chat.examples):
+        return (
+            f"makes no prompt from a chat, so Ollama's system prompt and messages would be lost ({outcome.unchecked})"
+        )
     if not outcome.failures:
         return None
     features = PLAIN_CHAT if PLAIN_CHAT in outcome.failures else " or ".join(outcome.failures)
-    cause = next(iter(outcome.failures.values()))
-    return f"does not render in OpenVINO GenAI as in Jinja2 with {features} ({cause}); if you need that, {_ADVICE}"
+    return f"does not render in OpenVINO GenAI as in Jinja2 with {features} ({next(iter(outcome.failures.values()))})"
 
 
 def _read(path: Path) -> str:
@@ -120,6 +156,7 @@ def _read(path: Path) -> str:
     try:
         text = path.read_text("utf-8-sig")
         if path.suffix.lower() != ".json":
+            text = _OWN_PREAMBLE.sub("", text)  # It may be an export's, edited.
             return re.sub(r"(?<=%\})\s+\Z", "", text)  # An editor's blank lines would end each prompt.
         template = json.loads(text, parse_int=float)["chat_template"]  # `int` refuses thousands of digits.
         return template if isinstance(template, str) else {x["name"]: x["template"] for x in template}[_DEFAULT]
