@@ -66,17 +66,17 @@ def cause_of_death(death: ChildDiedError) -> Gguf2irError:
         return InstallationError(_BUILT_FOR_ANOTHER_PROCESSOR)
     if death.was_killed:
         return Gguf2irError(
-            "llama.cpp was killed, most likely for lack of memory; close other programs, or take a smaller model."
+            "llama.cpp was killed, most likely for lack of memory", "close other programs, or take a smaller model"
         )
     cause = re.sub(r"^\S*[/\\](?=[\w.-]+:\d+:)", "", death.last_words) or f"exit status {death.status}"
     if "LLAMA_MAX_LAYERS" in cause:
         return UnsupportedModelError(
-            "llama.cpp runs models of 1 to 512 layers, and this file's block_count is outside that range; "
-            "if the model has no such depth, download or convert it again."
+            "llama.cpp runs models of 1 to 512 layers, and this file's block_count is outside that range",
+            "if the model has no such depth, download or convert it again",
         )
     return SourceError(
-        f"llama.cpp stopped on this model ({cause}); its metadata may contradict its tensors, "
-        "so download or convert it again."
+        f"llama.cpp stopped on this model ({cause})",
+        "its metadata may contradict its tensors, so download or convert it again",
     )
 
 

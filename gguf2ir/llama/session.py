@@ -128,12 +128,12 @@ class Session:
         cause = self.first_error()
         if re.search(r"unknown (model architecture|pre-tokenizer|tokenizer)", cause):
             return UnsupportedModelError(
-                f"llama-cpp-python {ll.__version__} does not know this model ({cause}); "
-                "upgrade gguf2ir, which brings a newer llama-cpp-python."
+                f"llama-cpp-python {ll.__version__} does not know this model ({cause})",
+                "upgrade gguf2ir, which brings a newer llama-cpp-python",
             )
         return SourceError(
-            f"llama.cpp cannot load this model ({cause}); check that the file is a whole model, "
-            "and download or convert it again."
+            f"llama.cpp cannot load this model ({cause})",
+            "check that the file is a whole model, and download or convert it again",
         )
 
 

@@ -65,7 +65,10 @@ def make_loadable(
         mend(file)
     file.remove_tensors(_ENCODERS)
     if file.changes_metadata or (file.changes_tensors and not vocab_only):
-        reporter.notice("The file has the layout of Ollama's converter, so a copy in llama.cpp's layout was exported.")
+        reporter.notice(
+            "The file has the layout of Ollama's converter, so a copy in llama.cpp's layout was exported.",
+            code="ollama-layout",
+        )
         model.load_advice = ADVICE
     _name_llama3_pre_tokenizer(file, reporter)
     _stack_experts(file)
@@ -110,7 +113,10 @@ def _name_llama3_pre_tokenizer(file: Rewrite, reporter: Reporter) -> None:
     is_unnamed = file.get("tokenizer.ggml.model", str) == "gpt2" and _lacks_pre_tokenizer(file)
     if is_unnamed and (file.get(_TOKENS, list) or [])[128006:128010:3] == ["<|start_header_id|>", "<|eot_id|>"]:
         file.set(_PRE_TOKENIZER, "llama-bpe")
-        reporter.notice("The file names no pre-tokenizer and has Llama 3's vocabulary, so it was given Llama 3's.")
+        reporter.notice(
+            "The file names no pre-tokenizer and has Llama 3's vocabulary, so it was given Llama 3's.",
+            code="pre-tokenizer-guessed",
+        )
 
 
 def _lacks_pre_tokenizer(file: Rewrite) -> bool:

@@ -150,7 +150,8 @@ def open_hub_model(text: str, revision: str | None, reporter: Reporter, preview_
             if not any(map(is_gguf_name, files)):
                 raise SourceError(_advice(hub_errors.LocalEntryNotFoundError(text), text, address, ""))
             reporter.notice(
-                f"The Hub is out of reach, so only the cached files of {address.repository} were considered."
+                f"The Hub is out of reach, so only the cached files of {address.repository} were considered.",
+                code="hub-unreachable",
             )
         name = _choose_file(address, files, reporter)
     if description := describe_piece(PurePosixPath(name).name):
@@ -202,7 +203,8 @@ def _choose_file(address: HubAddress, files: dict[str, int], reporter: Reporter)
         (name,) = usual
         reporter.notice(
             f"Of the {len(models)} models in {place}, {name!r} was taken, as llama.cpp would; "
-            "for another, add its quantization after a colon."
+            "for another, add its quantization after a colon.",
+            code="file-chosen",
         )
         return name
     return only_model(models, place, address.spell)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
+from unicodedata import ucd_3_2_0
 
 from gguf2ir.errors import OptionError, UnsupportedModelError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import spell, token_roles, tokenize
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
-from gguf2ir.tokenizer.chat.conversations import PREPARED
-from gguf2ir.tokenizer.chat.markers import PREAMBLE_START
+from gguf2ir.tokenizer.chat.conversations import PREPARED_SINCE
 from gguf2ir.tokenizer.chat.templates import check_written_template
 from gguf2ir.tokenizer.huggingface import JSON_NAME
 from gguf2ir.tokenizer.recipe import ADVICE
@@ -87,7 +87,9 @@ class TokenizerCheck:
             subject, encoding = f"{JSON_NAME}, which GenAI does not use,", self._json_encoding(texts)
         if encoding:
             share = f"{len(encoding)} of {len(texts)}"
-            reporter.notice(f"{subject} differs from llama.cpp on {share} hard texts: {_first(encoding)}.")
+            reporter.notice(
+                f"{subject} differs from llama.cpp on {share} hard texts: {_first(encoding)}.", code="differs"
+            )
         return len(encoding)
 
     def require_single_tokens(self, texts: Sequence[str]) -> None:
@@ -183,8 +185,7 @@ def compare_tokenizer(
     was_replaced, is_chat = bool(record.get("chat_template_replaced")), task == GENERATION
     outcome = check_written_template(folder, model, vocabulary.without_guessed_end(), was_replaced) if is_chat else None
     failures = outcome.failures if outcome else {}
-    is_prepared = outcome and PREAMBLE_START in outcome.form
-    unprepared = () if is_prepared else tuple(name for name in PREPARED if name in failures)
+    unprepared = tuple(name for name in failures if PREPARED_SINCE.get(name, 0) > record.get("template_version", 0))
     return TokenizerComparison(
         texts=len(ordinary) + len(hard),
         wrong=list(check.encoding(ordinary).values()),
@@ -201,7 +202,10 @@ def hard_texts(vocabulary: Vocabulary, llama: LlamaProcess) -> list[str]:
     for token in _spread([token.text for token in vocabulary.special_tokens], _SAMPLED_SPECIAL_TOKENS):
         texts.append(f"{token}a {token} b{token}{token}\n c  {token}")
     words = llama.call(spell, [[token] for token in _spread(vocabulary.having(Attribute.NORMAL), _SAMPLED_TOKENS)])
-    texts += [separator.join(words).decode(errors="ignore") for separator in (b"", b"\n")]
+    for separator in (b"", b"\n"):
+        # Joined bytes may spell any character, and the libraries class the newest ones by their versions of Unicode.
+        text = separator.join(words).decode(errors="ignore")
+        texts.append("".join(character for character in text if ucd_3_2_0.category(character) != "Cn"))
     return spellable(texts, vocabulary)
 
 

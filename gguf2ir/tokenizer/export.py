@@ -13,6 +13,7 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import spell, token_roles
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
+from gguf2ir.tokenizer.chat.markers import TEMPLATE_VERSION
 from gguf2ir.tokenizer.chat.parsers import server_parsers
 from gguf2ir.tokenizer.chat.request import Outcome
 from gguf2ir.tokenizer.chat.templates import WrittenTemplates, has_template, write_templates
@@ -27,7 +28,7 @@ def write_tokenizer(
     model: GgufModel,
     folder: Path,
     llama: LlamaProcess,
-    outer: Reporter,
+    reporter: Reporter,
     *,
     task: str = GENERATION,
     context_length: int | None = None,
@@ -39,7 +40,6 @@ def write_tokenizer(
     from gguf2ir.tokenizer.ir.encoder import encode
     from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models, tokenizer_model
 
-    reporter = Reporter()  # The record says which notices are the tokenizer's.
     vocabulary = Vocabulary(model.metadata, llama.call(token_roles))
     is_comparable = bool(vocabulary.tokens)
     supplied = None
@@ -64,7 +64,9 @@ def write_tokenizer(
         if task == GENERATION:
             writing = pool.submit(write_templates, folder, model, vocabulary, chat_template, reporter)
         elif chat_template:
-            reporter.notice(f"The model's task is {task}, which has no use for --chat-template.")
+            reporter.notice(
+                f"The model's task is {task}, which has no use for --chat-template.", code="template-unused"
+            )
         written = vocabulary if supplied else vocabulary.with_control_tokens(image_tokens)
         recipe = None if supplied else recipe_for(written)
         encoder = recipe and tokenizer_model(
@@ -87,14 +89,10 @@ def write_tokenizer(
         supplied.write(folder, shown, framing, llama.call(spell, rows, keep_control=True))
     write_json(folder / CONFIG_NAME, tokenizer_config(vocabulary, framing))
 
-    texts = hard_texts(original, llama) if is_comparable else []
-    for token in written.having(Attribute.CONTROL):
-        if token < len(original.tokens) and not original.special_text(token):  # llama.cpp would not cut it out.
-            texts = [text.replace(written.tokens[token], "") for text in texts]
+    texts = _without_promoted(hard_texts(original, llama), original, written) if is_comparable else []
     check = TokenizerCheck(folder, llama, original, framing, preserved)
     check.require_single_tokens(image_tokens)
     differing = check.review(texts, supplied.encode if supplied else None, reporter) if texts else 0
-    outer.notice(*reporter.notices)
     return TokenizerRecord(
         kind=recipe.kind.value if recipe else "supplied",
         pre_tokenizer=recipe.pre_tokenizer if recipe else None,
@@ -106,11 +104,19 @@ def write_tokenizer(
         differing_texts=differing,
         chat_templates=templates.states,
         chat_template_replaced=chat_template is not None,
+        template_version=TEMPLATE_VERSION,
         parsers=server_parsers(chat.tool_call, chat.answer_markup, vocabulary.ids),
         served_pairs=_served_pairs(framing) if framing.takes_pairs else None,
         pair_token_ids=_pair_token_ids(framing),
-        notices=sorted(reporter.notices),
     )
+
+
+def _without_promoted(texts: list[str], original: Vocabulary, written: Vocabulary) -> list[str]:
+    """llama.cpp does not cut out the ordinary tokens that were made control tokens."""
+    for token in written.having(Attribute.CONTROL):
+        if token < len(original.tokens) and not original.special_text(token):
+            texts = [text.replace(written.tokens[token], "") for text in texts]
+    return texts
 
 
 def _pair_token_ids(framing: Framing) -> dict[str, int]:

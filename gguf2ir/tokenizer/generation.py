@@ -48,12 +48,16 @@ def generation_config(
                 "No answer would ever end: the GGUF names no end-of-generation token, and its chat template ends an "
                 "answer with no special token; convert the model again, or pass --chat-template FILE one that does."
             )
-        reporter.notice("The model has no end-of-generation token, so only max_new_tokens or a full context stops it.")
+        reporter.notice(
+            "The model has no end-of-generation token, so only max_new_tokens or a full context stops it.",
+            code="no-stop",
+        )
     for token in stops:
         if not vocabulary.is_markup(token):
             reporter.notice(
                 f"The GGUF names the ordinary token {vocabulary.tokens[token][:40]!r} as an end of generation, so "
-                "answers stop there, as they do in llama.cpp."
+                "answers stop there, as they do in llama.cpp.",
+                code="ordinary-stop",
             )
     config = {
         "bos_token_id": roles.bos,

@@ -26,7 +26,10 @@ def sampling(model: GgufModel, reporter: Reporter) -> dict[str, Any]:
     """Greedy if nothing asks for sampling. GenAI refuses to load the values that turn a sampler off in llama.cpp."""
     metadata = model.metadata
     if lacking := [name for name in ("mirostat", "xtc_probability") if _number(metadata, name)]:
-        reporter.notice(f"The GGUF asks for sampling with {' and '.join(lacking)}, which OpenVINO GenAI does not have.")
+        reporter.notice(
+            f"The GGUF asks for sampling with {' and '.join(lacking)}, which OpenVINO GenAI does not have.",
+            code="sampler-missing",
+        )
     stored = {key: value for key, name in _GGUF_NAMES.items() if (value := _number(metadata, name)) is not None}
     given = model.sampling_defaults | stored | model.generation_overrides
     settings = _SAMPLERS | given
@@ -48,7 +51,8 @@ def _penalties(settings: Mapping[str, Any], reporter: Reporter) -> dict[str, flo
     if 0 < window < _LEAST_WINDOW:
         reporter.notice(
             f"The repetition penalty of {repetition:g} is off: it is meant for the last {window:g} tokens, "
-            "and OpenVINO GenAI would apply it to the whole prompt."
+            "and OpenVINO GenAI would apply it to the whole prompt.",
+            code="penalty-off",
         )
         return penalties
     return penalties | {"repetition_penalty": repetition}

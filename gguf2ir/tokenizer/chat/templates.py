@@ -41,7 +41,8 @@ def write_templates(
         reporter.notice(
             "The GGUF has no chat template, so the one of llama.cpp's that matches Ollama's is used"
             f"{', which raises an error on tools' if model.chat.has_tools else ''}; "
-            "to use the model's own, pass it with --chat-template."
+            "to use the model's own, pass it with --chat-template.",
+            code="template-stand-in",
         )
 
     states, default = {}, None
@@ -55,7 +56,9 @@ def write_templates(
             if outcome.form != request.source:
                 _write(folder / _ORIGINAL_NAME, source)
         elif outcome.unusable:
-            reporter.notice(f"The chat template {name[:40]!r} was left out ({outcome.unusable}).")
+            reporter.notice(
+                f"The chat template {name[:40]!r} was left out ({outcome.unusable}).", code="template-left-out"
+            )
             states[name] = "left out"
             continue
         states[name] = "unchanged" if outcome.form == request.source else "rewritten"
@@ -117,7 +120,8 @@ def _explain_absence(chat: ChatSettings, reporter: Reporter) -> None:
     unused = ", without its system prompt or messages, as in Ollama" if chat.system_prompt or chat.examples else ""
     reporter.notice(
         f"The GGUF has no chat template, so a prompt is continued as plain text{unused}. If the model is made for "
-        "chat, pass its template with --chat-template FILE."
+        "chat, pass its template with --chat-template FILE.",
+        code="no-template",
     )
 
 
@@ -129,12 +133,14 @@ def _review(outcome: Outcome, chat: ChatSettings, file: Path | None, reporter: R
     if outcome.unchecked:
         reporter.notice(
             f"The chat template could not be checked, as it makes no prompt from a plain chat, even in Jinja2 "
-            f"({outcome.unchecked})."
+            f"({outcome.unchecked}).",
+            code="template-unchecked",
         )
     elif outcome.tool_failure:
         reporter.notice(
             "The chat template raises an error on tools, which OpenVINO GenAI would not render as Jinja2 does "
-            f"({outcome.tool_failure}); if you need them, {_ADVICE}."
+            f"({outcome.tool_failure}); if you need them, {_ADVICE}.",
+            code="no-tools",
         )
 
 
