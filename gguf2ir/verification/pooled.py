@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import openvino as ov
 
+from gguf2ir.npu.properties import DEFAULT_PROMPT
 from gguf2ir.runtime.export import Export
+from gguf2ir.runtime.recipe import LoadRecipe
 from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.passages import Passage
 
@@ -35,23 +37,16 @@ def _pooled(request: ov.InferRequest, passage: Passage, export: Export) -> np.nd
 
 
 def _pipeline_embeddings(export: Export, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
-    import openvino_genai as genai
-
-    pooling = getattr(genai.TextEmbeddingPipeline.PoolingType, export.pooling or "MEAN")
-    options = {"pooling_type": pooling, "normalize": False}
-    is_static = backend.device.startswith("NPU")
-    if is_static:
-        longest = max(len(row) for passage in passages for row in passage.rows)
-        options |= {"batch_size": 1, "max_length": longest, "pad_to_max_length": True}
-    embed = genai.TextEmbeddingPipeline(export.folder, backend.device, **options).embed_documents
-    batches = [[[text] for text in each.texts] if is_static else [list(each.texts)] for each in passages]
+    is_npu, properties = backend.device == "NPU", dict[str, object](normalize=False)
+    if is_npu and (longest := max(len(row) for each in passages for row in each.rows)) > DEFAULT_PROMPT:
+        properties["MAX_PROMPT_LEN"] = longest
+    embed = LoadRecipe.of(export, backend.device, properties).load().embed_documents
+    batches = [[[text] for text in each.texts] if is_npu else [list(each.texts)] for each in passages]
     return [np.concatenate(list(map(embed, each)), dtype=np.float32) for each in batches]
 
 
 def _pipeline_scores(export: Export, backend: Backend, passages: Sequence[Passage]) -> list[np.ndarray]:
-    import openvino_genai as genai
-
-    pipeline = genai.TextRerankPipeline(export.folder, backend.device, top_n=max(len(each.texts) for each in passages))
+    pipeline = LoadRecipe.of(export, backend.device, {"top_n": max(len(each.texts) for each in passages)}).load()
     logits = []
     for passage in passages:
         ranking = sorted(pipeline.rerank(passage.query, list(passage.texts)))

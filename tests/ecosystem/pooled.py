@@ -2,22 +2,9 @@
 
 import numpy as np
 
-import gguf2ir
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import token_roles, tokenize
-from gguf2ir.progress import Reporter
-from gguf2ir.source import open_gguf
-from gguf2ir.source.completion import completed
 from tests.support.tiny_encoders import RANK
-
-
-def export_completed(source, output, pooling=None, checkpoint=None, **options):
-    with (
-        open_gguf(source) as model,
-        completed(model, source.parent, Reporter(), pooling=pooling, checkpoint=checkpoint) as whole,
-    ):
-        path = whole.paths[0]
-    return gguf2ir.export(path, output, **options)
 
 
 def llama_embeddings(path, texts, pooling):

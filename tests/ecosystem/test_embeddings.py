@@ -56,7 +56,17 @@ def test_minilm_gives_that_vector_with_any_pooling_type(minilm, pooling, side):
     assert relative_error(embed(result.output, TEXTS, pooling, padding_side=side), expected[: len(TEXTS)]) < 2e-3
 
 
-def test_minilm_matches_llama_cpp_with_the_static_shapes_that_an_npu_needs(minilm):
+def test_minilm_for_the_npu_has_8_bits(minilm, tmp_path):
+    """Its context is shorter than the pipeline's default length, which the NPU could not stop at as it runs."""
+    result, expected = minilm
+    folder = gguf2ir.export(result.output.with_name("model.gguf"), tmp_path / "out", device="NPU", verify=False).output
+    with pytest.raises(RuntimeError, match="limited to 512 tokens"):
+        TextEmbeddingPipeline(folder, "NPU", NPUW_DEVICES="CPU")
+    pipeline = TextEmbeddingPipeline(folder, "NPU", NPUW_DEVICES="CPU", MAX_PROMPT_LEN=512)
+    assert least_cosine(np.array([pipeline.embed_query(text) for text in REAL_TEXTS]), expected) >= 0.995
+
+
+def test_minilm_matches_llama_cpp_with_static_shapes(minilm):
     result, expected = minilm
     actual = embed(result.output, TEXTS[:1], MEAN, batch_size=1, max_length=64, pad_to_max_length=True)
     assert least_cosine(actual, expected[:1]) >= 0.9999

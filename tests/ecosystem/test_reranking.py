@@ -10,7 +10,7 @@ from openvino_genai import TextRerankPipeline
 
 import gguf2ir
 from gguf2ir.lift import lifting
-from tests.ecosystem.pooled import export_completed, llama_scores
+from tests.ecosystem.pooled import llama_scores
 from tests.support.sample_encoders import REPOSITORIES, write_sample_encoder
 from tests.support.tiny_architectures import WIDTH
 from tests.support.tiny_encoders import BERT_RERANKER, RERANKERS, write_tiny_encoder
@@ -52,7 +52,7 @@ def test_ms_marco_is_refused_without_its_pooler(ms_marco, tmp_path):
 
 
 def test_ms_marco_with_its_pooler_gives_the_scores_of_the_checkpoint(ms_marco, tmp_path):
-    result = export_completed(ms_marco, tmp_path / "out", checkpoint=checkpoint_of("rerank"))
+    result = gguf2ir.export(ms_marco, tmp_path / "out", checkpoint=checkpoint_of("rerank"))
     assert (result.task, result.pooling, result.notices) == ("rerank", None, [])
     for options in ({}, {"padding_side": "left"}):
         ranking = sorted(
@@ -64,7 +64,7 @@ def test_ms_marco_with_its_pooler_gives_the_scores_of_the_checkpoint(ms_marco, t
 def test_the_pooler_of_another_model_is_refused(ms_marco, tmp_path):
     """This one has the same shape."""
     with pytest.raises(gguf2ir.OptionError, match=r"classifier .* is not that of"):
-        export_completed(ms_marco, tmp_path / "out", checkpoint=checkpoint_of("embedding"))
+        gguf2ir.export(ms_marco, tmp_path / "out", checkpoint=checkpoint_of("embedding"))
 
 
 def test_the_check_fails_if_the_document_loses_its_token_type(tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 """Each family through a stock VLMPipeline: it writes libmtmd's tokens, with libmtmd's probabilities."""
 
+import numpy as np
 import openvino_genai as genai
 import pytest
+from PIL import Image
 
 from gguf2ir.npu.properties import for_vlm
 from tests.lower.harness import EXACT, NPU_ON_CPU
@@ -32,6 +34,24 @@ def test_with_the_default_backend(tmp_path, family):
     if family not in ("internvl", "qwen2.5-vl", "gemma4", "gemma4-unified"):  # Another family has the same chat.
         found += chat(pipeline, pair)
     pair.assert_as_libmtmd(*found, tolerance=ON_THE_CPU)
+
+
+@pytest.mark.parametrize("family", ["qwen2-vl", "qwen3-vl"])
+def test_later_turns_have_the_right_positions_without_paged_attention(tmp_path, family):
+    pair = write_pair(tmp_path, family)
+    pipeline = genai.VLMPipeline(pair.export(verify=False).output, "CPU", ATTENTION_BACKEND="SDPA", **EXACT)
+    pair.assert_as_libmtmd(*chat(pipeline, pair), tolerance=ON_THE_CPU)
+
+
+def test_llava_sees_the_whole_of_an_image_that_is_not_square(tmp_path):
+    pair = write_pair(tmp_path, "llava")
+    pipeline = genai.VLMPipeline(pair.export(verify=False).output, "CPU", **EXACT)
+    side = len(pair.image(0))
+    for size in ((40, 160), (90, 11)):
+        image = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+        stretched = np.array(Image.fromarray(image).resize((side, size[0])).resize((side, side)))  # in GenAI's order
+        (tokens, log_probability), expected = (generate(pipeline, "See?", [each]) for each in (image, stretched))
+        assert (tokens, log_probability) == (expected[0], pytest.approx(expected[1], abs=ON_THE_CPU))
 
 
 def test_an_image_across_the_chunks_of_a_scheduler(tmp_path):
