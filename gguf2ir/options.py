@@ -152,7 +152,9 @@ class ModelOptions:
         metadata=_about_weights("Calibrate on this text or JSON Lines file. Default: built-in text.", "FILE"),
     )
     lora: tuple[str, ...] = field(
-        default=(), converter=_adapters, metadata=_about_weights("Merge this LoRA adapter. Repeatable.", "FILE[:SCALE]")
+        default=(),
+        converter=_adapters,
+        metadata=_about_weights("Merge this LoRA adapter: a GGUF or a PEFT folder. Repeatable.", "FILE[:SCALE]"),
     )
     paged_attention: bool = field(
         default=False, metadata=_about("Allow PagedAttention for a model with recurrent layers, for serving.")

@@ -17,6 +17,7 @@ class BackendSupport(TypedDict):
     properties: dict[str, Any]  # that the pipeline must be given
     needs_prefix_cache_off: bool
     needs_whole_images: bool  # No step of the prefill may end inside an image.
+    most_tokens: int | None  # of a prompt and its answer, if the NPU pipeline refuses to load for more
 
 
 class TensorOrigin(TypedDict):

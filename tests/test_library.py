@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from inspect import signature
 
 import numpy as np
 import openvino as ov
@@ -11,6 +12,7 @@ import pytest
 
 import gguf2ir
 from gguf2ir.folder.manifest import read_manifest
+from tests.lower.harness import layer_types
 from tests.support.gguf_bytes import LLAMA, contents, edited, gguf_bytes
 from tests.support.ollama_store import add_ollama_model
 from tests.support.tiny_models import write_tiny_model
@@ -64,9 +66,23 @@ def test_convert_gives_the_exported_model_and_needs_no_file_afterwards(tiny_gguf
     (source := tmp_path / "model.gguf").write_bytes(tiny_gguf.read_bytes())
     model = gguf2ir.convert(source)
     source.write_bytes(b"")
-    ov.save_model(model, tmp_path / "saved.xml", compress_to_fp16=False)
-    for same in (model, tmp_path / "saved.xml"):
-        np.testing.assert_array_equal(logits(same), logits(tiny_export / "openvino_model.xml"))
+    np.testing.assert_array_equal(logits(model), logits(tiny_export / "openvino_model.xml"))
+
+
+def test_a_converted_model_is_not_rounded_by_saving_it(tmp_path):
+    model = gguf2ir.convert(source := write_tiny_model(tmp_path / "floats.gguf"))
+    ov.save_model(model, tmp_path / "saved.xml")
+    exported = gguf2ir.export(source, tmp_path / "out", verify=False).output / "openvino_model.xml"
+    np.testing.assert_array_equal(logits(tmp_path / "saved.xml"), logits(exported))
+    core = ov.Core()
+    assert layer_types(core.compile_model(model, "CPU")) == layer_types(core.compile_model(exported, "CPU"))
+
+
+def test_the_options_are_in_each_signature_and_another_is_refused(tiny_gguf):
+    assert signature(gguf2ir.export).parameters["max_size"].annotation == int | str | None
+    assert {*signature(gguf2ir.export).parameters} - {*signature(gguf2ir.inspect).parameters} == {"output"}
+    with pytest.raises(TypeError, match="mmproj"):
+        gguf2ir.convert(source=tiny_gguf, mmproj="auto")
 
 
 def test_convert_issues_notices_as_warnings(tiny_gguf):

@@ -95,24 +95,17 @@ def _echo_loss_advice(result: ExportResult) -> None:
 
 
 def _echo_npu_advice(recipe: LoadRecipe) -> None:
-    if not recipe.export.generates:
-        longest = min(recipe.max_prompt or 0, recipe.export.context_length)
+    export = recipe.export
+    longest, more = min(recipe.max_prompt or 0, export.context_length), min(export.longest_npu_prompt, 4096)
+    place = " in the NPU's DEVICE_PROPERTIES" * export.takes_images
+    if export.generates:
+        echo_row("Prompts", f"up to {longest:,} tokens on the NPU, including the chat history")
+    else:
         echo_row("Texts", f"one at a time on the NPU, of up to {longest:,} tokens")
-        if longest < recipe.export.context_length:
-            echo_row("", "a longer one raises; for more, give TextEmbeddingPipeline MAX_PROMPT_LEN=4096")
-        return
-    if recipe.export.takes_images:
+    if more > (recipe.max_prompt or 0):
+        echo_row("", f"for more, give {recipe.class_name} MAX_PROMPT_LEN={more}{place}, or give --max-prompt {more}")
+    if export.generates:
+        echo_row("Loading", "the NPU compiles the model on loading, which can take minutes for each billion weights")
         echo_row(
-            "Prompts", f"up to {recipe.max_prompt:,} tokens on the NPU, with the images and the conversation so far"
+            "", f'to compile only once, give {recipe.class_name} CACHE_DIR="cache"{place}, or run `gguf2ir compile`'
         )
-        echo_row("", 'for more, add "MAX_PROMPT_LEN": 4096 to the NPU\'s DEVICE_PROPERTIES, or give --max-prompt 4096')
-        echo_row("Loading", "on the NPU it compiles first, which takes minutes for each billion weights")
-        echo_row("", 'to do that once, add "CACHE_DIR": "cache" there too, or run `gguf2ir compile`')
-        return
-    echo_row("Prompts", f"up to {recipe.max_prompt:,} tokens on the NPU, including the chat history")
-    echo_row("", "for more, give LLMPipeline MAX_PROMPT_LEN=4096, or give chat and compile --max-prompt 4096")
-    echo_row("Loading", "the NPU compiles the model on loading, which can take minutes for each billion weights")
-    if recipe.drafting:
-        echo_row("", "`gguf2ir compile` makes a blob of the model alone, which is not used with the draft")
-        return
-    echo_row("", 'to compile only once, give LLMPipeline CACHE_DIR="cache", or run `gguf2ir compile`')

@@ -142,12 +142,6 @@ def _divide_states(graph: Graph, last_state: Node, first_state: Node, divisor: f
             node.op = replace(node.op, epsilon=node.op.epsilon / divisor**2)
 
 
-def places_of(head: ov.Model, token_ids: Sequence[int]) -> list[int]:
-    """Where these tokens are among the head's logits, for those that it scores."""
-    offsets = head.output(_TOKEN_MAP).get_node().input_value(0).get_node().data
-    return np.flatnonzero(np.isin(offsets + np.arange(len(offsets)), token_ids)).tolist()
-
-
 def _token_offsets(head: GgufModel, store: WeightStore, vocabulary_size: int) -> ov.op.Result:
     """The head scores only some tokens. The GGUF lists their ids, and GenAI adds an offset to each one's place."""
     places = np.arange(head.tensors[_HEAD].shape[0], dtype=np.int64)

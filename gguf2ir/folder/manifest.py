@@ -86,7 +86,6 @@ class BlobRecord(TypedDict):
 class DraftWeights(TypedDict):
     tensors: list[TensorRecord]
     activation_divisors: dict[str, float]
-    withheld_token_ids: list[int]  # that it never proposes
 
 
 class Manifest(TypedDict):

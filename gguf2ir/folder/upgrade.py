@@ -54,7 +54,7 @@ def _from_version_1(manifest: _Json) -> _Json:
             _add_layout(tensor)
     if "draft" in manifest:
         _add_requirements(manifest["draft"]["backends"])
-        manifest["draft_weights"] = {"tensors": [], "activation_divisors": {}, "withheld_token_ids": []}
+        manifest["draft_weights"] = {"tensors": [], "activation_divisors": {}}
     return manifest
 
 
@@ -82,6 +82,7 @@ def _add_requirements(backends: dict[str, _Json]) -> None:
         _add_absent(
             backend,
             properties={},
+            most_tokens=None,
             needs_prefix_cache_off="switch prefix caching off" in backend["note"],
             needs_whole_images="an image must be read in one step" in backend["note"],
         )

@@ -72,7 +72,7 @@ def compile(
     with staging_for(path, overwrite=True) as staging:
         manifest: Mapping[str, Any] = read_manifest(path)
         unfinished = staging.scratch / "model.blob"
-        properties = npu.pipeline(limit) | choices | npu.needed_by(manifest["backends"])
+        properties = npu.pipeline(limit, npu.response_room(manifest)) | choices | npu.needed_by(manifest["backends"])
         stage = f"Compiling for platform {describe_platform(target)}"
         try:
             with worker.started(_write_blob, _model(path), properties, unfinished) as finish:
@@ -105,7 +105,8 @@ def _checked_limit(folder: Path, manifest: Mapping[str, Any], max_prompt: int | 
         raise OutputError(f"{folder} holds no model that generates text, and only those are compiled ahead.")
     if not (backend := manifest["backends"]["npu"])["supported"]:
         raise OutputError(f"The model in {folder} does not run on the NPU: {backend['note']}.")
-    return npu.DEFAULT_PROMPT if max_prompt is None else npu.checked_limit(max_prompt, manifest["context_length"])
+    most = npu.longest_prompt(manifest)
+    return min(npu.DEFAULT_PROMPT, most) if max_prompt is None else npu.checked_limit(max_prompt, most)
 
 
 def _compiler_for(wanted: str | None) -> tuple[str, Properties]:

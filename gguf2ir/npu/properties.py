@@ -95,9 +95,23 @@ def npu_obstacle(task: str, backends: Mapping[str, Any]) -> str | None:
     return backends["npu"]["note"] if "npu" in backends and not backends["npu"]["supported"] else None
 
 
-def checked_limit(tokens: object, context_length: int) -> int:
+def response_room(manifest: Mapping[str, Any]) -> int:
+    most = manifest["backends"].get("npu", {}).get("most_tokens")
+    return SIZE_STEP if most and most <= DEFAULT_RESPONSE else DEFAULT_RESPONSE
+
+
+def longest_prompt(manifest: Mapping[str, Any]) -> int:
+    """That the pipeline may be built for. A graph that would be wrong beyond its context refuses to load for more."""
+    context = manifest["context_length"]
+    most = manifest["backends"]["npu"]["most_tokens"] if "npu" in manifest["backends"] else context + DEFAULT_RESPONSE
+    if not most:
+        return max(context, DEFAULT_PROMPT)
+    step = SIZE_STEP if (room := most - response_room(manifest)) <= _CHUNK else _CHUNK
+    return max(room // step * step, SIZE_STEP)
+
+
+def checked_limit(tokens: object, most: int) -> int:
     """The value of --max-prompt, as the pipeline will round it."""
-    most = max(context_length, DEFAULT_PROMPT)
     if not (isinstance(tokens, int) and 0 < tokens <= most):
         raise OptionError(f"The longest prompt cannot be {tokens!r}; this export takes from 1 to {most:,} tokens.")
     return rounded_limit(tokens)

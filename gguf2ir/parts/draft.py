@@ -1,17 +1,14 @@
 """`--draft`: a second model in the subfolder `draft`, which proposes tokens for the first to accept or reject."""
 
-import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
 import openvino as ov
 
 from gguf2ir.draft import choice, eagle3, mtp
-from gguf2ir.draft.withholding import withhold
 from gguf2ir.errors import OptionError, UnsupportedModelError
 from gguf2ir.folder.manifest import (
     DRAFT_FOLDER,
@@ -85,7 +82,6 @@ class Draft(Part):
     store: WeightStore
     lowered: Lowered
     divisors: dict[str, float] = field(default_factory=dict)
-    withheld: list[int] = field(default_factory=list)  # filled as it is written
     follows_tokenizer = True
 
     def plans(self) -> list[Plan]:
@@ -110,15 +106,12 @@ class Draft(Part):
             "backends": backend_facts(self.lowered, plan),
             "trial": None,
         }
-        weights = {"tensors": plan.records(), "activation_divisors": self.divisors, "withheld_token_ids": self.withheld}
+        weights = {"tensors": plan.records(), "activation_divisors": self.divisors}
         return {"draft": draft, "draft_weights": weights}
 
     def write(self, folder: Path, reporter: Reporter) -> None:
         model, reporter = self.lowered.model, self.file.source.reporter
         (own := folder / DRAFT_FOLDER).mkdir()
-        if self.store.profile.device == "NPU":
-            self.withheld.extend(np.ravel(json.loads((folder / GENERATION_NAME).read_bytes())["eos_token_id"]).tolist())
-            withhold(model, eagle3.places_of(model, self.withheld) if self.file.kind == "eagle3" else self.withheld)
         self.store.save(model, own / (MTP_NAME if self.file.kind == "mtp" else MODEL_NAME), reporter)
         for path in (path for pattern in _SHARED_FILES for path in folder.glob(pattern)):
             shutil.copyfile(path, own / path.name)
@@ -131,10 +124,14 @@ def plan_draft(file: DraftFile, target: LanguageModel, others: Sequence[Part]) -
     device, profile = translation.device, target.store.profile.unmixed
     if file.kind == "mtp" and device == "NPU":
         raise OptionError("GenAI runs no MTP head on the NPU", "export for the CPU or GPU, or without --draft")
-    _require_draftable("This model", target.graph, target.facts(), device, may_recur=file.kind == "mtp")
+    _require_draftable("This model", target.graph, target.facts(), may_recur=file.kind == "mtp")
+    if device == "NPU":  # The recipe says why. A draft for the CPU does not load there.
+        device, profile = "CPU", profile.for_device("CPU")
     if file.kind == "model":
         small = Translation.of(head, ModelOptions(), (device, profile), translation.scale_for_f16).language_model()
-        _require_draftable(head.model.origin, small.graph, small.facts(), device)
+        small.graph.limit = None  # What it proposes beyond its own context is only rejected.
+        small = small.for_profile(profile)
+        _require_draftable(head.model.origin, small.graph, small.facts())
         return target, Draft(file, small.store, small.lowered, small.divisors)
     head.reporter.progress("Translating the graph")
     store = WeightStore(head.model, profile)
@@ -145,17 +142,11 @@ def plan_draft(file: DraftFile, target: LanguageModel, others: Sequence[Part]) -
         mtp.require_lendable_embeddings(table.graph)
     graph = mtp.lift_head(head.model, head.llama, store, target.store.model, target.graph)
     draft = Draft(file, store, lower(graph, store))
-    _require_draftable("The MTP head", graph, draft.facts()["draft"], device)
+    _require_draftable("The MTP head", graph, draft.facts()["draft"])
     return target, draft
 
 
 def _plan_eagle3(file: DraftFile, target: LanguageModel, store: WeightStore) -> tuple[LanguageModel, Draft]:
-    masks = {(node.op.mask, node.op.slopes) for node in target.graph.nodes() if isinstance(node.op, ops.Attention)}
-    if target.translation.device == "NPU" and len(masks) > 1:
-        raise UnsupportedModelError(
-            "On the NPU, GenAI runs EAGLE-3 only if all layers have the same attention window, and this model's differ",
-            "export it for the CPU or GPU, or without --draft",
-        )
     states = eagle3.find_states(target.graph, target.translation.source.llama, file.layers)
     divisor = eagle3.state_divisor(states, target.divisors)
     _, head = eagle3.translate_head(file.source.model, file.source.llama, store, file.layers, divisor)
@@ -164,14 +155,13 @@ def _plan_eagle3(file: DraftFile, target: LanguageModel, store: WeightStore) -> 
     return marked, Draft(file, store, head, {eagle3.STATES: divisor} if divisor != 1 else {})
 
 
-def _require_draftable(subject: str, graph: Graph, facts: Facts, device: str, may_recur: bool = False) -> None:
+def _require_draftable(subject: str, graph: Graph, facts: Facts, may_recur: bool = False) -> None:
     if graph.task != "text-generation":
         raise OptionError(f"{subject} is for the task {graph.task!r}, and drafting is for text generation.")
     recurrent = ops.CausalConv | ops.DeltaNet | ops.SelectiveScan | ops.Wkv
     if not may_recur and any(isinstance(node.op, recurrent) for node in graph.nodes()):
         cause = f"{subject} has recurrent layers, with which only an MTP head can draft"
         raise UnsupportedModelError(cause, choice.WITHOUT_DRAFT)
-    name, needed = ("npu", "the NPU pipeline") if device == "NPU" else ("pa", "PagedAttention")
-    if not (backend := facts["backends"][name])["supported"]:
-        cause = f"{subject} does not run on {needed} ({backend['note']}), which drafting needs"
+    if not (backend := facts["backends"]["pa"])["supported"]:
+        cause = f"{subject} does not run on PagedAttention ({backend['note']}), which drafting needs"
         raise UnsupportedModelError(cause, choice.WITHOUT_DRAFT)

@@ -122,12 +122,11 @@ class Conversation:
             # GenAI keeps an image only in the history that it came with, so none outlasts this.
             turns = turns[max((n for n, turn in enumerate(turns) if turn.images), default=0) + 1 :]
         if tokens > longest:
-            has_room = tokens < self.recipe.export.context_length
-            cause = (
-                f"the NPU was set up for {longest:,}" if has_room else self._holds(self.recipe.export.context_length)
-            )
-            advice = f"start again with --max-prompt {rounded_limit(tokens + ROOM_FOR_ANSWER)}"
-            raise OptionError(f"That makes {tokens:,} tokens, and {cause}", advice if has_room else "send less")
+            most = self.recipe.export.longest_npu_prompt
+            cause = f"the NPU was set up for {longest:,}" if longest < total - 1 else self._holds(total)
+            advice = f"start again with --max-prompt {min(rounded_limit(tokens + ROOM_FOR_ANSWER), most)}"
+            can_grow = tokens < self.recipe.export.context_length and tokens <= most
+            raise OptionError(f"That makes {tokens:,} tokens, and {cause}", advice if can_grow else "send less")
         if dropped := len(self.turns) - len(turns):
             oldest = f"{dropped} oldest turns were" if dropped > 1 else "oldest turn was"
             self._tell(f"The {oldest} dropped, as {self._holds(total)}.")

@@ -109,6 +109,21 @@ class Export:
         return npu.needed_by(self.manifest["backends"])
 
     @property
+    def longest_npu_prompt(self) -> int:
+        return npu.longest_prompt(self.manifest)
+
+    @property
+    def npu_sizes(self) -> npu.Properties:
+        """Where GenAI's default sizes are more than the model loads for."""
+        prompt = min(self.longest_npu_prompt, npu.DEFAULT_PROMPT)
+        sizes = {"MAX_PROMPT_LEN": prompt, "MIN_RESPONSE_LEN": npu.response_room(self.manifest)}
+        return {
+            name: size
+            for (name, size), usual in zip(sizes.items(), (npu.DEFAULT_PROMPT, npu.DEFAULT_RESPONSE), strict=True)
+            if size < usual
+        }
+
+    @property
     def takes_images(self) -> bool:
         return "projector" in self.manifest
 

@@ -33,7 +33,7 @@ def recipe_here(
     """The user's own `properties` override all others. Without `max_prompt`, the two counts size the NPU."""
     device, remarks = choose_device(export, device, properties)
     if device == "NPU" and not export.generates and max_prompt:
-        properties = {"MAX_PROMPT_LEN": npu.checked_limit(max_prompt, export.context_length), **properties}
+        properties = {"MAX_PROMPT_LEN": npu.checked_limit(max_prompt, export.longest_npu_prompt), **properties}
     if device != "NPU" or not export.generates:
         recipe = LoadRecipe.of(export, device, properties, drafting=drafting, generation=generation)
         return replace(recipe, remarks=(*remarks, *recipe.remarks))
@@ -41,15 +41,13 @@ def recipe_here(
     if "MAX_PROMPT_LEN" in properties:
         least = limit = npu.checked_limit(properties["MAX_PROMPT_LEN"], 2**31)
     elif max_prompt is not None:
-        least = limit = npu.checked_limit(max_prompt, export.context_length)
+        least = limit = npu.checked_limit(max_prompt, export.longest_npu_prompt)
     else:
         least = prompt_tokens
         with_answer = least + max((new_tokens or ROOM_FOR_ANSWER) - DEFAULT_RESPONSE, 0)
-        limit = npu.rounded_limit(max(min(with_answer, export.context_length), DEFAULT_PROMPT))
+        limit = npu.rounded_limit(min(max(with_answer, DEFAULT_PROMPT), export.longest_npu_prompt))
     sized = {"MAX_PROMPT_LEN": limit, **properties}
     recipe = LoadRecipe.of(export, device, sized, drafting=drafting, generation=generation)
-    if recipe.drafting:  # GenAI changes the model for its draft, so a blob or cache of the model alone would not fit.
-        return recipe
     digest, objections = model_digest(export.folder), list[str]()
     # A blob has its properties built in, and would ignore the user's.
     if sized.keys() == {"MAX_PROMPT_LEN"} and (blob := _fitting_blob(export, digest, least, objections)):

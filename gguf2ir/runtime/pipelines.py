@@ -15,6 +15,8 @@ from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.recipe import LoadRecipe
 
 _PLACE_IN_SOURCE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:?")
+# A graph refuses through the name of a node that fails.
+_REFUSAL = re.compile(r"\[((?:This|The) [^\]]*)\.\]")
 # GenAI's advice to programmers comes before the template's own words, and excerpts of the template follow them.
 _TEMPLATE_ERROR = re.compile(r"Minja's error: (.*?)(?: at row \d+, column \d+:|\Z)", re.DOTALL)
 
@@ -55,6 +57,8 @@ def load_tokenizer(export: Export) -> genai.Tokenizer:
 
 def cause_of(error: Exception) -> str:
     """All of OpenVINO's message on one line, without the places in its source that the error passed."""
+    if refusal := _REFUSAL.search(str(error)):
+        return refusal[1][0].lower() + refusal[1][1:]
     in_template = _TEMPLATE_ERROR.search(str(error))
     text = f"its chat template failed: {in_template[1]}" if in_template else str(error)
     lines = [line for line in map(str.strip, text.splitlines()) if line]
@@ -76,7 +80,7 @@ def _objects(recipe: LoadRecipe) -> dict[str, Any]:
     if recipe.export.pooling:
         objects["pooling_type"] = getattr(genai.TextEmbeddingPipeline.PoolingType, recipe.export.pooling)
     if recipe.drafting == "draft":
-        objects["draft_model"] = genai.draft_model(recipe.export.draft.folder, recipe.device, **recipe.draft_properties)
+        objects["draft_model"] = genai.draft_model(recipe.export.draft.folder, recipe.device)
     if recipe.scheduler is not None:
         objects["scheduler_config"] = genai.SchedulerConfig()
         for name, value in recipe.scheduler.items():
@@ -95,7 +99,7 @@ def _class_for(recipe: LoadRecipe) -> Any:
         def generate(self, *args: Any, **kwargs: Any) -> Any:
             given = (each for each in (*args, *kwargs.values()) if isinstance(each, genai.GenerationConfig))
             config = next(given, self.get_generation_config())
-            settings = {name: kwargs.get(name, getattr(config, name)) for name in drafting.SETTINGS}
+            settings = {name: kwargs.get(name, getattr(config, name)) for name in drafting.GREEDY}
             if obstacle := drafting.obstacle(recipe.export, way, recipe.device, settings):
                 raise OptionError(f"This request cannot use the draft, as {obstacle}", "load with draft=False")
             proposals = drafting.proposals(recipe.export, way, recipe.device)

@@ -24,7 +24,6 @@ class LoadRecipe:
     properties: Properties
     scheduler: dict[str, Any] | None = None  # attributes of a SchedulerConfig, whose prefix cache is off by default
     drafting: Drafting | None = None
-    draft_properties: Properties = field(default_factory=dict)
     encoder_properties: Properties = field(default_factory=dict)  # beside an NPU, which runs only the language model
     generation: dict[str, Any] = field(default_factory=dict)  # on top of generation_config.json
     max_prompt: int | None = None  # on the NPU
@@ -51,13 +50,17 @@ class LoadRecipe:
             raise OptionError(f"This export is not for the NPU: {obstacle}.")
         recipe = cls(export, device, dict(properties))
         if device == "NPU":
-            limit = npu.checked_limit(properties.get("MAX_PROMPT_LEN", npu.DEFAULT_PROMPT), 2**31)
-            recipe = replace(recipe, properties={**export.npu_properties, **properties}, max_prompt=limit)
+            needed = {**export.npu_properties, **export.npu_sizes, **properties}
+            recipe = replace(
+                recipe,
+                properties=needed,
+                max_prompt=npu.checked_limit(needed.get("MAX_PROMPT_LEN", npu.DEFAULT_PROMPT), 2**31),
+            )
         if not export.generates:
             return recipe
         recipe = replace(recipe, generation=dict(generation))
         if drafting == "lookup" or (drafting and "draft" in export.manifest):
-            recipe = recipe._drafting(drafting, properties)
+            recipe = recipe._drafting(drafting)
         return replace(recipe, scheduler=recipe._scheduler())
 
     @property
@@ -70,7 +73,7 @@ class LoadRecipe:
         if self.max_prompt is None:
             return self.export.context_length
         room = self.max_prompt + int(self.properties.get("MIN_RESPONSE_LEN", npu.DEFAULT_RESPONSE))
-        return min(room - drafts.MOST_TOKENS * bool(self.drafting), self.export.context_length)
+        return min(room, self.export.context_length)
 
     @property
     def has_mtp(self) -> bool:
@@ -91,21 +94,14 @@ class LoadRecipe:
     def load(self) -> Any:
         return late.pipelines.load(self)
 
-    def _drafting(self, drafting: Drafting, given: Mapping[str, Any]) -> Self:
+    def _drafting(self, drafting: Drafting) -> Self:
         export, device = self.export, self.device
         if drafting == "lookup" and (obstacle := drafts.lookup_obstacle(export, device)):
             raise OptionError(obstacle, "leave out --prompt-lookup")
         if obstacle := drafts.obstacle(export, drafting, device, export.generation | self.generation):
             subject = "Prompt lookup" if drafting == "lookup" else "The draft"
             return replace(self, remarks=(f"{subject} is not used, as {obstacle}.",))
-        recipe = replace(
-            self, drafting=drafting, generation=drafts.proposals(export, drafting, device) | self.generation
-        )
-        if device != "NPU":  # The draft then takes the model's properties.
-            return recipe
-        # With a draft, the NPU pipeline fails where its cache ends, instead of stopping there.
-        generation = {"max_length": recipe.max_total} | recipe.generation
-        return replace(recipe, generation=generation, draft_properties={**export.draft.npu_properties, **given})
+        return replace(self, drafting=drafting, generation=drafts.proposals(export, drafting, device) | self.generation)
 
     def _scheduler(self) -> dict[str, Any] | None:
         paged = self.export.manifest["backends"]["pa"]

@@ -24,7 +24,7 @@ def as_python(recipe: LoadRecipe, folder: Path) -> str:
     if export.pooling:
         arguments += f", pooling_type=genai.TextEmbeddingPipeline.PoolingType.{export.pooling}"
     if recipe.drafting == "draft":
-        draft = _arguments(folder / DRAFT_FOLDER, recipe.device, recipe.draft_properties)
+        draft = _arguments(folder / DRAFT_FOLDER, recipe.device, {})
         arguments += f", draft_model=genai.draft_model({draft})"
     if recipe.scheduler is not None:
         lines += _object("scheduler", "SchedulerConfig()", recipe.scheduler)

@@ -15,7 +15,7 @@ from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.recipe import LoadRecipe
 from gguf2ir.system import worker
 from gguf2ir.verification import report, runners
-from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
+from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.driver import Problem
 from gguf2ir.verification.inputs import Embedder
 from gguf2ir.verification.metrics import FORBIDDEN, mean_error, relative_errors
@@ -92,9 +92,7 @@ def _compare(
 
 def trial(model: Subject) -> Iterator[Problem]:
     """Generate with the draft in GenAI. Each token must be the one that the model alone would choose."""
-    export, backend = model.export, Backend("npu" if model.export.device == "NPU" else "pa")
-    if backend.name == "npu" and not HAS_NPU_PLUGIN:
-        return
+    export, backend = model.export, Backend("pa")
     length, count = min(_PROMPT_TOKENS, export.context_length // 2), min(_NEW_TOKENS, export.context_length // 4)
     [prompt] = model.builder.of_length(length, 1, as_text=export.is_split)
     recipe = backend.recipe(export, prompt.size, "draft")
@@ -119,7 +117,7 @@ def _prompt(model: Subject) -> np.ndarray:
 
 def _states(export: Export, tokens: np.ndarray, layers: Sequence[int]) -> np.ndarray:
     """This and the functions below run in the worker."""
-    model = runners.read_model(export)
+    model = ov.Core().read_model(export.model_path)
     nodes = {node.get_friendly_name(): node for node in model.get_ops()}
     model.add_outputs([nodes[eagle3.state_name(layer)].output(0) for layer in layers])
     outputs = _plain_outputs(export, model, tokens)
@@ -128,7 +126,7 @@ def _states(export: Export, tokens: np.ndarray, layers: Sequence[int]) -> np.nda
 
 def _last_states(export: Export, tokens: np.ndarray) -> np.ndarray:
     """The input of the output matrix, which is where GenAI takes them."""
-    model = runners.read_model(export)
+    model = ov.Core().read_model(export.model_path)
     model.add_outputs(model.get_results()[0].input_value(0).get_node().input_value(0))
     return _plain_outputs(export, model, tokens)[1][0]
 
@@ -140,7 +138,7 @@ def _plain_outputs(export: Export, model: ov.Model, tokens: np.ndarray) -> Any:
 
 def _head_outputs(export: Export, tokens: np.ndarray, **rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """The first output, for a prompt and then single tokens, and any others, which are constant."""
-    request = runners.compiled(runners.read_model(export), Backend("sdpa")).create_infer_request()
+    request = runners.compiled(ov.Core().read_model(export.model_path), Backend("sdpa")).create_infer_request()
     parts, start = [], 0
     for end in range(max(len(tokens) - SINGLE_STEPS, 1), len(tokens) + 1):
         inputs = {name: values[None, start:end] for name, values in rows.items()}
@@ -157,5 +155,5 @@ def _drafted(recipe: LoadRecipe, prompt: Passage, count: int) -> tuple[np.ndarra
     return (
         written,
         accepted,
-        _plain_outputs(recipe.export, runners.read_model(recipe.export), text)[0][0, -len(written) :],
+        _plain_outputs(recipe.export, ov.Core().read_model(recipe.export.model_path), text)[0][0, -len(written) :],
     )

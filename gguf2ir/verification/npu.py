@@ -94,7 +94,7 @@ def _last_logits(export: Export, passage: Passage, device: str, settings: list[P
     """After the prompt and after each further token, once for each setting. This runs in the worker."""
     core, results, spans = ov.Core(), [], list(pairwise([0, *range(_PROMPT, passage.size + 1)]))
     for properties in settings:
-        embedder = Embedder(export, model := runners.read_model(export))
+        embedder = Embedder(export, model := core.read_model(export.model_path))
         request = core.compile_model(model, device, properties).create_infer_request()
         results.append(np.array([runners.step_through(request, embedder, passage, *span)[0][0, -1] for span in spans]))
         del request

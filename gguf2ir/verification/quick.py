@@ -32,7 +32,7 @@ def export_checks(subject: Subject) -> list[Check]:
     if not (draft := subject.draft):
         return checks
     kind = subject.export.manifest["draft"]["kind"]
-    memory = (1 + (subject.export.device == "NPU")) * (subject.memory + draft.memory)
+    memory = subject.memory + draft.memory
     if kind == "model":
         own = _model_checks(draft, is_draft=True)
     else:

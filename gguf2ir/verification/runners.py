@@ -9,7 +9,6 @@ import openvino as ov
 from openvino._offline_transformations import paged_attention_transformation
 
 from gguf2ir import late
-from gguf2ir.draft.withholding import without_withholding
 from gguf2ir.npu.properties import SIZE_STEP, pipeline, rounded_limit
 from gguf2ir.reference.images import cuts_outside
 from gguf2ir.runtime.drafting import accepted_tokens
@@ -31,7 +30,7 @@ def outputs(export: Export, backend: Backend, passages: Sequence[Passage]) -> li
     """The logits, embeddings or scores of each passage."""
     if not export.generates:
         return pooled.outputs(export, backend, passages)
-    model = read_model(export)
+    model = ov.Core().read_model(export.model_path)
     # Other text runs first, so that a recurrent state which is not reset spoils every passage, even the first.
     earlier = [Passage((passages[0].rows[0][::-1].copy(),), 1)] if has_recurrent_state(model) else []
     embedder, longest = Embedder(export, model), max(passage.size for passage in passages)
@@ -65,10 +64,6 @@ def written(
         result = recipe.load().generate(ov.Tensor(prompt.rows[0][None].copy()), config)
         tokens = result.tokens[0]
     return np.array(tokens, np.int64), accepted_tokens(result) if recipe.drafting else 0
-
-
-def read_model(export: Export) -> ov.Model:
-    return without_withholding(ov.Core().read_model(export.model_path))
 
 
 def has_recurrent_state(model: ov.Model) -> bool:

@@ -1,10 +1,14 @@
 import re
+import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 import gguf2ir
 from tests.support.command import invoke, refuse, succeed
+from tests.support.scripted import write_scripted
 
 BRIEFLY = ("--max-new-tokens", "4")
 
@@ -89,3 +93,38 @@ def test_a_seed_repeats_sampled_answers_and_commands_are_not_sent(tiny_export):
     first, again, other = (answers("--temperature", "2", "--seed", seed) for seed in "112")
     greedy = succeed("chat", tiny_export, "--max-new-tokens", "16", "--prompt", "Hello").stdout
     assert other != first == again != greedy == answers("--temperature", "0")
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """It never stops by itself, and its context is 256 tokens."""
+    place = tmp_path_factory.mktemp("endless")
+    return gguf2ir.export(write_scripted(place / "m.gguf"), place / "out", context_length=256, verify=False).output
+
+
+@pytest.mark.parametrize("options", [(), ("--max-new-tokens", "200")])
+def test_an_answer_ends_with_the_context_and_that_is_said(endless, options):
+    result = succeed("chat", endless, "--prompt", "x" * 100, *options)
+    prompt = int(re.search(r"cut off, as the context holds 256 tokens and the prompt has (\d+)", result.stderr)[1])
+    assert result.stdout.strip() == "?" * (256 - prompt)
+
+
+def test_a_prompt_beyond_the_context_is_refused_with_both_lengths(endless):
+    assert re.search(r"makes 3\d\d tokens, and the context holds 256", refuse("chat", endless, "--prompt", "x" * 300))
+
+
+def test_a_long_conversation_drops_its_oldest_turns(endless):
+    result = succeed("chat", endless, "--max-new-tokens", "20", typed=("x" * 50 + "\n") * 4)
+    assert result.stdout.split() == ["?" * 20] * 4
+    assert result.stderr.count("The oldest turn was dropped, as the context holds 256 tokens") == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs sh and /dev/full")
+@pytest.mark.parametrize(
+    ("command", "cause"), [("chat . <&-", "input is closed"), ("inspect . > /dev/full", "No space left")]
+)
+def test_a_stream_that_cannot_be_used(tiny_export, command, cause):
+    line = f"{shlex.quote(sys.executable)} -m gguf2ir {command}"
+    done = subprocess.run(["sh", "-c", line], cwd=tiny_export, capture_output=True, text=True, check=False)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert cause in done.stderr

@@ -13,11 +13,10 @@ import gguf2ir
 from gguf2ir.draft import eagle3
 from gguf2ir.folder.manifest import read_manifest
 from gguf2ir.llama.process import LlamaProcess
-from gguf2ir.npu.properties import ON_THE_CPU
 from gguf2ir.progress import Reporter
 from gguf2ir.reference.drafts import head_logits, layer_inputs
 from gguf2ir.source import open_gguf
-from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
+from gguf2ir.verification.backends import Backend
 from tests.draft.heads import LAYERS, write_head, write_model
 from tests.support.command import refuse, succeed
 from tests.support.gguf_bytes import read_files
@@ -71,7 +70,7 @@ def test_the_summarys_python_uses_the_draft(with_head, capsys):
     assert re.search(r"Draft +eagle3-model.gguf, an EAGLE-3 head .* supplied [1-9]\d* of 24 tokens", summary)
     program = summary[summary.index("import openvino_genai") :]
     assert f'genai.draft_model("{folder.as_posix()}/draft", "CPU")' in program.encode().decode("unicode_escape")
-    exec(program.replace("do_sample", "max_new_tokens=8, do_sample"))
+    exec(program.replace("=config", "=config, max_new_tokens=8"))
     assert capsys.readouterr().out.strip()
 
 
@@ -120,17 +119,6 @@ def test_a_head_that_reads_the_wrong_layers_is_not_kept(files, tmp_path, monkeyp
         gguf2ir.export(files[0], tmp_path / "out", draft=files[1])
 
 
-@pytest.mark.skipif(not HAS_NPU_PLUGIN, reason="OpenVINO has no NPU plugin here")
-def test_the_npu_pipeline_gives_the_same_answer_with_a_head(files, tmp_path):
-    folder = gguf2ir.export(files[0], tmp_path / "out", device="NPU", draft=files[1], verify=False).output
-    on_the_cpu = [word for name, value in ON_THE_CPU.items() for word in ("--property", f"{name}={value}")]
-    arguments = "chat", folder, "--prompt", "one two", "--max-new-tokens", "20", "--max-prompt", "64", "--stats"
-    drafted = succeed(*arguments, *on_the_cpu)
-    assert drafted.stdout == succeed(*arguments, "--no-draft", "--device", "CPU", *IN_F32).stdout
-    assert int(re.findall(r"(\d+) of them accepted", drafted.stderr)[0]) > 0
-    assert "no prompt lookup on the NPU" in refuse(*arguments, *on_the_cpu, "--prompt-lookup")
-
-
 def test_chat_samples_without_the_head_and_says_so(with_head):
     done = succeed("chat", with_head[0], "--prompt", "Hello", "--max-new-tokens", "4", "--temperature", "0.7")
     assert "The draft is not used" in done.stderr
@@ -139,3 +127,11 @@ def test_chat_samples_without_the_head_and_says_so(with_head):
 def test_chat_names_a_draft_that_is_missing(with_head, tmp_path):
     folder = shutil.copytree(with_head[0], tmp_path / "copy", ignore=shutil.ignore_patterns("draft"))
     assert "--no-draft" in refuse("chat", folder, "--prompt", "Hello")
+
+
+def test_inspect_and_max_size_count_the_draft(files, tmp_path):
+    plain, drafted = (gguf2ir.inspect(files[0], max_size="1GB", **more) for more in ({}, {"draft": files[1]}))
+    assert drafted.size_bytes > plain.size_bytes + drafted.draft["size_bytes"]
+    result = gguf2ir.export(files[0], tmp_path, draft=files[1], max_size=drafted.size_bytes, quality="fast")
+    assert 0.9 * drafted.size_bytes < result.size_bytes <= drafted.size_bytes
+    assert result.draft["trial"]["accepted_tokens"]

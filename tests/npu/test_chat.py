@@ -108,3 +108,13 @@ def test_a_folder_for_images_is_checked_compiled_and_loaded_from_its_blob(tmp_pa
     assert "Loading npu-4000-128.blob" in from_blob.stderr
     assert int(re.search(r"Prompt: (\d+) tokens", from_blob.stderr)[1]) > 30  # those of the image
     assert "higher --max-prompt" in refuse("chat", folder, *HELLO, *("--image", photo) * 4, "--max-prompt", "128")
+
+
+def test_a_model_that_ends_before_the_default_sizes_gets_sizes_that_it_loads_for(tmp_path):
+    """Its table of positions has 1,024 rows."""
+    source, folder = write_tiny_model(tmp_path / "model.gguf", "gpt2"), tmp_path / "out"
+    assert (
+        "MAX_PROMPT_LEN=896)" in succeed("export", source, folder, "-d", "NPU", "--quality=fast", "--no-verify").stdout
+    )
+    assert succeed("chat", folder, *HELLO).stdout
+    assert "from 1 to 896 tokens" in refuse("chat", folder, *HELLO, "--max-prompt", "1024")

@@ -61,7 +61,7 @@ def plant(monkeypatch, fault, from_layer=0):
             layer += isinstance(node.op, ops.Attention)
         return graph
 
-    monkeypatch.setattr(lifting, "lift", faulty_lift)
+    monkeypatch.setattr("gguf2ir.parts.language.lift", faulty_lift)
 
 
 def edit_model(folder, change):
