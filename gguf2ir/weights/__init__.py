@@ -8,6 +8,7 @@ from gguf2ir.weights.quantize import Quantized, quantize, reciprocal, storable
 from gguf2ir.weights.quirks import Quirk
 from gguf2ir.weights.rows import Matrix, Rows
 from gguf2ir.weights.store import Calibration, Job, WeightStore
+from gguf2ir.weights.writer import in_f32
 
 __all__ = [
     "Adapter",
@@ -23,6 +24,7 @@ __all__ = [
     "Rows",
     "TensorPlan",
     "WeightStore",
+    "in_f32",
     "load_profile",
     "merge_adapters",
     "parse_adapter",

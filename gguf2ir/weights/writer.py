@@ -33,6 +33,14 @@ _PARAMETER = re.compile(
 )
 _DECOMPRESS = re.compile(DECOMPRESS.encode() + rb'" type="Convert" version="opset1">\s*<data [^>]*>')
 _DECOMPRESSION_MARK = b'\n\t\t\t<rt_info><attribute name="decompression" version="0" /></rt_info>'
+_IN_F32 = "/in_f32"
+_PRECISE = re.compile(_IN_F32.encode() + rb'" type="MatMul" version="opset1">\s*<data [^>]*>')
+_PRECISE_MARK = b'\n\t\t\t<rt_info><attribute name="precise" version="0" /></rt_info>'
+
+
+def in_f32(name: str) -> str:
+    """The name for a MatMul that is not to run in f16. Python cannot set OpenVINO's mark, so the XML gets it."""
+    return name + _IN_F32
 
 
 def _keep_scratch_memory() -> None:
@@ -207,6 +215,7 @@ def _serialize(model: ov.Model, spans: Mapping[str, tuple[int, int]], base: int)
 
     xml = _PARAMETER.sub(as_constant, xml, count=len(pending))
     assert not pending
+    xml = _PRECISE.sub(lambda match: match[0] + _PRECISE_MARK, xml)
     return _DECOMPRESS.sub(lambda match: match[0] + _DECOMPRESSION_MARK, xml), constants
 
 

@@ -6,10 +6,11 @@ from openvino.utils.node_factory import NodeFactory
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
-from gguf2ir.lower import chunks
+from gguf2ir.lower import chunks, spelled
 from gguf2ir.lower.context import Context, StateKind, lower_op
 from gguf2ir.lower.masks import distances
 from gguf2ir.lower.tensors import (
+    FLOAT_MAX,
     Value,
     cut,
     floats,
@@ -38,13 +39,27 @@ def _key_values(op: ops.KeyValues, node: Node, context: Context) -> tuple[Value,
     keys, values = swap_heads_and_tokens(keys), transpose(values, (0, 2, 1, 3))
     if not context.inputs.stateful:
         return keys, values
+    if _is_lone_and_unfused(node, context) and context.has(Quirk.CPU_KEEPS_LONE_CACHE):
+        size = max(source.shape[-1] for source in node.inputs)
+        return _append_padded("key", keys, size, context), _append_padded("value", values, size, context)
     return _append("key", keys, context), _append("value", values, context)
+
+
+def _is_lone_and_unfused(cache: Node, context: Context) -> bool:
+    """States of one shape share their first value."""
+    if not (_needs_f32_scores(cache, context) or _first_reader(cache, context).softcap):
+        return False
+    shapes = [x.shape for node in context.nodes if isinstance(node.op, ops.KeyValues) for x in node.inputs]
+    return any(shapes.count(x.shape) == 1 for x in cache.inputs)
+
+
+def _first_reader(cache: Node, context: Context) -> ops.Attention:
+    return next(node.op for node in context.nodes if isinstance(node.op, ops.Attention) and node.inputs[1] is cache)
 
 
 def _marked_chunk(cache: Node, context: Context) -> int | None:
     """The length of a chunk, if this cache's attention is chunked and is written as a window."""
-    readers = (node.op for node in context.nodes if isinstance(node.op, ops.Attention) and node.inputs[1] is cache)
-    return next(readers).mask.chunk if context.suits_paged_attention else None
+    return _first_reader(cache, context).mask.chunk if context.suits_paged_attention else None
 
 
 def _are_one_tensor(keys: Node, values: Node) -> bool:
@@ -56,6 +71,12 @@ def _append(kind: StateKind, new: Value, context: Context) -> Value:
     present = opset.concat([past, new], -2)
     store(present)
     return present
+
+
+def _append_padded(kind: StateKind, new: Value, size: int, context: Context) -> Value:
+    own = static_size(new, 3)
+    padded = opset.pad(new, ints([0, 0, 0, 0]), ints([0, 0, 0, size - own]), "constant")
+    return cut(_append(kind, padded, context), 3, 0, own)
 
 
 @lower_op.register
@@ -80,18 +101,29 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
         case ops.CompressedKeys():
             compressed, their_mask = extras.pop(0)
             cached, mask = [opset.concat([x, compressed], 2) for x in cached], opset.concat([mask, their_mask], 3)
-    keys, values = _for_each_head(cached, node, context)
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in extras]
+    if _needs_f32_scores(node.inputs[1], context):
+        name = f"scores.{context.nodes.index(node)}"
+        return swap_heads_and_tokens(spelled.with_f32_scores(op, name, queries, *cached, mask, *sinks))
+    keys, values = _for_each_head(cached, node, context)
     if op.softcap:
-        return swap_heads_and_tokens(_capped_attention(op, queries, keys, values, mask, *sinks))
+        return swap_heads_and_tokens(spelled.plainly(op, queries, keys, values, mask, *sinks))
     scale = floats(1 if context.query_scale(node.inputs[0]) else op.scale)
     operands = [output_of(value) for value in (queries, keys, values, mask, scale, *sinks)]
-    attended = swap_heads_and_tokens(_OPSET.create("ScaledDotProductAttention", operands, {"causal": False}))
+    attended = _OPSET.create("ScaledDotProductAttention", operands, {"causal": False})
+    if sinks and context.has(Quirk.GPU_FAILS_ON_STATEFUL_SINKS):  # It fails as it fuses the Transpose below.
+        attended = opset.clamp(attended, -FLOAT_MAX, FLOAT_MAX)
+    attended = swap_heads_and_tokens(attended)
     may_be_mistaken = context.inputs.stateful and node not in context.npu_layers.chunked_attention
     if may_be_mistaken and context.has(Quirk.NPU_MISTAKES_ATTENTION):
         # The NPU pipeline does not recognise an attention that ends in this product, which the other plugins remove.
         return opset.multiply(attended, floats(1, rank=4))
     return attended
+
+
+def _needs_f32_scores(cache: Node, context: Context) -> bool:
+    is_wide = cache.inputs[0].shape[-1] > 512
+    return is_wide and context.has(Quirk.GPU_SUMS_WIDE_KEYS_IN_F16) and not context.suits_paged_attention
 
 
 def _for_each_head(cached: tuple[Value, Value], attention: Node, context: Context) -> list[Value]:
@@ -125,15 +157,3 @@ def _copied(cached: Value) -> Value:
     for end in (2**30, 2**30 - 1):
         cached = opset.strided_slice(cached, ints([0, 0, 0]), ints([0, 0, end]), ints([1, 1, 1]), [1, 1, 1], [1, 1, 0])
     return cached
-
-
-def _capped_attention(
-    op: ops.Attention, queries: Value, keys: Value, values: Value, mask: Value, sinks: Value | None = None
-) -> Value:
-    assert op.softcap
-    scores = opset.matmul(opset.multiply(queries, floats(op.scale / op.softcap, rank=4)), keys, False, True)
-    scores = opset.add(opset.multiply(opset.tanh(scores), floats(op.softcap, rank=4)), mask)
-    if sinks is None:
-        return opset.matmul(opset.softmax(scores, 3), values, False, False)
-    scores = opset.concat([repeat_to(sinks, opset.shape_of(cut(scores, 3, 0, 1))), scores], 3)
-    return opset.matmul(cut(opset.softmax(scores, 3), 3, 1), values, False, False)

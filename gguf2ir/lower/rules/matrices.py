@@ -25,7 +25,7 @@ from gguf2ir.lower.tensors import (
     unsqueeze,
 )
 from gguf2ir.results import Pooling
-from gguf2ir.weights import Quirk, Role
+from gguf2ir.weights import Quirk, Role, in_f32
 
 
 @lower_op.register
@@ -61,7 +61,16 @@ def _linear(op: ops.Linear, node: Node, context: Context) -> Value:
         return context.store.linear(x, names.matrix(op.matrix, Role.head), "lm_head")
     if node.inputs[0].op == ops.Input(ops.HIDDEN_STATES):  # GenAI moves this MatMul, so like a head it must be one.
         return context.store.linear(x, names.matrix(op.matrix, Role.head), names.product(op.matrix.tensor))
-    return context.store.linear(x, names.matrix(op.matrix), names.product(op.matrix.tensor))
+    name = names.product(op.matrix.tensor)
+    if context.has(Quirk.GPU_SUMS_PRODUCTS_IN_F16) and context.once(_weighs_layers, lambda: _weighs_layers(context)):
+        name = in_f32(name)
+    return context.store.linear(x, names.matrix(op.matrix), name)
+
+
+def _weighs_layers(context: Context) -> bool:
+    """Whether a softmax of sums over whole states weighs those states. It magnifies their errors tenfold."""
+    scores = (node.inputs[0] for node in context.nodes if isinstance(node.op, ops.Softmax))
+    return any(isinstance(x.op, ops.Concat) and all(isinstance(y.op, ops.Reduce) for y in x.inputs) for x in scores)
 
 
 @lower_op.register
