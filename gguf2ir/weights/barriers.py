@@ -1,6 +1,6 @@
 """Nodes that stop a model from loading on a device where it could be wrong. Their names become OpenVINO's error.
 
-Each barrier is a tensor [1, 1] that holds a one. The other devices compute or remove it as they load the model, and
+Each barrier is a tensor that holds a single one. The other devices compute or remove it as they load the model, and
 "AUTO" goes on to the CPU.
 """
 
@@ -26,12 +26,14 @@ def bar_other_devices(model: ov.Model, device: str, *, is_encoder: bool, npu_obs
             entry, _readers(entry), _only_on_the_cpu("This model is exported for the CPU; export with --device GPU")
         )
     elif device == "NPU" and generates:
-        _bar_stateful_gpu(model, "This model is exported for the NPU; export with --device GPU")
+        head, message = _head_input(model), "This model is exported for the NPU; export with --device GPU"
+        states = head.get_source_output()
+        _multiply(states, [head], _not_on_the_gpu_unless_static(states, message))
 
 
-def _not_on_the_gpu(message: str) -> ov.Node:
+def _not_on_the_gpu(message: str, ones: ov.Node | np.ndarray = _ONE) -> ov.Node:
     """The GPU plugin has no Inverse, and constant folding leaves it."""
-    return _named(ops.inverse(_ONE), message)
+    return _named(ops.inverse(ones), message)
 
 
 def _only_on_the_cpu(message: str) -> ov.Node:
@@ -48,14 +50,20 @@ def _not_when_static(entry: ov.Output, message: str) -> ov.Node:
     return ops.select(np.ones((1, 1), bool), _ONE, never)
 
 
-def _bar_stateful_gpu(model: ov.Model, message: str) -> None:
-    """In the states' first values, which the NPU pipeline drops. So does PagedAttention, which is right on a GPU.
+def _not_on_the_gpu_unless_static(value: ov.Output, message: str) -> ov.Node:
+    """Only the shape of the Inverse is used, so the NPU's compiler folds it away."""
+    first_size = np.zeros(1, np.int64), np.int64(0)
+    batch = ops.gather(ops.shape_of(value), *first_size)
+    inverse = _not_on_the_gpu(message, ops.broadcast(_ONE, ops.concat([batch, np.ones(2, np.int64)], 0)))
+    return ops.minimum(ops.gather(ops.shape_of(inverse), *first_size), np.ones(1, np.int64))
 
-    All states get one zero: the CPU plugin does not reset an unfused cache whose first value is its own alone.
-    """
-    reads = (node for node in model.get_ordered_ops() if node.get_type_name() == "ReadValue")
-    fillings = [read.input_value(0).get_node().input(0) for read in reads]
-    _multiply(fillings[0].get_source_output(), fillings, _not_on_the_gpu(message))
+
+def _head_input(model: ov.Model) -> ov.Input:
+    """A place that is in none of the NPU pipeline's patterns, unlike the inputs, nor in a part that repeats."""
+    node = model.results[0]
+    while node.get_type_name() != "MatMul":
+        node = node.input_value(0).get_node()
+    return node.input(0)
 
 
 def _named(node: ov.Node, message: str) -> ov.Node:

@@ -7,7 +7,7 @@ tests/devices/quirks.py has a case for each, in which the symptom shows once the
 from enum import Enum, unique
 
 _GPU, _NPU = ("GPU",), ("NPU",)
-_F16 = ("GPU", "NPU")  # An export for the NPU also runs on a GPU, with PagedAttention.
+_F16 = ("GPU", "NPU")
 _ALL = ("CPU", "GPU", "NPU")  # where the other spelling costs nothing
 _PIPELINE = True  # It concerns only models that generate text.
 
@@ -22,9 +22,9 @@ class Quirk(Enum):
     GPU_FUSES_ANY_NORM_WEIGHT = _ALL, "A constant is fused into an RMS norm, and then read as one row"
     GPU_LOOP_KEEPS_OLD_STATE = _ALL, "While shapes repeat, an unfused Loop starts from its state before the reset"
     GPU_NEEDS_ONE_EXPERT_LAYOUT = _GPU, "With a matrix engine, experts whose matrices differ in layout fail to load"
-    GPU_PAGES_NO_IMAGES = _F16, "PagedAttention gives NaN for two-way attention within an image of 280 tokens"
-    GPU_PAGES_KEYS_BY_16 = _F16, "PagedAttention fails on keys whose size is no multiple of 16"
-    GPU_PAGES_WIDE_KEYS_COARSELY = _F16, "PagedAttention sums over 512 features in f16, and logits are off by 2e-3"
+    GPU_PAGES_NO_IMAGES = _GPU, "PagedAttention gives NaN for two-way attention within an image of 280 tokens"
+    GPU_PAGES_KEYS_BY_16 = _GPU, "PagedAttention fails on keys whose size is no multiple of 16"
+    GPU_PAGES_WIDE_KEYS_COARSELY = _GPU, "PagedAttention sums over 512 features in f16, and logits are off by 2e-3"
     GPU_SUMS_WIDE_KEYS_IN_F16 = _GPU, "Unfused attention sums over 512 features in f16, and logits are off by 2e-3"
     GPU_SUMS_PRODUCTS_IN_F16 = _GPU, "Where a softmax weighs the layers' outputs, logits are off by over 1e-3"
     GPU_FAILS_ON_STATEFUL_SINKS = _GPU, "With a matrix engine, stateful attention with sinks fails to load"

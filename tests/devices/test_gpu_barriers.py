@@ -52,13 +52,14 @@ def compiled_for(path, device, properties):
     return ov.Core().compile_model(path, device, properties).get_property("EXECUTION_DEVICES")
 
 
-def test_a_language_model_that_overflows_f16(tmp_path):
+@pytest.mark.parametrize("device", ["CPU", "NPU"])
+def test_a_language_model_that_overflows_f16(tmp_path, device):
     source = write_tiny_model(tmp_path / "model.gguf", "gemma3", tensors=LIKE_GEMMA_3 | LARGE_HIDDEN_LAYER)
-    folder = gguf2ir.export(source, tmp_path / "out", verify=False).output
+    folder = gguf2ir.export(source, tmp_path / "out", device=device, quality="fast", verify=False).output
     loads = [("CPU", {}), ("AUTO", {}), *(("GPU", {"ATTENTION_BACKEND": name}) for name in ("PA", "SDPA"))]
     expected, automatic, *errors = on_gpu(outcomes, generated, folder, *loads)
     assert automatic == expected
-    assert [FOR_THE_CPU in error for error in errors] == [True, True]
+    assert [f"exported for the {device}; export with --device GPU" in error for error in errors] == [True, True]
 
 
 def test_an_embedder(tmp_path):
@@ -81,7 +82,7 @@ def _compile_each(paths):
     return [outcomes(compiled_for, path, ("GPU", {})) for path in paths]
 
 
-def test_an_export_for_the_npu_encodes_images_on_the_cpu_and_is_not_stateful_on_the_gpu(tmp_path):
+def test_an_export_for_the_npu_encodes_images_on_the_cpu_and_does_not_load_on_the_gpu(tmp_path):
     folder = write_pair(tmp_path, "llava").export(device="NPU", quality="fast", verify=False).output
     [[encoder], [language]] = on_gpu(
         _compile_each, [folder / f"openvino_{name}_model.xml" for name in ("vision_embeddings", "language")]

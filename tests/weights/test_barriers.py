@@ -6,7 +6,7 @@ import pytest
 import gguf2ir
 from gguf2ir.verification.backends import HAS_NPU_PLUGIN
 from tests.devices.npu_compiler import why_absent, windows_python
-from tests.lower.harness import layer_types, make_pair, tokens
+from tests.lower.harness import layer_types, make_pair
 from tests.support.tiny_encoders import EMBEDDERS, write_tiny_encoder
 
 _COMPILE_STATIC = """
@@ -40,11 +40,6 @@ def test_the_npus_compiler_takes_an_embedder_only_if_it_is_scaled_for_f16(tmp_pa
         "Only support constant axis",
         "compiled",
     ]
-
-
-def test_an_unfused_cache_of_an_export_for_the_npu_is_reset_on_the_cpu(tmp_path):
-    pair = make_pair(tmp_path, "gemma2", device="NPU")
-    assert pair.regrets(pair.pipeline("sdpa"), tokens(20), tokens(11)).max() < 0.01
 
 
 def test_the_barriers_cost_the_cpu_one_product_with_the_ids(tmp_path, monkeypatch):
