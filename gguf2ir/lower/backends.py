@@ -86,6 +86,15 @@ def within_limit(
     return backends
 
 
+def needs_recent_paged_attention(nodes: list[Node]) -> bool:
+    """Before OpenVINO 2026.3, PagedAttention loads these and gives wrong tokens."""
+    return any(
+        node.op.mask.window or node.op.mask.chunk or node.op.mask.two_way_images or len(node.inputs) > 2
+        for node in nodes
+        if isinstance(node.op, ops.Attention)
+    )
+
+
 def survives_errors_on_gpu(nodes: list[Node]) -> bool:
     """With PagedAttention. After a node has failed, the plugin goes on with stale values for all computed sizes."""
     return all(isinstance(node.op, _WITHOUT_COMPUTED_SIZES) for node in nodes)

@@ -9,9 +9,9 @@ import openvino.opset13 as opset
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Limit, Node, Shape
-from gguf2ir.lower.backends import NPU_SIZE_STEP, survives_errors_on_gpu
+from gguf2ir.lower.backends import NPU_SIZE_STEP, needs_recent_paged_attention, survives_errors_on_gpu
 from gguf2ir.lower.context import Context, lower_op
-from gguf2ir.lower.refusals import refused_if
+from gguf2ir.lower.refusals import refused_if, refused_if_paged
 from gguf2ir.lower.tensors import Value, cut, floats, ints, output_of, reshape, size_along, transpose, unsqueeze
 
 _CUT_IMAGE = (
@@ -42,6 +42,18 @@ def add_guards(graph: Graph, context: Context) -> None:
     for excess, message in _wrong_uses(graph, context):
         guard = partial(refused_if, excess, message, gpu_input=gpu_input)
         context.values[last] = _insert(context.values[last], guard)
+    if context.backends and not context.for_npu_pipeline:  # Such an export has a padding gate already.
+        context.values[last] = _insert(context.values[last], partial(_kept_from_paged_attention, context))
+
+
+def _kept_from_paged_attention(context: Context, value: Value) -> Value:
+    """Where that would be wrong it fails to load, and GenAI falls back to the stateful backend."""
+    if not (support := context.backends["pa"]).supported:
+        message = f"This export does not run on PagedAttention, which schedulers and drafts need: {support.note}."
+        return refused_if_paged(context.inputs.new_tokens, message, value)
+    if needs_recent_paged_attention(context.nodes):  # Older releases do not remove a gate, and then miss the mask.
+        return opset.multiply(value, context.inputs.open_gate)
+    return value
 
 
 def _wrong_uses(graph: Graph, context: Context) -> Iterator[tuple[Value, str]]:
@@ -69,6 +81,8 @@ def _describe(limit: Limit, context: Context) -> str:
     message = f"This export is limited to {limit.tokens} {what}, as {limit.reason}."
     if context.for_npu_pipeline and not limit.is_exact_beyond:
         return f"{message} On the NPU, that limits the sum of MAX_PROMPT_LEN and MIN_RESPONSE_LEN."
+    if not context.inputs.stateful and context.store.profile.device == "NPU":
+        return f"{message} On the NPU, pass MAX_PROMPT_LEN={limit.tokens // NPU_SIZE_STEP * NPU_SIZE_STEP} or less."
     return message
 
 

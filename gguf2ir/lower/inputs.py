@@ -70,9 +70,13 @@ class Inputs:
 
     @cached_property
     def padding_gate(self) -> Value:
-        """[B, T, 1]: zero for padding. Multiplied by one and added to zero, which PagedAttention knows to remove."""
-        real = opset.convert(unsqueeze(self.of_new_tokens(self.attention_mask), 2), ov.Type.f32)
-        return opset.add(opset.multiply(real, floats(1, rank=3)), floats(0, rank=3))
+        """[B, T, 1]: zero for padding."""
+        return self._gate(1, 0)
+
+    @cached_property
+    def open_gate(self) -> Value:
+        """[B, T, 1]: ones."""
+        return self._gate(0, 1)
 
     @cached_property
     def one_for_padding(self) -> Value:
@@ -126,6 +130,11 @@ class Inputs:
         positions = opset.reshape(first, shape, special_zero=False)
         for reader in readers:
             reader.replace_source_output(positions.output(0))
+
+    def _gate(self, factor: float, summand: float) -> Value:
+        """The mask in the form whose product PagedAttention knows to remove."""
+        real = opset.convert(unsqueeze(self.of_new_tokens(self.attention_mask), 2), ov.Type.f32)
+        return opset.add(opset.multiply(real, floats(factor, rank=3)), floats(summand, rank=3))
 
     def _recounted(self, first: int) -> Value:
         """Without PagedAttention, GenAI counts the prompt from `first` and the answer from 0, so a position repeats.

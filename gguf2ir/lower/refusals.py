@@ -1,8 +1,10 @@
 """Nodes that make inference fail with a message. OpenVINO has no op for that."""
 
+import numpy as np
+import openvino as ov
 import openvino.opset13 as opset
 
-from gguf2ir.lower.tensors import Value, ints, output_of, rank_of, reshape, size_along
+from gguf2ir.lower.tensors import Value, floats, ints, output_of, rank_of, reshape, size_along
 
 
 def refused_if(excess: Value, message: str, value: Value, *, gpu_input: Value = None) -> Value:
@@ -30,6 +32,17 @@ def refused_if(excess: Value, message: str, value: Value, *, gpu_input: Value = 
         node.set_friendly_name(f"[{message}]")
     zero = opset.convert(opset.gather(compared, ints([0]), ints(0)), element)
     return opset.add(value, reshape(zero, (1,) * rank))
+
+
+def refused_if_paged(tokens: Value, message: str, value: Value) -> Value:
+    """`value`, in a model that fails with `message` as it is converted for PagedAttention. `tokens` are [B, T, ...].
+
+    That makes T a static 1, and two lengths then differ in a branch which the plugins remove.
+    """
+    misfit = opset.add(opset.concat([tokens] * 2, 1), opset.concat([tokens] * 3, 1))
+    misfit.set_friendly_name(f"[{message}]")
+    never = opset.convert(opset.reduce_max(misfit, ints(range(rank_of(tokens)))), ov.Type.f32)
+    return opset.multiply(value, opset.select(ov.op.Constant(np.array(True)), floats(1, rank_of(value)), never))
 
 
 def _from_data(size: Value, corner: Value, integers: Value) -> Value:

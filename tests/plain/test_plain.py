@@ -1,0 +1,46 @@
+"""A sample of the sweep."""
+
+import pytest
+
+from tests.devices.gpu_plugin import why_unavailable
+from tests.plain import kinds
+from tests.plain.releases import INSTALLED
+from tests.plain.sweep import sweep
+
+
+def letters(kind, export, device, releases, folder):
+    rows = list(sweep(kind, export, [device], releases, folder))
+    assert not [str(row) for row in rows if row.has_fault]
+    return {(row.release, row.load): row.letters for row in rows}
+
+
+@pytest.mark.parametrize("kind", ["shared-cache", "sinks", "chunked", "paged-hybrid", "m-rope-vision", "embedder"])
+def test_the_oldest_release_answers_and_an_older_one_answers_or_raises(tmp_path, kind):
+    found = letters(kind, "CPU", "CPU", ["2026.3", "2026.1"], tmp_path)
+    assert found["2026.3", "plain"][0] == "."
+
+
+def test_a_model_reaches_its_limit_with_a_draft_whose_context_is_shorter(tmp_path):
+    assert letters("small-draft", "CPU", "CPU", [INSTALLED], tmp_path)[INSTALLED, "plain"] == ".-.-."
+
+
+def test_an_image_that_a_scheduler_cuts_is_an_error(tmp_path):
+    found = letters("two-way-vision", "CPU", "CPU", [INSTALLED], tmp_path)
+    assert (found[INSTALLED, "plain"], found[INSTALLED, "scheduler"]) == ("..", "-.")
+
+
+def test_the_gpu_plugin_names_the_limit_and_goes_on(tmp_path):
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    assert set(letters("longrope", "GPU", "GPU", [INSTALLED], tmp_path).values()) == {".-.-."}
+
+
+def test_the_answers_of_another_model_are_found_wrong(tmp_path, monkeypatch):
+    export = kinds.Text.export
+
+    def export_then_replace(kind, folder, seed, **options):
+        export(kind, folder, seed, **options)
+        kinds.write_tiny_model(folder / "model.gguf", settings={"rope.freq_base": 100.0})
+
+    monkeypatch.setattr(kinds.Text, "export", export_then_replace)
+    assert {row.letters for row in sweep("dense", "CPU", ["CPU"], [INSTALLED], tmp_path)} == {"W-W-W"}
