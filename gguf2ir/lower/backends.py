@@ -5,6 +5,7 @@ from typing import Literal
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Limit, Node
+from gguf2ir.weights import Quirk
 
 Backend = Literal["sdpa", "pa", "npu"]
 NPU_SIZE_STEP = 64  # The NPU pipeline rounds the room for a prompt and for an answer up to this.
@@ -12,18 +13,13 @@ _NO_ATTENTION = "the model has no attention layer"
 # When the cache holds a whole prompt, GenAI runs the last token again, on a state that has already taken it in.
 _RECURRENT = {ops.CausalConv, ops.DeltaNet}
 _OFF_BY_DEFAULT = "its prefix cache corrupts recurrent layers; to serve without one, export with --paged-attention"
-_WITHOUT_PREFIX_CACHE = (
-    "switch prefix caching off, or a repeated prompt may be answered wrongly: "
-    "give LLMPipeline scheduler_config=SchedulerConfig(), and Model Server --enable_prefix_caching false"
-)
-_WHOLE_IMAGES = (
-    "an image must be read in one step, as it is by default; "
-    "a SchedulerConfig of your own needs dynamic_split_fuse=False, and max_num_batched_tokens for the whole prompt"
-)
+_WITHOUT_PREFIX_CACHE = "with the prefix cache on, a repeated prompt can raise an error"
+_WHOLE_IMAGES = "a scheduler that cuts a prompt inside an image raises an error"
 _WITHOUT_COMPUTED_SIZES = (
     ops.Input, ops.Positions, ops.Constant, ops.Lookup, ops.Linear, ops.Unary, ops.Binary, ops.Affine, ops.Clamp,
     ops.Gated, ops.Cast, ops.Normalize, ops.Reshape, ops.Rearrange, ops.Rope, ops.KeyValues, ops.Attention,
 )  # fmt: skip
+_WIDE_KEYS = "on a GPU it rounds the scores of keys this wide; to serve all the same, export with --paged-attention"
 _TOO_SLOW = "it needs properties that make it read a prompt in short chunks, or it compiles for a very long time"
 _SHORT_CHUNKS: dict[str, str | int] = {"NPUW_LLM_PREFILL_CHUNK_SIZE": 32, "NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 
@@ -45,9 +41,6 @@ def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_
     """
     kinds = {type(node.op) for node in nodes}
     backends: dict[Backend, Support] = {"sdpa": Support(), "pa": Support(), "npu": Support()}
-    has_unusual_experts = any(isinstance(node.op, ops.Experts) and fuses_only_on_cpu(node.op) for node in nodes)
-    if device == "CPU" and (has_unusual_experts or ops.ExpertLinear in kinds):
-        backends["sdpa"] = Support(note="its experts are arranged for the CPU; for a GPU, export with --device GPU")
     if ops.Attention not in kinds:
         return backends | {"pa": Support(False, _NO_ATTENTION), "npu": Support(False, _NO_ATTENTION)}
     obstacles = (_beyond_paged_attention(node, device, image_tokens) for node in nodes)
@@ -56,6 +49,8 @@ def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_
     elif kinds & _RECURRENT:
         asked_for = Support(note=_WITHOUT_PREFIX_CACHE, needs_prefix_cache_off=True)
         backends["pa"] = asked_for if paged_attention else Support(False, _OFF_BY_DEFAULT)
+    elif _has_wide_keys(nodes) and Quirk.GPU_PAGES_WIDE_KEYS_COARSELY.holds_for(device) and not paged_attention:
+        backends["pa"] = Support(False, _WIDE_KEYS)
     has_two_way_images = any(isinstance(node.op, ops.Attention) and node.op.mask.two_way_images for node in nodes)
     if has_two_way_images and (paged := backends["pa"]).supported:
         backends["pa"] = replace(paged, note=paged.note or _WHOLE_IMAGES, needs_whole_images=True)
@@ -116,6 +111,10 @@ def has_many_decays(node: Node) -> bool:
     return isinstance(node.op, ops.SelectiveScan) and node.inputs[2].shape[-1] > 1
 
 
+def _has_wide_keys(nodes: list[Node]) -> bool:
+    return any(isinstance(node.op, ops.KeyValues) and node.inputs[0].shape[-1] > 512 for node in nodes)
+
+
 def _choice_of_keys(nodes: list[Node]) -> str | None:
     """These need states beside the attention's own, which only the stateful backend keeps."""
     if any(isinstance(node.op, ops.CompressedKeys) for node in nodes):
@@ -134,16 +133,17 @@ def _beyond_paged_attention(node: Node, device: str, image_tokens: int) -> str |
     match node.op:
         case ops.Attention(softcap=float()):
             return "capped attention scores"
-        case ops.Attention(mask=ops.Mask(chunk=int())) if device == "NPU" or node.op.slopes:
+        case ops.Attention(mask=ops.Mask(chunk=int())) if Quirk.NPU_COMPARES_SLOWLY.holds_for(device) or node.op.slopes:
             return "chunked attention arranged for the NPU, or with ALiBi"
         case ops.Attention(mask=ops.Mask(window=int()), slopes=tuple()):
             return "ALiBi within a window"
         case ops.Attention(mask=ops.Mask(window=int(window), two_way_images=True)) if window < image_tokens:
             return "a sliding window that is shorter than an image"
-        case ops.Attention(mask=ops.Mask(two_way_images=True)) if device != "CPU":
-            # On a GPU, 280 tokens gave NaN. And the NPU cannot compile the guard against an image that is cut in two.
+        case ops.Attention(mask=ops.Mask(two_way_images=True)) if (
+            device == "NPU" or Quirk.GPU_PAGES_NO_IMAGES.holds_for(device)
+        ):  # The NPU cannot compile the guard against an image that is cut in two.
             return f"two-way attention within an image, in an export for the {device}"
-        case ops.KeyValues() if device == "GPU" and node.inputs[0].shape[-1] % 16:
+        case ops.KeyValues() if Quirk.GPU_PAGES_KEYS_BY_16.holds_for(device) and node.inputs[0].shape[-1] % 16:
             return "keys whose size is no multiple of 16, on a GPU"
         case ops.DistanceBias():
             return "a learned bias for each distance"
@@ -151,6 +151,6 @@ def _beyond_paged_attention(node: Node, device: str, image_tokens: int) -> str |
             return "a delta net with a decay for each channel"
         case ops.SelectiveScan():  # Its kernel saves no state without the prefix cache, which corrupts the state.
             return "a state space model"
-        case ops.CausalConv() if device == "NPU":
+        case ops.CausalConv() if Quirk.NPU_PADS_LAST_CHUNK.holds_for(device):
             return "convolutions arranged for the NPU"
     return None

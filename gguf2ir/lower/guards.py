@@ -147,7 +147,7 @@ def _repeats_token(context: Context) -> Value:
     zero = opset.multiply(is_repeated, floats(0, rank=3))
     unit = opset.add(unsqueeze(zero, 3), floats(np.eye(1, _LEAST_HEAD), rank=4))
     was_repeated = _layer(ops.DeltaNet(), (1, _LEAST_HEAD), [unit, unit, unit, zero, is_repeated], context)
-    return opset.convert(opset.ceiling(opset.reduce_max(was_repeated, ints(range(4)))), ov.Type.i64)
+    return opset.convert(opset.ceiling(opset.reduce_max(was_repeated, ints([0, 1, 2, 3]))), ov.Type.i64)
 
 
 def _layer(op: ops.Op, shape: Shape, operands: list[Value], context: Context) -> Value:
@@ -166,7 +166,10 @@ def _keep_positions_in_tables(context: Context) -> None:
     for node in context.nodes:
         if isinstance(node.op, ops.Lookup) and node.inputs[0].op == ops.Positions():
             rows = context.store.model.tensors[node.op.matrix.tensor].shape[0]
-            _insert(context.values[node.inputs[0]], partial(opset.minimum, ov.op.Constant(np.int32([[rows - 1]]))))
+            _insert(
+                context.values[node.inputs[0]],
+                partial(opset.minimum, ov.op.Constant(np.full((1, 1), rows - 1, np.int32))),
+            )
 
 
 def _insert(value: Value, change: Callable[[Value], Value]) -> Value:

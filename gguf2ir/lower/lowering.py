@@ -69,5 +69,5 @@ def _model(outputs: dict[str, Value], parameters: list[ov.op.Parameter], context
     for result, name in zip(results, outputs, strict=True):
         result.output(0).set_names({name})
     model = ov.Model(results, context.sinks, [*parameters, *context.store.placeholders])
-    context.store.finish(model)
+    context.store.finish(model, context.npu_obstacle)
     return model

@@ -65,5 +65,5 @@ def test_paged_attention_fails_to_load_what_it_cannot_express(pair, kind, reason
     support = pair(kind).part.lowered.backends["pa"]
     assert not support.supported
     assert reason in support.note
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="ScaledDotProductAttention" if kind in ("mamba", "gemma2") else reason):
         pair(kind).pipeline("pa")

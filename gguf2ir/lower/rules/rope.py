@@ -27,7 +27,7 @@ def _rope(op: ops.Rope, node: Node, context: Context) -> Value:
 def _rotate(op: ops.Rope, x: Value, node: Node, context: Context) -> Value:
     key = replace(op, offset=0, interleaved=False)
     cos, sin = tables = context.once(key, lambda: _tables(op, context))
-    if context.for_npu_pipeline and (scale := context.npu_layers.query_scales.get(node)):
+    if scale := context.query_scale(node):
         cos, sin = context.once((key, scale), lambda: [opset.multiply(x, floats(scale, rank=4)) for x in tables])
     half, size = len(op.frequencies), node.shape[-1]
     end = op.offset + 2 * half
