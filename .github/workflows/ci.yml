@@ -24,13 +24,13 @@ jobs:
     runs-on: ${{ matrix.os }}
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0 # pip clones the checkout
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - uses: mamba-org/setup-micromamba@v2 # for Windows Python under Wine, and the GPU plugin's stand-in
+      - uses: mamba-org/setup-micromamba@v3 # for Windows Python under Wine, and the GPU plugin's stand-in
         if: runner.os == 'Linux'
       - run: bash .ci/run
         shell: bash
