@@ -51,8 +51,12 @@ def model_sizes(model: GgufModel) -> dict[str, int]:
 
 
 def write_image_configs(folder: Path, settings: dict[str, Any]) -> None:
-    """Without the second, GenAI logs the folder's path, which fails on a letter beyond Windows' code page."""
-    write_json(folder / "preprocessor_config.json", settings)
+    """Before 2026.2, GenAI reads only the first file, and must fail on it.
+
+    Those releases crash on LLaVA's stretching, or give Qwen wrong positions in a chat.
+    """
+    advice = "This folder needs a newer OpenVINO GenAI, which reads processor_config.json."
+    write_json(folder / "preprocessor_config.json", {"patch_size": advice})
     write_json(folder / "processor_config.json", dict.fromkeys(("image_processor", "video_processor"), settings))
 
 
