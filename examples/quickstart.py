@@ -5,7 +5,7 @@ python -m examples.quickstart [OPTIONS OF `gguf2ir export`]
 
 import sys
 
-from examples.environment import python_with, run
+from tools.environment import python_with, run
 
 SAMPLE = "SmolLM2-135M-Instruct-Q8_0.gguf"
 QUESTION = "What is the capital of France?"

@@ -5,6 +5,6 @@ They run on all cores; `-n 0` runs them in one process. `--quick` runs a few fro
 
 import sys
 
-from examples.environment import python_with, run
+from tools.environment import python_with, run
 
 run(python_with("test"), "-m", "pytest", "--numprocesses=auto", "--dist=worksteal", *sys.argv[1:])

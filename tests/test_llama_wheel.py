@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from examples import environment
 from examples.llama_wheel import build, source
 from examples.llama_wheel.prebuilt import prebuilt_wheel, runs_here
+from tools import environment
 
 PYTHON = Path(sys.executable)
 WHEEL = f"llama_cpp_python-{source.VERSION}-py3-none-any.whl"

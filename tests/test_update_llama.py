@@ -5,9 +5,9 @@ import io
 import shutil
 import tarfile
 
-from examples import update_llama
-from examples.environment import ROOT
 from examples.llama_wheel import source
+from tools import update_llama
+from tools.environment import ROOT
 
 OLD = {
     "ggml/include/ggml.h": "    GGML_OP_ADD,\n    GGML_TYPE_F32 = 0,\nstruct ggml_tensor { int type; // old\n};\n",

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from examples.llama_wheel.build import PORTABLE, build_wheel
 from examples.llama_wheel.prebuilt import prebuilt_wheel
+from tools.environment import require_supported_python
 
 parser = argparse.ArgumentParser(prog="python -m examples.llama_wheel", description=__doc__)
 parser.add_argument("folder", type=Path, help="where to put the wheel")
 parser.add_argument("--compile", action="store_true", help="build for this processor, even if there is a wheel")
 parser.add_argument("--portable", choices=PORTABLE, help="build for any x86-64 processor with AVX2")
 arguments = parser.parse_args()
+require_supported_python()
 try:
     arguments.folder.mkdir(parents=True, exist_ok=True)
 except OSError as error:

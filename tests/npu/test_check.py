@@ -6,10 +6,10 @@ import openvino.opset13 as opset
 import pytest
 
 import gguf2ir
-from benchmarks.family_shapes import FAMILIES
 from gguf2ir.lower.tensors import ints
 from tests.support.command import succeed
 from tests.support.tiny_models import write_tiny_model
+from tools.family_shapes import FAMILIES
 
 
 def test_the_summary_states_the_prompt_limit_and_how_to_compile_once(tiny_gguf, tmp_path):

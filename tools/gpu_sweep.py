@@ -1,6 +1,6 @@
 """Compare each conformance model with llama.cpp on OpenVINO's GPU plugin, by way of tests/devices/gpu-run:
 
-python -m benchmarks.gpu_sweep RESULTS.jsonl [NAME ...]
+python -m tools.gpu_sweep RESULTS.jsonl [NAME ...]
 """
 
 import tempfile
@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from benchmarks.sweeps import Models, add_row, read_rows, sweep_command
 from gguf2ir.errors import Gguf2irError
 from tests.devices import gpu_runs
 from tests.devices.gpu_plugin import GpuError, on_gpu, why_unavailable
 from tests.devices.gpu_trial import Trial
+from tools.sweeps import Models, add_row, read_rows, sweep_command
 
 
 def judge(source: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Rewrite the table in docs/models.md from the results of the three sweeps:
 
-python -m benchmarks.architectures CONFORMANCE.txt GPU.jsonl NPU.jsonl
+python -m tools.architectures CONFORMANCE.txt GPU.jsonl NPU.jsonl
 """
 
 import json
@@ -13,8 +13,8 @@ from typing import Any
 
 import click
 
-from benchmarks.npu_sweep import KINDS, VARIATIONS, Case, read_results
 from benchmarks.report import Row, markdown
+from tools.npu_sweep import KINDS, VARIATIONS, Case, read_results
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.S)

@@ -1,6 +1,6 @@
 """Export each conformance model for the NPU, which runs it in the NPU pipeline, and compile it with Intel's compiler:
 
-python -m benchmarks.npu_sweep RESULTS.jsonl [NAME ...]
+python -m tools.npu_sweep RESULTS.jsonl [NAME ...]
 """
 
 import tempfile
@@ -14,9 +14,9 @@ from typing import Any
 import click
 
 import gguf2ir
-from benchmarks.sweeps import Models, add_row, read_rows, sweep_command
 from examples.sample_model import quantize
 from tests.devices.npu_compiler import compile_for_npu, why_absent
+from tools.sweeps import Models, add_row, read_rows, sweep_command
 
 KINDS = {
     "dense": "llama-dense",

@@ -1,6 +1,7 @@
 """Set up the checkout's own virtual environment, `.venv`. Only the standard library is needed here."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ _PACKAGES = "Lib/site-packages" if os.name == "nt" else "lib/python*/site-packag
 
 def python_with(extra: str) -> Path:
     """The interpreter of `.venv`, with gguf2ir and one of its extras installed. It is quick the second time."""
+    require_supported_python()
     wanted, installed = (ROOT / "pyproject.toml").read_bytes(), _FOLDER / f"installed-{extra}.toml"
     if not installed.exists() or installed.read_bytes() != wanted:
         if not any(_FOLDER.glob("*/pip*")):
@@ -29,6 +31,18 @@ def python_with(extra: str) -> Path:
         run(_PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", f".[{extra}]")
         installed.write_bytes(wanted)
     return _PYTHON
+
+
+def require_supported_python(version: tuple[int, int] = sys.version_info[:2]) -> None:
+    """Before minutes of compiling, after which pip would only say that it finds no OpenVINO."""
+    stated = re.search(r'requires-python = ">=3\.(\d+),<3\.(\d+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
+    assert stated
+    oldest, newest = int(stated[1]), int(stated[2]) - 1
+    if not (3, oldest) <= version <= (3, newest):
+        sys.exit(
+            f"This is Python {version[0]}.{version[1]}. gguf2ir needs 3.{oldest} to 3.{newest}, the newest for which "
+            "OpenVINO has wheels; run the command with one of those."
+        )
 
 
 def _install_llama_cpp() -> None:

@@ -1,6 +1,6 @@
 """Export a Q4_K_M model of each popular family for each device, verify it, and compile it for the NPU:
 
-python -m benchmarks.families RESULTS.jsonl [FAMILY ...]
+python -m tools.families RESULTS.jsonl [FAMILY ...]
 """
 
 import re
@@ -12,12 +12,12 @@ from unittest import mock
 import click
 
 import gguf2ir
-from benchmarks.architectures import PAGE
-from benchmarks.family_shapes import FAMILIES, Family
 from benchmarks.report import Row, markdown
-from benchmarks.sweeps import add_row, read_rows
 from examples.sample_model import quantize
 from tests.devices.npu_compiler import compile_for_npu, why_absent
+from tools.architectures import PAGE
+from tools.family_shapes import FAMILIES, Family
+from tools.sweeps import add_row, read_rows
 
 DEVICES = ("CPU", "GPU", "NPU")
 _GENERATED = re.compile(r"(?<=<!-- families -->\n).*?(?=<!-- end -->)", re.S)

@@ -9,8 +9,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-from examples.environment import ROOT, run
 from examples.llama_wheel import source
+from tools.environment import ROOT, run
 
 _GGML, _VOCABULARY = r"ggml/include/ggml\.h", r"src/llama-vocab\.cpp"
 # For each subject: the files that name its members, how, and where gguf2ir has to follow.
@@ -70,7 +70,7 @@ def _text(sources: dict[str, str], files: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m examples.update_llama", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.update_llama", description=__doc__)
     parser.add_argument("version", nargs="?", help="default: the newest that pip lists")
     parser.add_argument("--report-only", action="store_true", help="change nothing")
     arguments = parser.parse_args()
