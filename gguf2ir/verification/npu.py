@@ -12,7 +12,7 @@ from gguf2ir.npu.properties import COMPRESSED_WEIGHTS, ON_THE_CPU, Properties, p
 from gguf2ir.reference.images import Image
 from gguf2ir.runtime.export import Export
 from gguf2ir.system import worker
-from gguf2ir.verification import runners
+from gguf2ir.verification import abridged, runners
 from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
 from gguf2ir.verification.driver import Check, Problem
 from gguf2ir.verification.inputs import Embedder, image_row_width
@@ -38,7 +38,8 @@ def checks(subject: Subject) -> list[Check]:
     if "npu" not in export.backends:
         return []
     # The pipeline copies the weights, and on the CPU it expands one matrix at a time.
-    memory = 2 * export.weight_bytes + 6 * max(math.prod(each["shape"]) for each in export.tensors)
+    tensors = abridged.tensors_kept(export.tensors)
+    memory = 2 * sum(each["bytes"] for each in tensors) + 6 * max(math.prod(each["shape"]) for each in tensors)
     return [Check("Trying the NPU pipeline", partial(_find_properties, subject), memory * HAS_NPU_PLUGIN)]
 
 
@@ -94,7 +95,7 @@ def _last_logits(export: Export, passage: Passage, device: str, settings: list[P
     """After the prompt and after each further token, once for each setting. This runs in the worker."""
     core, results, spans = ov.Core(), [], list(pairwise([0, *range(_PROMPT, passage.size + 1)]))
     for properties in settings:
-        embedder = Embedder(export, model := core.read_model(export.model_path))
+        embedder = Embedder(export, model := abridged.read_model(export))
         request = core.compile_model(model, device, properties).create_infer_request()
         results.append(np.array([runners.step_through(request, embedder, passage, *span)[0][0, -1] for span in spans]))
         del request
