@@ -128,7 +128,7 @@ class ModelOptions:
     context_length: int | None = field(
         default=None,
         converter=_context_length,
-        metadata=_about("The most tokens that the model takes. Default: the length that it was trained on.", "N"),
+        metadata=_about("The most tokens that the model takes. Default: its trained context.", "N"),
     )
     quality: Quality | None = field(
         default=None,
@@ -224,7 +224,7 @@ class Options(ModelOptions):
     overwrite: bool = field(
         default=False, metadata=_about("Replace an earlier export in OUTPUT. Your own files stay.", is_recorded=False)
     )
-    verify: bool = field(default=True, metadata=_about("Compare the result with llama.cpp. Default: on."))
+    verify: bool = field(default=True, metadata=_about("Whether to check the result against llama.cpp. Default: yes."))
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

@@ -95,7 +95,8 @@ def trial(model: Subject) -> Iterator[Problem]:
     export, backend = model.export, Backend("pa")
     length, count = min(_PROMPT_TOKENS, export.context_length // 2), min(_NEW_TOKENS, export.context_length // 4)
     [prompt] = model.builder.of_length(length, 1, as_text=export.is_split)
-    recipe = backend.recipe(export, prompt.size, "draft")
+    if not (recipe := backend.recipe(export, prompt.size, "draft")).drafting:
+        return
     try:
         written, accepted, logits = worker.run(_drafted, recipe, replace(prompt, prompt="".join(prompt.texts)), count)
     except (worker.RunError, OutputError) as error:

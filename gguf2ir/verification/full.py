@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from gguf2ir.results import BrokenRule, Continuation, ErrorAndLimit, Figures, Ru
 from gguf2ir.system import worker
 from gguf2ir.system.arguments import is_present
 from gguf2ir.tokenizer import compare_tokenizer
-from gguf2ir.verification import backends, report, rules, runners
+from gguf2ir.verification import backends, drafts, report, rules, runners
 from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.driver import Check, Problem, cannot_run, problems_found, require_memory
 from gguf2ir.verification.embeddings import EmbeddingCheck
@@ -90,6 +91,9 @@ class FullCheck:
             *self._subject.first_checks(),
             Check("Running llama.cpp", self._check_backends, self._subject.memory + _COPIES_OF_LOGITS * logit_bytes),
         ]
+        if "draft" in self._export.manifest:
+            memory = self._subject.memory + self._export.manifest["draft"]["size_bytes"]
+            checks.append(Check("Generating with the draft", partial(drafts.trial, self._subject), memory))
         require_memory(checks, _FEWER_TOKENS)
         broken_rules = self._broken_rules()
         found = problems_found(checks, self._reporter, _FEWER_TOKENS)

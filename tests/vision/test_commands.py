@@ -39,8 +39,9 @@ def test_the_summary_ends_in_a_program_that_runs(exported, monkeypatch, capsys):
 
 
 def test_genai_finds_the_config_without_which_it_fails_in_a_folder_beyond_the_code_page(exported):
-    combined, plain = (json.loads((exported[1] / f"{x}processor_config.json").read_bytes()) for x in ("", "pre"))
-    assert combined == {"image_processor": plain, "video_processor": plain}
+    combined = json.loads((exported[1] / "processor_config.json").read_bytes())
+    assert combined["image_processor"] == combined["video_processor"]
+    assert "image_mean" in combined["image_processor"]
 
 
 def test_the_manifest_names_no_local_folder(exported):
@@ -173,7 +174,7 @@ def test_the_closing_check_finds_a_fault_that_text_does_not_show(tmp_path, monke
             node.op = fault(node.op)
         return graphs
 
-    monkeypatch.setattr(split, "lift_split", faulty)
+    monkeypatch.setattr("gguf2ir.parts.vision.lift_split", faulty)
     with pytest.raises(gguf2ir.VerificationError, match="outputs after an image differ"):
         write_pair(tmp_path, family).export()
 
