@@ -180,6 +180,8 @@ def test_a_file_replaces_the_template(name, content, with_template, tmp_path):
         ("wide.jinja", PLAIN.encode("utf-16"), "not UTF-8"),
         pytest.param("deep.json", b"[" * 100_000, "nested too deeply", id="deep"),
         ("config.json", b"{}", "chat_template"),
+        ("comma.json", b'{"chat_template": "",}', "line 1 column"),
+        ("blank.jinja", b"{{ messages[0].content }}\r\n\r\n", "ends with a blank line"),
     ],
 )
 def test_a_file_that_is_no_template_is_refused(name, content, cause, with_template, tmp_path):

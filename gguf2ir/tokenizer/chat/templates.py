@@ -162,8 +162,7 @@ def _read(path: Path) -> str:
     try:
         text = path.read_text("utf-8-sig")
         if path.suffix.lower() != ".json":
-            text = _OWN_PREAMBLE.sub("", text)  # It may be an export's, edited.
-            return re.sub(r"(?<=%\})\s+\Z", "", text)  # An editor's blank lines would end each prompt.
+            return _without_editors_lines(_OWN_PREAMBLE.sub("", text), path)  # It may be an export's, edited.
         template = json.loads(text, parse_int=float)["chat_template"]  # `int` refuses thousands of digits.
         return template if isinstance(template, str) else {x["name"]: x["template"] for x in template}[_DEFAULT]
     except UnicodeDecodeError as error:
@@ -172,8 +171,22 @@ def _read(path: Path) -> str:
         raise OptionError(f"Cannot read {path}: {error.strerror}.") from error
     except RecursionError as error:
         raise OptionError(f"{path} is nested too deeply to read as JSON; give the .jinja file.") from error
+    except json.JSONDecodeError as error:
+        raise OptionError(f"{path} is not JSON ({error})", "mend it, or give the .jinja file") from error
     except (ValueError, LookupError, TypeError) as error:
         raise OptionError(f'{path} is not JSON with a default "chat_template"; give the .jinja file.') from error
+
+
+def _without_editors_lines(text: str, path: Path) -> str:
+    """Blank lines at the end of a file would end each prompt. After a block tag, they cannot be meant to."""
+    body = text.rstrip()
+    if body.endswith(("%}", "#}", "-}}")):
+        return body
+    if body and text[len(body) :].count("\n") + text.endswith((" ", "\t")) > 1:
+        raise OptionError(
+            f"{path} ends with a blank line, which would end each prompt", "delete it, or write it as {{ '\\n' }}"
+        )
+    return text
 
 
 def _path(folder: Path, name: str) -> Path:
