@@ -14,12 +14,25 @@ _FOLDER = Path("FOLDER")  # The same export gives the same bytes, wherever it is
 _PIPELINE_TAGS = {"text-generation": "text-generation", "embedding": "feature-extraction", "rerank": "text-ranking"}
 _REPOSITORY = re.compile(r"https://huggingface\.co/(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 _MOST_ITEMS, _LONGEST_ITEM = 200, 200
+# Tags for the source's formats, runtimes and types, and for tasks and inputs, which an export may have left out.
+_NOT_OF_THE_EXPORT = re.compile(
+    r"gg(uf|ml).*|llama[.-]?cpp|imatrix|ollama|(sentence-)?transformers(\.js)?|pytorch|safetensors|tf|jax|onnx|mlx|vllm"
+    r"|peft|gptq|awq|bitsandbytes|\d+-?bit|(i?q\d|b?fp?\d)\w*|text-(generation|ranking|embeddings).*|feature-extraction"
+    r"|[a-z-]+-to-[a-z-]+|multimodal|vision|audio|video|automatic-speech-recognition",
+    re.IGNORECASE,
+)
+# A converter names a model after its folder, which may be a commit's or a working folder.
+_NO_NAME = re.compile(r"([0-9a-f]{32,}|hf|models?|output|merged|checkpoint[ \d]*|tmp\w*|\W*)", re.IGNORECASE)
 
 
 def model_card(model: GgufModel, description: Description) -> str:
     result, recipe = description.result(size_bytes=0), description.recipe
     # JSON is YAML, and its quotes keep Norwegian ("no") from being false.
-    front = [f"{key}: {json.dumps(x, ensure_ascii=False)}" for key, x in _front_matter(model, result).items() if x]
+    front = [
+        f"{key}: {json.dumps(x, ensure_ascii=False)}"
+        for key, x in _front_matter(model, description, result).items()
+        if x
+    ]
     facts = list(_facts(description.manifest["source"], result))
     if recipe and recipe.max_prompt:
         facts.append(("Prompts on the NPU", f"up to {recipe.max_prompt:,} tokens, unless `MAX_PROMPT_LEN` is given"))
@@ -27,7 +40,7 @@ def model_card(model: GgufModel, description: Description) -> str:
     content = "model" if result.task else "tokenizer"
     blocks = [
         "\n".join(["---", *front, "---"]),
-        f"# {_text(result.name)} for OpenVINO",
+        f"# {_text(Path(result.source).stem if _NO_NAME.fullmatch(result.name) else result.name)} for OpenVINO",
         f"This {content} was exported from a GGUF file to OpenVINO IR with gguf2ir. The source's licence applies.",
         "\n".join(f"- **{label}:** {text}" for label, text in facts),
         "## Load it",
@@ -46,12 +59,14 @@ def model_card(model: GgufModel, description: Description) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _front_matter(model: GgufModel, result: ExportResult) -> dict[str, str | list[str] | None]:
-    own_tags = [tag for tag in _texts(model, "general.tags") if tag.lower() != "gguf"]
+def _front_matter(
+    model: GgufModel, description: Description, result: ExportResult
+) -> dict[str, str | list[str] | None]:
+    own_tags = [tag for tag in _texts(model, "general.tags") if not _NOT_OF_THE_EXPORT.fullmatch(tag)]
     languages = [code for code in _texts(model, "general.languages") if re.fullmatch("[a-z]{2,3}|multilingual", code)]
     return {
         **_licence(model),
-        **_base_model(model),
+        **_base_model(model, "finetune" if description.manifest.get("adapters") else "quantized"),
         "language": languages,
         "library_name": "openvino",
         "pipeline_tag": "image-text-to-text" if result.projector else _PIPELINE_TAGS.get(result.task or ""),
@@ -71,12 +86,12 @@ def _licence(model: GgufModel) -> dict[str, str]:
     }
 
 
-def _base_model(model: GgufModel) -> dict[str, str | list[str]]:
+def _base_model(model: GgufModel, relation: str) -> dict[str, str | list[str]]:
     """`general.base_model` names what the source was trained from, so the source's own repository comes first."""
     if own := _REPOSITORY.fullmatch(model.text("general.source.repo_url")):
-        return {"base_model": [own[1]], "base_model_relation": "quantized"}
+        return {"base_model": [own[1]], "base_model_relation": relation}
     if pinned := model.provenance.pinned_origin:
-        return {"base_model": [pinned.partition("@")[0]], "base_model_relation": "quantized"}
+        return {"base_model": [pinned.partition("@")[0]], "base_model_relation": relation}
     count = min(model.integer("general.base_model.count") or 0, _MOST_ITEMS)
     found = (_REPOSITORY.fullmatch(model.text(f"general.base_model.{number}.repo_url")) for number in range(count))
     return {"base_model": [match[1] for match in found if match]}

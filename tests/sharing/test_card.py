@@ -42,6 +42,20 @@ def test_the_front_matter_comes_from_the_metadata(card):
     assert (own.license, own.license_name, own.base_model) == ("other", "acme-terms-2", ["org/own"])
 
 
+def test_tags_and_names_that_do_not_describe_the_export_are_left_out(card):
+    tags = ["Transformers", "safetensors", "llama-cpp", "gguf-my-repo", "Q4_K_M", "4-bit", "image-text-to-text", "code"]
+    made = card({"tags": tags}, name="0123abcd" * 5, origin="org/repo/Tiny-Chat.gguf")
+    assert made.data.tags == ["openvino", "gguf2ir", "code"]
+    assert "# Tiny-Chat for OpenVINO" in made.text
+
+
+def test_it_has_the_notices_the_npus_limit_and_the_oldest_release(tiny_gguf, tmp_path):
+    result = gguf2ir.export(tiny_gguf, tmp_path, device="NPU", context_length=2048, quality="fast", verify=False)
+    text = (tmp_path / "README.md").read_text("utf-8")
+    assert result.notices
+    assert all(fact in text for fact in (*result.notices, "up to 1,024 tokens", "`openvino-genai` 2026.3 or later"))
+
+
 def test_metadata_stays_text(card):
     def markup(card):
         blocks = MarkdownIt().parse(card.text)
