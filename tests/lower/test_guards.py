@@ -5,7 +5,9 @@ import openvino as ov
 import openvino_genai as genai
 import pytest
 
+from gguf2ir.npu.properties import pipeline as pipeline_properties
 from tests.lower.harness import EXACT, make_pair, tokens
+from tests.vision.pairs import write_pair
 
 LIMIT = 256  # llama.cpp rounds its context up to this, and chooses LongRoPE's factors by that.
 BLOCKS = {"attention.indexer.top_k": LIMIT // 4, "attention.indexer.block_size": 4}
@@ -99,3 +101,10 @@ def test_a_token_that_the_prefix_cache_feeds_a_recurrent_layer_twice_is_an_error
     for _ in range(3):
         with pytest.raises(RuntimeError, match="enable_prefix_caching"):
             generate(plain, row[:256], 8)
+
+
+def test_the_npu_pipeline_does_not_load_two_way_images_for_a_prompt_in_chunks(tmp_path):
+    folder = write_pair(tmp_path, "gemma3").export(device="NPU", quality="fast", verify=False).output
+    properties = pipeline_properties(2048) | {"NPUW_DEVICES": "CPU"}
+    with pytest.raises(RuntimeError, match="NPUW_LLM_PREFILL_HINT to STATIC"):
+        ov.Core().compile_model(folder / "openvino_language_model.xml", "NPU", properties)

@@ -156,6 +156,7 @@ KINDS = {
     "small-draft": Drafted("llama", options={"draft": heads.write_model}),
     "eagle3": Drafted("llama", options={"draft": heads.write_head}),
     "two-way-vision": Vision("gemma3"),
+    "gemma4-vision": Vision("gemma4"),
     "m-rope-vision": Vision("qwen3-vl"),
     "embedder": Encoder("bert"),
     "reranker": Encoder("xlm-roberta-reranker"),
