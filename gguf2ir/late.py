@@ -1,7 +1,7 @@
 """The modules that are imported on first use, as `late.genai`, because they are slow to import.
 
 So `--help` answers at once, a child process loads only what it runs, and llama.cpp reads the model while this process
-imports OpenVINO.
+imports OpenVINO. llama.cpp's library is loaded only in a child, where a crash is survived.
 """
 
 # ruff: noqa: F401
@@ -14,20 +14,34 @@ if TYPE_CHECKING:
     import openvino as ov
     import openvino_genai as genai
     import pydantic
+    import transformers
+    from llama_cpp import mtmd_cpp
 
     from gguf2ir import api, cli, results, weights
+    from gguf2ir.calibrate import network, sensitivity, text, walk
+    from gguf2ir.llama import mtmd, session
     from gguf2ir.pipeline import bench, export, inspect, verify
     from gguf2ir.runtime import conversation, pipelines
+    from gguf2ir.source import hub
+    from gguf2ir.tokenizer import supplied
+    from gguf2ir.tokenizer.chat import check
+    from gguf2ir.tokenizer.ir import encoder, graphs
 else:
-    _MODULES = {
-        "ov": "openvino",
-        "genai": "openvino_genai",
-        "llama_cpp": "llama_cpp",
-        "pydantic": "pydantic",
-        **{name: f"gguf2ir.{name}" for name in ("api", "cli", "results", "weights")},
-        **{name: f"gguf2ir.pipeline.{name}" for name in ("bench", "export", "inspect", "verify")},
-        **{name: f"gguf2ir.runtime.{name}" for name in ("conversation", "pipelines")},
+    _NAMES = {
+        "": ("llama_cpp", "pydantic", "transformers"),
+        "llama_cpp.": ("mtmd_cpp",),
+        "gguf2ir.": ("api", "cli", "results", "weights"),
+        "gguf2ir.calibrate.": ("network", "sensitivity", "text", "walk"),
+        "gguf2ir.llama.": ("mtmd", "session"),
+        "gguf2ir.pipeline.": ("bench", "export", "inspect", "verify"),
+        "gguf2ir.runtime.": ("conversation", "pipelines"),
+        "gguf2ir.source.": ("hub",),
+        "gguf2ir.tokenizer.": ("supplied",),
+        "gguf2ir.tokenizer.chat.": ("check",),
+        "gguf2ir.tokenizer.ir.": ("encoder", "graphs"),
     }
+    _MODULES = {name: package + name for package, names in _NAMES.items() for name in names}
+    _MODULES |= {"ov": "openvino", "genai": "openvino_genai"}
 
     def __getattr__(name: str) -> ModuleType:
         if name not in _MODULES:

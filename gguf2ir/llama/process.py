@@ -8,6 +8,7 @@ from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Self
 
+from gguf2ir import late
 from gguf2ir.errors import Gguf2irError, InstallationError, SourceError, UnsupportedModelError
 from gguf2ir.llama.facts import ModelFacts
 from gguf2ir.system.child import Arguments, Child, ChildDiedError, Result, wait_for
@@ -89,9 +90,7 @@ def _explained(result: Callable[[], Result]) -> Result:
 
 def _load(paths: list[str], vocab_only: bool, load_mtp: bool) -> ModelFacts:
     try:
-        from gguf2ir.llama.session import Session
-
-        _sessions.append(Session(paths, vocab_only, load_mtp))
+        _sessions.append(late.session.Session(paths, vocab_only, load_mtp))
     except (ImportError, OSError, RuntimeError) as error:
         _raise_if_crash(error)
         raise InstallationError(f"Cannot start llama.cpp ({error}); reinstall llama-cpp-python.") from None

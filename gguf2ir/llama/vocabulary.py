@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gguf2ir import late
+
 if TYPE_CHECKING:
     from gguf2ir.llama.session import Session
 
@@ -28,8 +30,7 @@ class TokenRoles:
 
 
 def token_roles(session: "Session") -> TokenRoles:
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     vocab = session.vocab
     ids = range(ll.llama_vocab_n_tokens(vocab))
 
@@ -56,8 +57,7 @@ def tokenize(
     session: "Session", texts: Sequence[str], add_special: bool = False, parse_control: bool = True
 ) -> list[list[int]]:
     """The ids of each text. `parse_control` recognises the names of control tokens, as in a chat prompt."""
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     rows = []
     for text in texts:
         data = text.encode()
@@ -76,7 +76,7 @@ def spell(
     session: "Session", rows: Sequence[Sequence[int]], keep_control: bool = False, preserved: Collection[int] = ()
 ) -> list[bytes]:
     """The text that llama.cpp shows for each row of tokens while it generates them. `preserved` always show."""
-    import llama_cpp as ll
+    ll = late.llama_cpp
 
     def piece(token: int, size: int = 64) -> bytes:
         buffer = ctypes.create_string_buffer(size)

@@ -9,6 +9,7 @@ from gguf2ir.folder.manifest import SourceRecord
 from gguf2ir.pipeline.description import Description
 from gguf2ir.results import ExportResult
 from gguf2ir.source import GgufModel
+from gguf2ir.source.names import model_stem
 
 _FOLDER = Path("FOLDER")  # The same export gives the same bytes, wherever it is written.
 _PIPELINE_TAGS = {"text-generation": "text-generation", "embedding": "feature-extraction", "rerank": "text-ranking"}
@@ -37,10 +38,11 @@ def model_card(model: GgufModel, description: Description) -> str:
     if recipe and recipe.max_prompt:
         facts.append(("Prompts on the NPU", f"up to {recipe.max_prompt:,} tokens, unless `MAX_PROMPT_LEN` is given"))
     facts += [("Note", _code(notice)) for notice in (*result.notices, *(recipe.remarks if recipe else ()))]
+    title = model_stem(Path(result.source).name) if _NO_NAME.fullmatch(result.name) else result.name
     content = "model" if result.task else "tokenizer"
     blocks = [
         "\n".join(["---", *front, "---"]),
-        f"# {_text(Path(result.source).stem if _NO_NAME.fullmatch(result.name) else result.name)} for OpenVINO",
+        f"# {_text(title)} for OpenVINO",
         f"This {content} was exported from a GGUF file to OpenVINO IR with gguf2ir. The source's licence applies.",
         "\n".join(f"- **{label}:** {text}" for label, text in facts),
         "## Load it",

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gguf2ir import late
 from gguf2ir.ggml.types import F32
+from gguf2ir.reference.observer import Observer, Products
 from gguf2ir.reference.rounding import EXACT, Rounding, Substitute
 
 if TYPE_CHECKING:
@@ -20,8 +22,7 @@ def layer_inputs(
     session: "Session", weights: Weights, tokens: np.ndarray, layers: Sequence[int], least_context: int
 ) -> np.ndarray:
     """[tokens, layers * width]."""
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     shape = len(tokens), ll.llama_model_n_embd(session.model)
     with _in_f32(session, weights, len(tokens), least_context) as context:
         for layer in layers:
@@ -33,8 +34,7 @@ def layer_inputs(
 
 def head_logits(session: "Session", weights: Weights, tokens: np.ndarray, states: np.ndarray) -> np.ndarray:
     """[tokens, the model's vocabulary], with minus infinity for the tokens that the head never proposes."""
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     with _in_f32(session, weights, len(tokens)) as context:
         ll.llama_set_embeddings_nextn(context.handle, True, True)
         context.process_rows(states)
@@ -45,8 +45,7 @@ def head_logits(session: "Session", weights: Weights, tokens: np.ndarray, states
 
 def last_states(session: "Session", weights: Weights, tokens: np.ndarray, least_context: int) -> np.ndarray:
     """[tokens, width]: those that the model gives an MTP head."""
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     with _in_f32(session, weights, len(tokens), least_context) as context:
         ll.llama_set_embeddings_nextn(context.handle, True, False)
         context.decode(tokens[None])
@@ -55,8 +54,7 @@ def last_states(session: "Session", weights: Weights, tokens: np.ndarray, least_
 
 def mtp_states(session: "Session", weights: Weights, tokens: np.ndarray, states: np.ndarray) -> np.ndarray:
     """[tokens, width]: what an MTP head multiplies with the output matrix, for its logits."""
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     with _in_f32(session, weights, len(tokens), ctx_type=ll.LLAMA_CONTEXT_TYPE_MTP) as context:
         ll.llama_set_embeddings_nextn(context.handle, True, True)
         context.process_rows(states, tokens.tolist())
@@ -64,8 +62,7 @@ def mtp_states(session: "Session", weights: Weights, tokens: np.ndarray, states:
 
 
 def _next_states(session: "Session", context: "Context", count: int) -> np.ndarray:
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     shape = count, ll.llama_model_n_embd(session.model)
     return np.ctypeslib.as_array(ll.llama_get_embeddings_nextn(context.handle), shape).copy()
 
@@ -74,10 +71,7 @@ def _next_states(session: "Session", context: "Context", count: int) -> np.ndarr
 def _in_f32(
     session: "Session", weights: Weights, count: int, least_context: int = 0, **settings: Any
 ) -> Iterator["Context"]:
-    import llama_cpp as ll
-
-    from gguf2ir.reference.observer import Observer, Products
-
+    ll = late.llama_cpp
     settings |= {"n_batch": count, "n_ubatch": count, "n_ctx": max(count, least_context)}
     settings |= {"type_k": F32, "type_v": F32, "flash_attn_type": ll.LLAMA_FLASH_ATTN_TYPE_DISABLED}
     with (

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from gguf2ir import late
 from gguf2ir.ggml.abi import op_name
 from gguf2ir.reference.observer import Observer, Products
 from gguf2ir.reference.rounding import EXACT, Substitute
@@ -37,11 +39,7 @@ def measure_peaks(session: "Session", projector: Path, pixels: np.ndarray) -> di
 def _encode(
     session: "Session", path: Path, pixels: np.ndarray, substitutes: Mapping[str, Substitute], flash_attention: bool
 ) -> tuple[np.ndarray, dict[str, float]]:
-    from threadpoolctl import threadpool_limits
-
-    from gguf2ir.llama.mtmd import Mtmd
-
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(usable_cores()) as pool:
         observer = _EncoderObserver(Products({}, substitutes, EXACT, pool), watched=0)
-        with Mtmd(session, path, observer, flash_attention=flash_attention) as mtmd:
+        with late.mtmd.Mtmd(session, path, observer, flash_attention=flash_attention) as mtmd:
             return mtmd.encode(mtmd.chunk(pixels)), observer.peaks

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from gguf2ir import late
 from gguf2ir.ggml.types import F32
 from gguf2ir.reference.images import Image
+from gguf2ir.reference.observer import Observer, Products
 from gguf2ir.reference.pairs import document_start
 from gguf2ir.reference.rounding import EXACT, Arithmetic, Rounding, Substitute
 from gguf2ir.system.resources import usable_cores
@@ -44,11 +47,7 @@ class Evaluation:
 
 
 def evaluate(session: "Session", request: Request) -> Evaluation:
-    import llama_cpp as ll
-    from threadpoolctl import threadpool_limits
-
-    from gguf2ir.reference.observer import Observer, Products
-
+    ll = late.llama_cpp
     settings = _settings(request)
     if request.roundings is None:
         with session.context(**settings) as context:
@@ -86,8 +85,7 @@ def _outputs(
 
 def _decode_up_to_image_end(context: "Context", row: np.ndarray, image: Image) -> tuple[int, int]:
     """Returns the number of tokens, and how far the positions of later ones lie from their places in the row."""
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     context.decode(row[None, : image.start])
     ll.llama_set_causal_attn(context.handle, not image.two_way)
     context.decode_embeddings(image.embeddings, image.positions_of(len(row))[:, image.start : image.end])
@@ -101,8 +99,7 @@ def _batch_size(request: Request) -> int:
 
 
 def _settings(request: Request) -> dict[str, Any]:
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     settings = dict.fromkeys(("n_batch", "n_ubatch"), _batch_size(request))
     settings["n_ctx"] = max(*map(len, request.rows), request.least_context)
     settings["embeddings"] = request.task != "text-generation"
@@ -112,8 +109,7 @@ def _settings(request: Request) -> dict[str, Any]:
 
 
 def _pooled(session: "Session", context: "Context", task: str) -> np.ndarray:
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     size = (ll.llama_model_n_cls_out if task == "rerank" else ll.llama_model_n_embd_out)(session.model)
     values = np.ctypeslib.as_array(ll.llama_get_embeddings_seq(context.handle, 0), (size,)).copy()
     if task != "rerank":

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gguf2ir import late
+
 if TYPE_CHECKING:
     from gguf2ir.llama.session import Session
 
@@ -34,18 +36,16 @@ class Image:
 
 def lay_out(session: "Session", projector: Path, pixels: np.ndarray, embeddings: np.ndarray) -> Image:
     """Asks libmtmd how it would decode these embeddings of the image. This runs in the child."""
-    from llama_cpp import mtmd_cpp
-
-    from gguf2ir.llama.mtmd import Mtmd
-
-    with Mtmd(session, projector) as mtmd:
+    with late.mtmd.Mtmd(session, projector) as mtmd:
         chunk, positions = mtmd.chunk(pixels), np.tile(np.arange(len(embeddings)), (4, 1))
-        if mtmd_cpp.mtmd_decode_use_mrope(mtmd.handle):
-            places = (mtmd_cpp.mtmd_decoder_pos * len(embeddings))()
-            mtmd_cpp.mtmd_helper_image_get_decoder_pos(mtmd_cpp.mtmd_input_chunk_get_tokens_image(chunk), 0, places)
+        if late.mtmd_cpp.mtmd_decode_use_mrope(mtmd.handle):
+            places = (late.mtmd_cpp.mtmd_decoder_pos * len(embeddings))()
+            late.mtmd_cpp.mtmd_helper_image_get_decoder_pos(
+                late.mtmd_cpp.mtmd_input_chunk_get_tokens_image(chunk), 0, places
+            )
             positions = np.array([(place.t, place.y, place.x, place.z) for place in places]).T
-        two_way = mtmd_cpp.mtmd_decode_use_non_causal(mtmd.handle, chunk)
-        return Image(embeddings, positions, mtmd_cpp.mtmd_input_chunk_get_n_pos(chunk), two_way)
+        two_way = late.mtmd_cpp.mtmd_decode_use_non_causal(mtmd.handle, chunk)
+        return Image(embeddings, positions, late.mtmd_cpp.mtmd_input_chunk_get_n_pos(chunk), two_way)
 
 
 def cuts_outside(image: Image | None, cuts: Iterable[int]) -> list[int]:

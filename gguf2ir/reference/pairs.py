@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gguf2ir import late
 from gguf2ir.ggml.abi import name_of, owner_of, tensor_at
 from gguf2ir.ggml.compute import values_of
 
@@ -13,8 +14,7 @@ if TYPE_CHECKING:
 
 def document_start(session: "Session", row: np.ndarray) -> int:
     """The place after the token that ends the query."""
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     ends = np.flatnonzero(np.isin(row, (ll.llama_vocab_eos(session.vocab), ll.llama_vocab_sep(session.vocab))))
     return int(ends[0]) + 1 if ends.size else len(row)
 

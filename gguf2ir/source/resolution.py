@@ -7,6 +7,7 @@ from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
+from gguf2ir import late
 from gguf2ir.errors import Gguf2irError, OptionError, SourceError
 from gguf2ir.progress import Reporter
 from gguf2ir.source import ollama
@@ -50,9 +51,7 @@ def resolve(
     path = user_path(text)
     is_local = os.path.lexists(path)
     if not is_local and _is_on_hub(text, is_typed=isinstance(source, str)):
-        from gguf2ir.source.hub import open_hub_model
-
-        model = open_hub_model(text, revision, reporter, preview_folder)
+        model = late.hub.open_hub_model(text, revision, reporter, preview_folder)
     elif not is_local and not text.startswith(ollama.PREFIX):
         raise SourceError(f"There is no file or folder {text}", _PATH_ADVICE.format("org/repo/file.gguf"))
     elif revision is not None:
@@ -82,9 +81,7 @@ def find_files(place: str, names: Collection[str], option: str) -> list[Path]:
         return [file for name in names if (file := (path if path.is_dir() else path.parent) / name).is_file()]
     if not _is_on_hub(place, is_typed=True):
         raise OptionError(f"There is no folder {place} for {option}", _PATH_ADVICE.format("org/repo"))
-    from gguf2ir.source.hub import fetch_files
-
-    return fetch_files(place, names)
+    return late.hub.fetch_files(place, names)
 
 
 def _require_language_model(model: GgufModel) -> None:

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 from unicodedata import ucd_3_2_0
 
+from tokenizers import Tokenizer
+
+from gguf2ir import late
 from gguf2ir.errors import OptionError, UnsupportedModelError
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import spell, token_roles, tokenize
@@ -60,11 +63,9 @@ class TokenizerCheck:
     def __init__(
         self, folder: Path, llama: LlamaProcess, vocabulary: Vocabulary, framing: Framing, preserved: Sequence[int]
     ) -> None:
-        import openvino_genai
-
         self._folder, self._llama, self._vocabulary, self._framing = folder, llama, vocabulary, framing
         self._preserved = preserved
-        self._genai = openvino_genai.Tokenizer(folder, add_second_input=framing.takes_pairs)
+        self._genai = late.genai.Tokenizer(folder, add_second_input=framing.takes_pairs)
 
     def review(self, texts: list[str], supplied: Encode | None, reporter: Reporter) -> int:
         """Refuse wrong ids or text. Returns on how many texts a `supplied` tokenizer, or tokenizer.json, differs."""
@@ -125,8 +126,6 @@ class TokenizerCheck:
         return differences
 
     def _json_encoding(self, texts: list[str]) -> Differences:
-        from tokenizers import Tokenizer
-
         encoder = Tokenizer.from_file(str(self._folder / JSON_NAME))
         found = [encoder.encode(text, add_special_tokens=False).ids for text in texts]
         return _differences(texts, self._llama.call(tokenize, texts), found)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from gguf2ir import late
 from gguf2ir.folder.manifest import ServedPairs, TokenizerRecord, write_json
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.llama.vocabulary import spell, token_roles
@@ -37,16 +38,11 @@ def write_tokenizer(
     image_tokens: Sequence[str] = (),
 ) -> TokenizerRecord:
     """`tokenizer` and `chat_template` replace those of the file. Each of `image_tokens` is made to encode to one id."""
-    from gguf2ir.tokenizer.ir.encoder import encode
-    from gguf2ir.tokenizer.ir.graphs import detokenizer_model, save_models, tokenizer_model
-
     vocabulary = Vocabulary(model.metadata, llama.call(token_roles))
     is_comparable = bool(vocabulary.tokens)
     supplied = None
     if tokenizer is not None:
-        from gguf2ir.tokenizer.supplied import SuppliedTokenizer
-
-        supplied = SuppliedTokenizer(tokenizer)
+        supplied = late.supplied.SuppliedTokenizer(tokenizer)
         vocabulary = supplied.matched(vocabulary)
     context_length = context_length or model.integer(f"{model.architecture}.context_length")
     framing = framing_for(vocabulary, task, context_length)
@@ -69,8 +65,8 @@ def write_tokenizer(
             )
         written = vocabulary if supplied else vocabulary.with_control_tokens(image_tokens)
         recipe = None if supplied else recipe_for(written)
-        encoder = recipe and tokenizer_model(
-            partial(encode, written, recipe, framing.parses_control), framing, written.pad
+        encoder = recipe and late.graphs.tokenizer_model(
+            partial(late.encoder.encode, written, recipe, framing.parses_control), framing, written.pad
         )
     templates = writing.result() if writing else WrittenTemplates({})
     chat, preserved = templates.default or Outcome(""), []
@@ -82,7 +78,9 @@ def write_tokenizer(
     shown = written.showing(preserved)
 
     if recipe:
-        save_models(encoder, detokenizer_model(shown, shown.pieces(recipe.spelling)), folder, shown)
+        late.graphs.save_models(
+            encoder, late.graphs.detokenizer_model(shown, shown.pieces(recipe.spelling)), folder, shown
+        )
         write_tokenizer_json(folder, shown, recipe, framing)
     elif supplied:
         rows = [[token] for token in range(len(shown.tokens))] if is_comparable else []

@@ -15,6 +15,7 @@ import openvino.opset15 as op
 from openvino_tokenizers import convert_tokenizer
 from openvino_tokenizers.tokenizer_pipeline import TokenizerPipeline
 
+from gguf2ir import late
 from gguf2ir.errors import OptionError
 from gguf2ir.llama.vocabulary import TokenRoles
 from gguf2ir.source import find_files
@@ -34,14 +35,16 @@ _FILES = (
 class SuppliedTokenizer:
     def __init__(self, name: str) -> None:
         logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
         self._name = name
         with tempfile.TemporaryDirectory(prefix="gguf2ir-") as scratch:
             for path in find_files(name, _FILES, "--tokenizer"):
                 Path(scratch, path.name).write_bytes(path.read_bytes() if path.suffix == ".model" else _plain(path))
             # AutoTokenizer would put its own splitting in the place of tokenizer.json's.
-            loader: Any = PreTrainedTokenizerFast if Path(scratch, JSON_NAME).exists() else AutoTokenizer
+            loader: Any = (
+                late.transformers.PreTrainedTokenizerFast
+                if Path(scratch, JSON_NAME).exists()
+                else late.transformers.AutoTokenizer
+            )
             try:
                 self._tokenizer: Any = loader.from_pretrained(scratch, trust_remote_code=False, local_files_only=True)
             except Exception as error:  # transformers lets through whatever its parsers raise.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from gguf2ir import late
 from gguf2ir.ggml.callback import NodeLister
 from gguf2ir.trace.recorder import read_graph
 from gguf2ir.trace.traces import TracedTensor
@@ -38,10 +39,8 @@ def record_images(
     session: "Session", projector: Path, images: Sequence[np.ndarray], weights: frozenset[str]
 ) -> list[ImageTrace]:
     """Runs in the child process."""
-    from gguf2ir.llama.mtmd import Mtmd
-
     traces = []
-    with Mtmd(session, projector, lister := NodeLister(), threads=1) as mtmd:
+    with late.mtmd.Mtmd(session, projector, lister := NodeLister(), threads=1) as mtmd:
         for pixels in images:
             mtmd.encode(mtmd.chunk(pixels))
             traces.append(ImageTrace(*read_graph(lister.nodes, weights)))

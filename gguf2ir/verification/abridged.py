@@ -47,14 +47,14 @@ def _layer_of(name: str) -> int | None:
 
 def _spare_layers(tensors: Sequence[TensorRecord]) -> set[int]:
     """The first ones stay, for the pattern of their windows, and the last. A kind is a set of matrices' shapes."""
-    layers = defaultdict(list)
+    shapes, sizes = defaultdict(set), Counter[int]()
     for each in tensors:
         if match := _LAYER.fullmatch(each["name"]):
-            layers[int(match[1])].append((match[2], *each["shape"], each["bytes"]))
-    kinds = {layer: frozenset(matrix[:-1] for matrix in matrices) for layer, matrices in layers.items()}
-    sizes = {layer: sum(matrix[-1] for matrix in matrices) for layer, matrices in layers.items()}
-    counts, total, spare = Counter(kinds.values()), sum(sizes.values()), set()
-    for layer in sorted(layers, reverse=True)[1:-1]:
+            shapes[int(match[1])].add((match[2], *each["shape"]))
+            sizes[int(match[1])] += each["bytes"]
+    kinds = {layer: frozenset(matrices) for layer, matrices in shapes.items()}
+    counts, total, spare = Counter(kinds.values()), sizes.total(), set()
+    for layer in sorted(kinds, reverse=True)[1:-1]:
         if total > _LAYER_BYTES and counts[kinds[layer]] > _REPEATS:
             counts[kinds[layer]] -= 1
             total -= sizes[layer]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gguf2ir import late
 from gguf2ir.errors import OptionError, OutputError, VerificationError
 from gguf2ir.reference.images import Image
 from gguf2ir.runtime.export import Export
@@ -64,12 +65,10 @@ class PassageBuilder:
     """Cuts a text into passages with the folder's own tokenizer, which adds the special tokens of the task."""
 
     def __init__(self, export: Export, text: str, vocabulary_size: int) -> None:
-        import openvino_genai
-
         self._export, self._text, self._vocabulary_size = export, text, vocabulary_size
         self._query = " ".join(text.split()[:_WORDS_PER_QUERY])[: _WORDS_PER_QUERY * _CHARACTERS_PER_TOKEN]
         try:
-            self._tokenizer = openvino_genai.Tokenizer(export.folder, add_second_input=export.task == "rerank")
+            self._tokenizer = late.genai.Tokenizer(export.folder, add_second_input=export.task == "rerank")
         except RuntimeError as error:
             raise OutputError(f"OpenVINO cannot read the tokenizer in {export.folder}; export again.") from error
 

@@ -97,7 +97,7 @@ def test_another_models_weights(tiny_gguf, tmp_path):
 
 
 def test_a_pipeline_that_writes_other_tokens(tiny_gguf, tiny_export, monkeypatch):
-    monkeypatch.setattr(runners, "continuation", lambda export, backend, prompt, count: prompt[:count])
+    monkeypatch.setattr(runners, "written", lambda recipe, prompt, count, pixels: (prompt.rows[0][:count], 0))
     assert "which llama.cpp would not" in gguf2ir.verify(tiny_gguf, tiny_export, tokens=64).problems[0]
 
 

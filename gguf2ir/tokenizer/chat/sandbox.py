@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from gguf2ir import late
 from gguf2ir.errors import Gguf2irError, InstallationError
 from gguf2ir.system.child import Child, ChildDiedError
 from gguf2ir.tokenizer.chat.request import Outcome, Request
@@ -79,6 +80,4 @@ def _start() -> int:
 
 
 def _check(request: Request, folder: Path) -> Outcome:
-    from gguf2ir.tokenizer.chat.check import check_template
-
-    return check_template(request, folder)
+    return late.check.check_template(request, folder)

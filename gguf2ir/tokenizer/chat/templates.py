@@ -9,6 +9,7 @@ from gguf2ir.errors import OptionError, UnsupportedModelError
 from gguf2ir.progress import Reporter
 from gguf2ir.source import ChatSettings, GgufModel
 from gguf2ir.tokenizer.chat.conversations import PLAIN_CHAT
+from gguf2ir.tokenizer.chat.formats import FORMATS
 from gguf2ir.tokenizer.chat.markers import PREAMBLE_END, PREAMBLE_START
 from gguf2ir.tokenizer.chat.request import Outcome, Request
 from gguf2ir.tokenizer.chat.sandbox import check_in_sandbox
@@ -94,8 +95,6 @@ def _templates(model: GgufModel, vocabulary: Vocabulary) -> dict[str, str]:
 
 
 def _as_jinja(source: str) -> str:
-    from gguf2ir.tokenizer.chat.formats import FORMATS
-
     return re.sub("\r\n?", "\n", FORMATS.get(source.strip(), source))  # Jinja2 does this, and minja does not.
 
 
