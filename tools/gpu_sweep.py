@@ -1,6 +1,6 @@
 """Compare each conformance model with llama.cpp on OpenVINO's GPU plugin, by way of tests/devices/gpu-run:
 
-python -m tools.gpu_sweep RESULTS.jsonl [NAME ...]
+python -m tools.gpu_sweep RESULTS.jsonl [NAME ...] [--int4]
 """
 
 import tempfile
@@ -16,10 +16,10 @@ from tests.devices.gpu_trial import Trial
 from tools.sweeps import Models, add_row, read_rows, sweep_command
 
 
-def judge(source: Path) -> dict[str, Any]:
+def judge(source: Path, int4: bool) -> dict[str, Any]:
     """`nmse` is that of the worst token, on the stateful backend and on PagedAttention if the export suits it."""
     try:
-        trial = Trial.prepare(source)
+        trial = Trial.prepare(source, int4=int4)
     except Gguf2irError as refusal:
         return {"gpu": "refused", "nmse": None, "note": str(refusal)}
     errors, failures, remarks = dict[str, float](), [], []
@@ -43,7 +43,8 @@ def read_verdicts(results: Path) -> dict[str, str]:
 
 
 @sweep_command
-def main(results: Path, names: tuple[str, ...]) -> None:
+@click.option("--int4", is_flag=True, help="Store the weights as the gpu profile stores Q4_K, and not as int8.")
+def main(results: Path, names: tuple[str, ...], int4: bool) -> None:
     """Add a line to RESULTS for each named model, or for all, that it lacks. Fails if any is wrong."""
     if reason := why_unavailable():
         raise click.ClickException(reason)
@@ -51,7 +52,7 @@ def main(results: Path, names: tuple[str, ...]) -> None:
     for name in models.names:
         if name not in read_verdicts(results):
             with tempfile.TemporaryDirectory() as scratch:
-                add_row(results, {"model": name} | judge(models.write(name, scratch)))
+                add_row(results, {"model": name} | judge(models.write(name, scratch), int4))
     if wrong := [name for name, verdict in read_verdicts(results).items() if verdict == "WRONG"]:
         raise click.ClickException(f"Wrong on the GPU: {', '.join(wrong)}.")
 

@@ -10,6 +10,7 @@ import openvino as ov
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph
+from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.opened import open_source
 from gguf2ir.options import ModelOptions
 from gguf2ir.parts.language import Translation
@@ -17,6 +18,7 @@ from gguf2ir.reference.evaluation import Request, evaluate
 from gguf2ir.reference.rounding import F16_BITS, Arithmetic
 from gguf2ir.weights import Layout, quantize
 from tests.devices.gpu_runs import Answers
+from tests.weights.logits import take_rounded_weights
 
 # Squared error over squared logits, for each token. Faults have shown as 1e-2 and more.
 MAX_ERROR = 1e-3
@@ -25,6 +27,8 @@ _TIMES_THE_CONTROL = 9
 _LEAST_LENGTH, _LONGEST_WINDOW = 20, 64
 # Of the spread of all scores in a ranking. f16 moves a lead by about a hundredth of it.
 _CLEAR_LEAD = 0.04
+# As the profile stores Q4_K.
+_INT4 = '[[rule]]\nformat = "int4"\ngroup_size = 32\nsymmetric = false\n'
 _MARKER = 6e4  # A score beyond this only marks an entry as hidden, or as always kept.
 
 
@@ -38,18 +42,22 @@ class Trial:
     pages: bool  # whether the export runs with PagedAttention
 
     @classmethod
-    def prepare(cls, source: Path, *, avoid_ties: bool = True) -> Self:
+    def prepare(cls, source: Path, *, int4: bool = False) -> Self:
         """Changes `source`, an F32 file, and writes the IR beside it."""
-        _round_as_the_profile_does(source)
-        options, model = ModelOptions(device="GPU"), source.with_name("openvino_model.xml")
+        model, profile = source.with_name("openvino_model.xml"), source.with_name("profile.toml")
+        profile.write_text('version = 1\nextends = "gpu"\n' + _INT4 * int4, encoding="utf-8")
+        options = ModelOptions(profile=profile)
+        _round_to_int8(source)
         with open_source(source, options) as opened:
-            part, llama = Translation.of(opened, options).language_model(), opened.llama
+            part = Translation.of(opened, options).language_model()
             part.store.save(part.lowered.model, model, opened.reporter)
-            graph = part.graph
-            rows = np.random.default_rng(0).integers(0, 256, (2, _length_for(graph)))
-            if avoid_ties:
-                _replace_near_ties(rows, model)
-            request = Request("text-generation", None, list(rows), rows.shape[1], least_context=256, roundings={})
+            graph, records = part.graph, part.store.plan().records()
+        if int4:
+            take_rounded_weights(source, model, records)
+        rows = np.random.default_rng(0).integers(0, 256, (2, _length_for(graph)))
+        _replace_near_ties(rows, model)
+        request = Request("text-generation", None, list(rows), rows.shape[1], least_context=256, roundings={})
+        with LlamaProcess([source]) as llama:
             expected = llama.call(evaluate, request).outputs.reshape(*rows.shape, -1)
             control = llama.call(evaluate, replace(request, arithmetic=Arithmetic(F16_BITS))).outputs
         limit = max(MAX_ERROR, _TIMES_THE_CONTROL * _worst_error(np.concatenate(expected), control))
@@ -70,6 +78,13 @@ class Trial:
         return ["attention"] * (fused < attentions) + ["loop"] * ("loop" in made or "tensoriterator" in made)
 
 
+def regret(pair, prompt: np.ndarray, answer: list[int]) -> float:
+    """How far the answer's worst token lies below llama.cpp's choice, in standard deviations."""
+    [logits] = pair.expected(np.append(prompt, answer))
+    rows = logits[len(prompt) - 1 : -1]
+    return (rows.max(axis=1) - rows[np.arange(len(answer)), answer]).max() / logits.std()
+
+
 def _worst_error(expected: np.ndarray, actual: np.ndarray) -> float:
     scored = np.isfinite(expected).all(axis=0)  # Minus infinity is how a model forbids a token.
     errors = ((expected[:, scored] - actual[:, scored]) ** 2).sum(axis=1) / (expected[:, scored] ** 2).sum(axis=1)
@@ -82,8 +97,8 @@ def _length_for(graph: Graph) -> int:
     return max([_LEAST_LENGTH, *(window + 8 for window in windows if window <= _LONGEST_WINDOW)])
 
 
-def _round_as_the_profile_does(source: Path) -> None:
-    """Then the export has the same weights as the source."""
+def _round_to_int8(source: Path) -> None:
+    """Then the default profile keeps the weights, even one that it stores twice."""
     for tensor in gguf.GGUFReader(source, "r+").tensors:
         values = tensor.data
         if values.ndim > 1 and values.dtype == np.float32 and values.shape[-1] % 16 == 0:

@@ -2,38 +2,46 @@
 
 import functools
 
+import gguf
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
 import pytest
 
 import gguf2ir
+from gguf2ir.folder.manifest import read_manifest
 from tests.support.tiny_models import write_tiny_model
 from tests.weights.files import relative_error
-from tests.weights.logits import PROMPT, llama_logits, openvino_logits
+from tests.weights.logits import PROMPT, llama_logits, openvino_logits, take_rounded_weights
 
 NPU_ON_THE_CPU = {"NPUW_DEVICES": "CPU", "MAX_PROMPT_LEN": 64, "MIN_RESPONSE_LEN": 64}
-# Random weights take rounding far worse than trained ones. Unrelated logits would lie 1.4 apart.
-TOLERANCES = {"CPU": 0.003, "GPU": 0.35, "NPU": 0.6}
+TOLERANCE = 0.003  # against llama.cpp with the export's own weights. test_profiles.py limits their rounding.
 
 
 @pytest.fixture(scope="module")
 def quantized(tmp_path_factory):
     @functools.cache
     def model(kind):
-        path = write_tiny_model(tmp_path_factory.mktemp(kind) / "model.gguf", kind, "Q4_K_M")
-        return path, llama_logits(path)
+        return write_tiny_model(tmp_path_factory.mktemp(kind) / "model.gguf", kind, "Q4_K_M")
 
     return model
 
 
-@pytest.mark.parametrize("device", TOLERANCES)
+def with_the_exports_weights(source, kind, folder):
+    tensors = gguf.GGUFReader(source).tensors
+    values = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in tensors}
+    floats = write_tiny_model(folder.with_name("floats.gguf"), kind, tensors=values)
+    take_rounded_weights(floats, folder / "openvino_model.xml", read_manifest(folder)["tensors"])
+    return floats
+
+
+@pytest.mark.parametrize("device", ["CPU", "GPU", "NPU"])
 @pytest.mark.parametrize("kind", ["llama", "qwen3moe", "qwen35"])
 def test_each_device_profile_exports_and_runs(tmp_path, quantized, kind, device):
-    path, expected = quantized(kind)
+    path = quantized(kind)
     folder = gguf2ir.export(path, tmp_path / "out", device=device, quality="fast", verify=False).output
     logits = openvino_logits(folder / "openvino_model.xml")
-    assert relative_error(logits, expected) < TOLERANCES[device]
+    assert relative_error(logits, llama_logits(with_the_exports_weights(path, kind, folder))) < TOLERANCE
 
     pipeline = (
         genai.LLMPipeline(folder, "NPU", **NPU_ON_THE_CPU) if device == "NPU" else genai.LLMPipeline(folder, "CPU")
@@ -45,7 +53,7 @@ def test_each_device_profile_exports_and_runs(tmp_path, quantized, kind, device)
 
 @pytest.mark.parametrize("profile", ["cpu", "npu"])
 def test_two_exports_are_the_same_bytes(tmp_path, quantized, profile):
-    path, _ = quantized("qwen35")
+    path = quantized("qwen35")
     first, second = (
         gguf2ir.export(path, tmp_path / name, profile=profile, quality="fast", verify=False).output for name in "ab"
     )
