@@ -46,7 +46,10 @@ class Calibrator:
         if self.quality == "fast" and not self._imatrix:
             return
         if not (jobs := _multiplied(jobs)):
-            self._reporter.notice(f"The profile {self._store.profile.name} leaves nothing to calibrate in this model.")
+            self._reporter.notice(
+                f"The profile {self._store.profile.name} leaves nothing to calibrate in this model.",
+                code="nothing-to-calibrate",
+            )
             return
         if self.quality == "good" and any(map(is_coarse, jobs)):
             # Beside the errors of 4 bits, those of 8 are worth the time only in the head, where they move the logits.
@@ -81,7 +84,9 @@ class Calibrator:
         cause = "Memory ran out" if isinstance(error, MemoryError) else error.cause.rstrip(".")
         method = "by the importance matrix alone" if self._imatrix else "as at --quality fast"
         outcome = "stopped part of the way, and the other" if has_begun else "was left out, and the"
-        self._reporter.notice(f"Calibration {outcome} weights are rounded {method}. {cause}.")
+        self._reporter.notice(
+            f"Calibration {outcome} weights are rounded {method}. {cause}.", code="calibration-skipped"
+        )
 
     def _counted(self, jobs: Sequence[Job], results: Iterator[Rounded]) -> Iterator[Rounded]:
         rows: Counter[str] = Counter()
@@ -91,7 +96,8 @@ class Calibrator:
         if plain := [job.name for job in jobs if rows[job.name] < job.read(self._model).count]:
             self._reporter.notice(
                 f"Calibration had too little data for {plain[0]}{f' and {len(plain) - 1} more' if plain[1:] else ''}, "
-                "or for some experts there; those weights are rounded as at --quality fast."
+                "or for some experts there; those weights are rounded as at --quality fast.",
+                code="too-little-data",
             )
 
     def _imatrix_beside_source(self) -> Mapping[str, Importance]:
@@ -100,9 +106,14 @@ class Calibrator:
             try:
                 imatrix = read_imatrix(companion.fetch(), self._model)
             except Gguf2irError:
-                self._reporter.notice(f"{name} was not used: it cannot be read as this model's importance matrix.")
+                self._reporter.notice(
+                    f"{name} was not used: it cannot be read as this model's importance matrix.",
+                    code="imatrix-unreadable",
+                )
             else:
-                self._reporter.notice(f"Calibration used the importance matrix {name}, which lies beside the model.")
+                self._reporter.notice(
+                    f"Calibration used the importance matrix {name}, which lies beside the model.", code="imatrix-used"
+                )
                 return imatrix
         return {}
 

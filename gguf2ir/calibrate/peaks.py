@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gguf2ir import late
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph.nodes import Graph
 from gguf2ir.graph.passes.f16_range import F16_MAX, keep_within_f16
@@ -53,8 +54,7 @@ def named_peaks(peaks: Mapping[str, float]) -> dict[str, float]:
 
 def _measure(session: "Session", task: str, pooling: str | None) -> dict[str, float]:
     """This runs in the child process."""
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     if ll.llama_vocab_type(session.vocab) == ll.LLAMA_VOCAB_TYPE_NONE:
         tokens = np.arange(_MOST_TOKENS) % ll.llama_vocab_n_tokens(session.vocab)
     else:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from gguf2ir import late
 from gguf2ir.calibrate.dataset import Passage
 from gguf2ir.calibrate.importance import Importance, Rounded
 from gguf2ir.calibrate.levels import WINDOW, Level
@@ -42,28 +43,24 @@ class Setup:
 def round_model(
     session: "Session", setup: Setup, level: Level, jobs: Sequence[Job], imatrix: Mapping[str, Importance]
 ) -> Work[Rounded]:
-    from gguf2ir.calibrate.walk import Walk
-
     with _opened(session, setup, level.tokens, WINDOW) as (network, model):
         if setup.passages and network.tokens < 0.9 * level.tokens:
             yield f"The dataset has only {network.tokens} tokens; calibration does better with {level.tokens}."
-        yield from Walk(network, model, level, jobs, imatrix).run()
+        yield from late.walk.Walk(network, model, level, jobs, imatrix).run()
 
 
 def measure_losses(session: "Session", setup: Setup, groups: Mapping[str, Sequence[Job]]) -> Work[tuple[str, float]]:
-    from gguf2ir.calibrate.sensitivity import losses
-
     with _opened(session, setup, _PROBE_TOKENS, _PROBE_WINDOW) as (network, model):
-        yield from losses(network, model, groups, setup.generates)
+        yield from late.sensitivity.losses(network, model, groups, setup.generates)
 
 
 @contextmanager
 def _opened(session: "Session", setup: Setup, tokens: int, length: int) -> "Iterator[tuple[Network, GgufModel]]":
-    from gguf2ir.calibrate.network import open_network
-    from gguf2ir.calibrate.text import windows
-
-    ids = windows(session, setup.passages, tokens, length)
-    with open_gguf(setup.paths[0]) as model, open_network(session, ids, embeddings=not setup.generates) as network:
+    ids = late.text.windows(session, setup.passages, tokens, length)
+    with (
+        open_gguf(setup.paths[0]) as model,
+        late.network.open_network(session, ids, embeddings=not setup.generates) as network,
+    ):
         yield network, model
 
 
@@ -81,7 +78,7 @@ def run(setup: Setup, reporter: Reporter, work: Callable[..., Work[Item]], *argu
             if isinstance(item, Progress):
                 reporter.progress(item.stage, item.done, item.total)
             elif isinstance(item, str):
-                reporter.notice(item)
+                reporter.notice(item, code="short-dataset")
             else:
                 yield item
 

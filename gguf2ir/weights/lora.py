@@ -58,7 +58,8 @@ def merge_adapters(
     if ignored := [target for target in deltas if target not in adapted]:
         reporter.notice(
             f"llama.cpp applies no adapter to {len(ignored)} of the {len(deltas)} adapted matrices, such as "
-            f"{ignored[0]}, so these are not merged either."
+            f"{ignored[0]}, so these are not merged either.",
+            code="adapter-ignored",
         )
     return {target: changes for target, changes in deltas.items() if target in adapted}
 
@@ -129,7 +130,10 @@ def _targets(file: GgufModel, reporter: Reporter) -> list[str]:
         if suffix in ("lora_a", "lora_b"):
             targets[target] = None
         elif name.endswith("_norm.weight"):
-            reporter.notice(f"The norm weights in {file.paths[0].name} are not merged; llama.cpp ignores them too.")
+            reporter.notice(
+                f"The norm weights in {file.paths[0].name} are not merged; llama.cpp ignores them too.",
+                code="adapter-ignored",
+            )
         else:
             _refuse(file, f"its tensor {name} is not half of a LoRA pair")
     if not targets:

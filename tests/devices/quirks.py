@@ -18,7 +18,6 @@ import openvino as ov
 import openvino_genai as genai
 
 import gguf2ir
-from tools.family_shapes import FAMILIES
 from gguf2ir.weights import Quirk
 from tests.conformance import zoo
 from tests.devices import gpu_ops, gpu_runs
@@ -30,6 +29,7 @@ from tests.lower.harness import NPU_ON_CPU, Pair, tokens
 from tests.support.tiny_architectures import HEAD, WIDTH
 from tests.support.tiny_models import write_tiny_model
 from tests.vision.pairs import answers, write_pair
+from tools.family_shapes import FAMILIES
 
 Model = Callable[[Path], Path]  # writes an F32 GGUF there
 
@@ -75,6 +75,21 @@ def conformance(name, depth=1):
 
 def family(name, **changes):
     return replace(FAMILIES[name], **{"width": 64, "hidden": 64, "heads": 2, "kv_heads": 1} | changes).write
+
+
+def gemma4_with_wide_heads(path):
+    """As published: eight heads of 256 within the window, and of 512 in every fifth layer."""
+    settings = {"attention.head_count": 8, "attention.head_count_kv": 1}
+    for end, size in (("", 512), ("_swa", 256)):
+        settings |= {
+            f"{key}{end}": size for key in ("attention.key_length", "attention.value_length", "rope.dimension_count")
+        }
+    tensors = {"rope_freqs.weight": (256,)}
+    for layer, size in enumerate([256, 256, 256, 256, 512] * 2):
+        shapes = {"q": (8 * size, WIDTH), "output": (WIDTH, 8 * size), "q_norm": (size,), "k_norm": (size,)}
+        shapes |= dict.fromkeys("kv", (size, WIDTH))
+        tensors |= {f"blk.{layer}.attn_{name}.weight": shape for name, shape in shapes.items()}
+    return write_tiny_model(path, "gemma4", settings=settings, tensors=tensors)
 
 
 def require(is_right, fault):
@@ -127,16 +142,16 @@ def in_a_pipeline(model, backend="npu", device="NPU", profile="cpu", **propertie
     return Case(run)
 
 
-def compiled(model, platform="4000", prompt=1024, cost=lambda result: 0, times=0):
+def compiled(model, platform="4000", prompt=1024, cost=lambda result: 0, times=0, timeout=900):
     def run(folder):
-        result = compile_for_npu(exported(folder, model, profile="npu").folder, platform, prompt, timeout=150)
+        result = compile_for_npu(exported(folder, model, profile="npu").folder, platform, prompt, timeout=timeout)
         require(not result.error, result.error)
         return cost(result)
 
     return Case(run, times)
 
 
-compiled_slowly = partial(compiled, cost=lambda result: result.seconds, times=2)
+compiled_slowly = partial(compiled, cost=lambda result: result.seconds, times=2, timeout=180)
 estimated = partial(compiled, cost=lambda result: result.whole(result.prefill))
 
 
@@ -206,7 +221,7 @@ CASES = {
     Quirk.NPU_CONFUSES_SHARED_CACHES: in_a_pipeline(tiny("gemma4")),
     Quirk.NPU_MERGES_EQUAL_TRANSPOSES: in_a_pipeline(conformance("glm5-next-moe")),
     Quirk.NPU_CUTS_SHALLOW_MODELS: in_a_pipeline(tiny("bloom")),
-    Quirk.NPU_CUTS_WIDE_HEAD_NORM: compiled(family("Gemma 4 E2B", heads=8)),
+    Quirk.NPU_CUTS_WIDE_HEAD_NORM: compiled(gemma4_with_wide_heads),
     Quirk.NPU_PADS_LAST_CHUNK: in_a_pipeline(tiny("lfm2", repeat=3), **_IN_CHUNKS),
     Quirk.NPU_PADS_WITH_ZEROS: with_images("qwen2-vl", _answers_in_npu_pipeline, "NPU"),
     Quirk.NPU_MOVES_MASK_ADDITION: compiled(tiny("gemma3")),

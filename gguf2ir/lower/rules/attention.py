@@ -103,8 +103,8 @@ def _attention(op: ops.Attention, node: Node, context: Context) -> Value:
             cached, mask = [opset.concat([x, compressed], 2) for x in cached], opset.concat([mask, their_mask], 3)
     sinks = [reshape(sink, (1, heads, 1, 1)) for sink in extras]
     if _needs_f32_scores(node.inputs[1], context):
-        name = f"scores.{context.nodes.index(node)}"
-        return swap_heads_and_tokens(spelled.with_f32_scores(op, name, queries, *cached, mask, *sinks))
+        name, (keys, values) = f"scores.{context.nodes.index(node)}", cached
+        return swap_heads_and_tokens(spelled.with_f32_scores(op, name, queries, keys, values, mask, *sinks))
     keys, values = _for_each_head(cached, node, context)
     if op.softcap:
         return swap_heads_and_tokens(spelled.plainly(op, queries, keys, values, mask, *sinks))
