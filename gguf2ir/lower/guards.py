@@ -8,15 +8,16 @@ import openvino as ov
 import openvino.opset13 as opset
 
 from gguf2ir.graph import ops
-from gguf2ir.graph.nodes import Graph, Limit, Node, Shape
+from gguf2ir.graph.nodes import Graph, Limit
 from gguf2ir.lower.backends import NPU_SIZE_STEP, needs_recent_paged_attention, survives_errors_on_gpu
-from gguf2ir.lower.context import Context, lower_op
+from gguf2ir.lower.context import Context
 from gguf2ir.lower.refusals import refused_if, refused_if_paged
-from gguf2ir.lower.tensors import Value, cut, floats, ints, output_of, reshape, size_along, transpose, unsqueeze
+from gguf2ir.lower.spoiled_caches import has_cut_image, has_repeated_token
+from gguf2ir.lower.tensors import Value, ints, output_of, size_along, unsqueeze
 
 _CUT_IMAGE = (
     "This model must read an image in one step, and the scheduler cut the prompt at one. "
-    "Set dynamic_split_fuse to false and max_num_batched_tokens to the length of the longest prompt."
+    "Load it again with dynamic_split_fuse set to false, and max_num_batched_tokens for the longest prompt."
 )
 _CHUNKED_PREFILL = (
     "This model must read an image in one step, and the NPU would read the prompt in chunks. "
@@ -26,8 +27,6 @@ _REPEATED_TOKEN = (
     "The prefix cache gave the recurrent layers of this model one token twice. "
     "Load it again with scheduler_config=SchedulerConfig(), or with enable_prefix_caching set to false."
 )
-_EXACT_INTEGERS = 128  # in every 16-bit float
-_LEAST_HEAD = 16  # for the GPU's kernel
 
 
 def add_guards(graph: Graph, context: Context) -> None:
@@ -64,9 +63,9 @@ def _wrong_uses(graph: Graph, context: Context) -> Iterator[tuple[Value, str]]:
     if context.backends["npu"].needs_whole_images:
         yield _is_static_chunk(context), _CHUNKED_PREFILL
     if context.backends["pa"].needs_whole_images:
-        yield _ends_in_image(context), _CUT_IMAGE
+        yield has_cut_image(context), _CUT_IMAGE
     if context.backends["pa"].needs_prefix_cache_off:
-        yield _repeats_token(context), _REPEATED_TOKEN
+        yield has_repeated_token(context), _REPEATED_TOKEN
 
 
 def _can_stop_in_graph(context: Context) -> bool:
@@ -118,47 +117,6 @@ def _is_static_chunk(context: Context) -> Value:
     new, length = size_along(context.inputs.new_tokens, 1), _length(context)
     has_past = opset.minimum(opset.subtract(length, new), ints([1]))
     return opset.subtract(has_past, opset.add(_beyond_size_step(new), _beyond_size_step(length)))
-
-
-def _ends_in_image(context: Context) -> Value:
-    """How many sequences end in an image's token. A whole prompt never does, as a token of text closes each image."""
-    is_image, positions = (reshape(x, (-1,)) for x in (context.inputs.token_types, context.inputs.given_positions))
-    following = opset.concat([cut(positions, 0, 1), ints([-1])], 0)
-    is_last = opset.not_equal(following, opset.add(positions, ints([1])))
-    return opset.reduce_sum(opset.multiply(is_image, opset.convert(is_last, ov.Type.i64)), ints([0]))
-
-
-def _repeats_token(context: Context) -> Value:
-    """When its cache holds a whole prompt, GenAI runs the last token again, on states that have already taken it in.
-
-    Two tiny recurrent layers tell, as their states are cached with the others. A convolution remembers the last
-    position. A delta net remembers that one came twice, since GenAI goes on using the states that this spoiled.
-    """
-    inputs, period = context.inputs, ints([[[_EXACT_INTEGERS]]])
-    has_rows = inputs.position_rows is not None
-    rows = transpose(inputs.position_rows, (1, 2, 0)) if has_rows else unsqueeze(inputs.positions, 2)
-    remainder = opset.subtract(rows, opset.multiply(opset.divide(rows, period), period))
-    marks = opset.add(opset.convert(remainder, ov.Type.f32), floats(1, rank=3))  # A new state holds zeros.
-    count = 3 if has_rows else 1
-    previous = _layer(ops.CausalConv(), (count,), [marks, floats([[0, 0, 1, 0]] * count)], context)
-    differences = opset.reduce_sum(opset.absolute(opset.subtract(marks, previous)), ints([2]), keep_dims=True)
-    is_repeated = opset.relu(opset.subtract(floats(1, rank=3), differences))
-
-    zero = opset.multiply(is_repeated, floats(0, rank=3))
-    unit = opset.add(unsqueeze(zero, 3), floats(np.eye(1, _LEAST_HEAD), rank=4))
-    was_repeated = _layer(ops.DeltaNet(), (1, _LEAST_HEAD), [unit, unit, unit, zero, is_repeated], context)
-    return opset.convert(opset.ceiling(opset.reduce_max(was_repeated, ints([0, 1, 2, 3]))), ov.Type.i64)
-
-
-def _layer(op: ops.Op, shape: Shape, operands: list[Value], context: Context) -> Value:
-    """An op's lowering, on values that are no part of the graph."""
-    nodes = []
-    for value in operands:
-        sizes = tuple(output_of(value).get_partial_shape().get_max_shape())
-        per_token = not isinstance(value, ov.op.Constant)
-        nodes.append(Node(ops.Op(), (), sizes[2 * per_token :], per_token))
-        context.values[nodes[-1]] = value
-    return lower_op(op, Node(op, tuple(nodes), shape, per_token=True), context)
 
 
 def _keep_positions_in_tables(context: Context) -> None:

@@ -91,7 +91,7 @@ class Vision:
 
     def requests(self, folder, random):
         images = [self._pair(folder).image(number) for number in range(2)]
-        prompts = [(pairs.TWO_IMAGES, images), ("Only some text", [])]
+        prompts = [(pairs.TWO_IMAGES, images), (pairs.TWO_IMAGES, images), ("Only some text", [])]
         return [Request({"prompt": text, "images": given, "max_new_tokens": NEW_TOKENS}) for text, given in prompts]
 
     def is_right(self, folder, llama, request, answer):

@@ -112,7 +112,9 @@ def _loads(made, folder: Path, device: str) -> dict[str, dict]:
             loads["long"] = _ON_CPU | {"MAX_PROMPT_LEN": 2048}
             return {name: {"DEVICE_PROPERTIES": {"NPU": properties}} for name, properties in loads.items()}
     else:
-        scheduler = {"scheduler_config": {"max_num_batched_tokens": 32}}
+        # With images, also Model Server's prefix cache, which keeps what a failed step has written.
+        chunks = {"max_num_batched_tokens": 32, "enable_prefix_caching": made.pipeline == "VLMPipeline"}
+        scheduler = {"scheduler_config": chunks}
         loads = {"plain": {}, "stateful": {"ATTENTION_BACKEND": "SDPA"}, "scheduler": scheduler}
     if isinstance(made, Drafted):
         loads.pop("stateful", None)

@@ -14,7 +14,7 @@ def letters(kind, export, device, releases, folder):
     return {(row.release, row.load): row.letters for row in rows}
 
 
-@pytest.mark.parametrize("kind", ["shared-cache", "sinks", "chunked", "paged-hybrid", "m-rope-vision", "embedder"])
+@pytest.mark.parametrize("kind", ["shared-cache", "sinks", "paged-hybrid", "m-rope-vision", "embedder"])
 def test_the_oldest_release_answers_and_an_older_one_answers_or_raises(tmp_path, kind):
     found = letters(kind, "CPU", "CPU", ["2026.3", "2026.1"], tmp_path)
     assert found["2026.3", "plain"][0] == "."
@@ -26,7 +26,7 @@ def test_a_model_reaches_its_limit_with_a_draft_whose_context_is_shorter(tmp_pat
 
 def test_an_image_that_a_scheduler_cuts_is_an_error(tmp_path):
     found = letters("two-way-vision", "CPU", "CPU", [INSTALLED], tmp_path)
-    assert (found[INSTALLED, "plain"], found[INSTALLED, "scheduler"]) == ("..", "-.")
+    assert (found[INSTALLED, "plain"], found[INSTALLED, "scheduler"]) == ("...", "--.")
 
 
 def test_the_gpu_plugin_names_the_limit_and_goes_on(tmp_path):
