@@ -11,7 +11,7 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Limit
 from gguf2ir.lower.backends import NPU_SIZE_STEP, needs_recent_paged_attention, survives_errors_on_gpu
 from gguf2ir.lower.context import Context
-from gguf2ir.lower.refusals import refused_if, refused_if_paged
+from gguf2ir.lower.refusals import refused_before_2026_3, refused_if, refused_if_paged
 from gguf2ir.lower.spoiled_caches import has_cut_image, has_repeated_token
 from gguf2ir.lower.tensors import Value, ints, output_of, size_along, unsqueeze
 
@@ -27,11 +27,13 @@ _REPEATED_TOKEN = (
     "The prefix cache gave the recurrent layers of this model one token twice. "
     "Load it again with scheduler_config=SchedulerConfig(), or with enable_prefix_caching set to false."
 )
+_OLD_RELEASE = "This export has recurrent layers, for which the NPU needs OpenVINO 2026.3 or later."
 
 
 def add_guards(graph: Graph, context: Context) -> None:
     """They follow the last layer, and come before the head, with which GenAI expects the model to end."""
     _keep_positions_in_tables(context)
+    _bar_old_npu_pipelines(context)
     head = context.names.head
     last = head.inputs[0] if head else graph.output
     gpu_input = context.inputs.positions if context.store.profile.device == "GPU" else None
@@ -117,6 +119,14 @@ def _is_static_chunk(context: Context) -> Value:
     new, length = size_along(context.inputs.new_tokens, 1), _length(context)
     has_past = opset.minimum(opset.subtract(length, new), ints([1]))
     return opset.subtract(has_past, opset.add(_beyond_size_step(new), _beyond_size_step(length)))
+
+
+def _bar_old_npu_pipelines(context: Context) -> None:
+    """They take any state for keys or values. The barrier is in a state's first value, which the NPU never sees."""
+    past = context.first_states.get("conv", context.first_states.get("ssm"))
+    if context.for_npu_pipeline and past is not None:
+        zeros = past.input_value(0).get_node().input_value(0).get_node()
+        _insert(zeros.input_value(0), partial(refused_before_2026_3, _OLD_RELEASE))
 
 
 def _keep_positions_in_tables(context: Context) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
+import openvino.opset17 as opset17
 
 from gguf2ir.lower.tensors import Value, floats, ints, output_of, rank_of, reshape, size_along
 
@@ -43,6 +44,14 @@ def refused_if_paged(tokens: Value, message: str, value: Value) -> Value:
     misfit.set_friendly_name(f"[{message}]")
     never = opset.convert(opset.reduce_max(misfit, ints(range(rank_of(tokens)))), ov.Type.f32)
     return opset.multiply(value, opset.select(ov.op.Constant(np.array(True)), floats(1, rank_of(value)), never))
+
+
+def refused_before_2026_3(message: str, value: Value) -> Value:
+    """`value`, in a model that older releases cannot read. They name the op that they lack, which is never run."""
+    ones = floats(np.ones((1, 1, 1)))
+    unknown = opset17.grouped_matmul(ones, ones)
+    unknown.set_friendly_name(f"[{message}]")
+    return opset.multiply(value, opset.convert(opset.gather(opset.shape_of(unknown), ints(0), ints(0)), ov.Type.f32))
 
 
 def _from_data(size: Value, corner: Value, integers: Value) -> Value:

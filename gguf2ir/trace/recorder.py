@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gguf2ir import late
 from gguf2ir.ggml.abi import FLAG_INPUT, FLAG_OUTPUT, name_of, op_name, tensor_at
 from gguf2ir.ggml.callback import NodeLister
 from gguf2ir.ggml.types import type_traits
@@ -23,8 +24,7 @@ _BATCH_SIZE = 16  # Holds any probe. llama.cpp aborts on pooling unless the two 
 
 
 def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str], task: Task) -> list[Trace]:
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     cells = max(256, 2 * max(len(probe.keys) for probe in probes))  # Some caches give each sequence half.
     settings = {"n_ctx": cells, "n_batch": _BATCH_SIZE, "n_ubatch": _BATCH_SIZE, "n_seq_max": 2, "kv_unified": True}
     settings |= {"flash_attn_type": ll.LLAMA_FLASH_ATTN_TYPE_ENABLED, "embeddings": task != "text-generation"}
@@ -58,7 +58,7 @@ def record(session: "Session", probes: Sequence[Probe], weights: frozenset[str],
 
 def layer_input_names(session: "Session", layers: Sequence[int]) -> list[str]:
     """Of the tensors that llama.cpp gives a draft head as the inputs of these layers. It marks them as outputs."""
-    import llama_cpp as ll
+    ll = late.llama_cpp
 
     def outputs(marked: Sequence[int]) -> list[str]:
         settings = {"n_ctx": 256, "n_batch": _BATCH_SIZE, "n_ubatch": _BATCH_SIZE}
@@ -74,8 +74,7 @@ def layer_input_names(session: "Session", layers: Sequence[int]) -> list[str]:
 
 def _plant(context: "Context", position: int, state_width: int) -> None:
     """A sequence must grow one position at a time, but an empty one may start anywhere and be copied over."""
-    import llama_cpp as ll
-
+    ll = late.llama_cpp
     if state_width:
         context.process_rows(np.zeros((1, state_width)), [0], position, _SPARE_SEQUENCE)
     else:

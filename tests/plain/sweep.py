@@ -40,6 +40,8 @@ _CAUSES = re.compile(
     r"|attention_mask, because model input \(shape=\[\?,\.\.\d+\]\)"
     r"|may only process prompts|up to \d+ tokens"  # GenAI's own limit on the NPU
     r"|undeclared parameters: (?s:.*)attention_mask"  # An export for the NPU, or an old release, lacks PagedAttention.
+    r"|DEVICE_PROPERTIES. got unsupported type"  # An old release cannot put a VLM's NPU pipeline on the CPU.
+    r"|type must be number, but is string"  # preprocessor_config.json holds the cause, for an old release.
     r"|Unsupported '\w+' VLM model type"
 )
 
@@ -64,8 +66,15 @@ class Row:
 
 
 def sweep(
-    kind: str, export: str, devices: Sequence[str], releases: Sequence[str], folder: Path, seed: int = 0
+    kind: str,
+    export: str,
+    devices: Sequence[str],
+    releases: Sequence[str],
+    folder: Path,
+    seed: int = 0,
+    only: str | None = None,
 ) -> Iterator[Row]:
+    """`only` names the one way to load the folder."""
     made = KINDS[kind]
     try:
         made.export(folder, seed, device=export, quality="fast", verify=False, **_PROFILES.get(export, {}))
@@ -80,7 +89,7 @@ def sweep(
             return made.is_right(folder, llama, requests[number].arguments, json.loads(answer))
 
         for device, release in ((device, release) for device in devices for release in releases):
-            loads = _loads(made, folder / "out", device)
+            loads = {name: each for name, each in _loads(made, folder / "out", device).items() if only in (None, name)}
             jobs = [(made.pipeline, str(folder / "out"), device, properties) for properties in loads.values()]
             for load, outcomes in zip(loads, _run(jobs, requests, device, release), strict=True):
                 must_work = device == export != "NPU" and load == "plain" and release in _CURRENT

@@ -8,16 +8,21 @@ from tests.plain.releases import INSTALLED
 from tests.plain.sweep import sweep
 
 
-def letters(kind, export, device, releases, folder):
-    rows = list(sweep(kind, export, [device], releases, folder))
+def letters(kind, export, device, releases, folder, only="plain"):
+    rows = list(sweep(kind, export, [device], releases, folder, only=only))
     assert not [str(row) for row in rows if row.has_fault]
     return {(row.release, row.load): row.letters for row in rows}
 
 
-@pytest.mark.parametrize("kind", ["shared-cache", "sinks", "paged-hybrid", "m-rope-vision", "embedder"])
+@pytest.mark.parametrize("kind", ["windowed", "sinks", "paged-hybrid", "m-rope-vision", "embedder"])
 def test_the_oldest_release_answers_and_an_older_one_answers_or_raises(tmp_path, kind):
     found = letters(kind, "CPU", "CPU", ["2026.3", "2026.1"], tmp_path)
     assert found["2026.3", "plain"][0] == "."
+
+
+def test_an_older_npu_pipeline_does_not_load_recurrent_layers(tmp_path):
+    found = letters("paged-convolution", "NPU", "NPU", ["2026.3", "2026.1"], tmp_path, only="short")
+    assert (found["2026.3", "short"][0], found["2026.1", "short"][0]) == (".", "-")
 
 
 def test_a_model_reaches_its_limit_with_a_draft_whose_context_is_shorter(tmp_path):
@@ -25,7 +30,7 @@ def test_a_model_reaches_its_limit_with_a_draft_whose_context_is_shorter(tmp_pat
 
 
 def test_an_image_that_a_scheduler_cuts_is_an_error(tmp_path):
-    found = letters("two-way-vision", "CPU", "CPU", [INSTALLED], tmp_path)
+    found = letters("two-way-vision", "CPU", "CPU", [INSTALLED], tmp_path, only=None)
     assert (found[INSTALLED, "plain"], found[INSTALLED, "scheduler"]) == ("...", "--.")
 
 
