@@ -37,9 +37,9 @@ def checks(subject: Subject) -> list[Check]:
     export = subject.export
     if "npu" not in export.backends:
         return []
-    # The pipeline copies the weights, and on the CPU it expands one matrix at a time.
+    # The pipeline has the weights several times, and on the CPU it expands one matrix at a time.
     tensors = abridged.tensors_kept(export.tensors)
-    memory = 2 * sum(each["bytes"] for each in tensors) + 6 * max(math.prod(each["shape"]) for each in tensors)
+    memory = 3 * sum(each["bytes"] for each in tensors) + 6 * max(math.prod(each["shape"]) for each in tensors)
     return [Check("Trying the NPU pipeline", partial(_find_properties, subject), memory * HAS_NPU_PLUGIN)]
 
 
