@@ -19,7 +19,6 @@ _WITHOUT_COMPUTED_SIZES = (
     ops.Input, ops.Positions, ops.Constant, ops.Lookup, ops.Linear, ops.Unary, ops.Binary, ops.Affine, ops.Clamp,
     ops.Gated, ops.Cast, ops.Normalize, ops.Reshape, ops.Rearrange, ops.Rope, ops.KeyValues, ops.Attention,
 )  # fmt: skip
-_WIDE_KEYS = "on a GPU it rounds the scores of keys this wide; to serve all the same, export with --paged-attention"
 _TOO_SLOW = "it needs properties that make it read a prompt in short chunks, or it compiles for a very long time"
 _SHORT_CHUNKS: dict[str, str | int] = {"NPUW_LLM_PREFILL_CHUNK_SIZE": 32, "NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 
@@ -49,8 +48,6 @@ def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_
     elif kinds & _RECURRENT:
         asked_for = Support(note=_WITHOUT_PREFIX_CACHE, needs_prefix_cache_off=True)
         backends["pa"] = asked_for if paged_attention else Support(False, _OFF_BY_DEFAULT)
-    elif _has_wide_keys(nodes) and Quirk.GPU_PAGES_WIDE_KEYS_COARSELY.holds_for(device) and not paged_attention:
-        backends["pa"] = Support(False, _WIDE_KEYS)
     has_two_way_images = any(isinstance(node.op, ops.Attention) and node.op.mask.two_way_images for node in nodes)
     if has_two_way_images and (paged := backends["pa"]).supported:
         backends["pa"] = replace(paged, note=paged.note or _WHOLE_IMAGES, needs_whole_images=True)
@@ -109,10 +106,6 @@ def has_many_decays(node: Node) -> bool:
     if isinstance(node.op, ops.DeltaNet):
         return node.inputs[3].shape[-1] > 1
     return isinstance(node.op, ops.SelectiveScan) and node.inputs[2].shape[-1] > 1
-
-
-def _has_wide_keys(nodes: list[Node]) -> bool:
-    return any(isinstance(node.op, ops.KeyValues) and node.inputs[0].shape[-1] > 512 for node in nodes)
 
 
 def _choice_of_keys(nodes: list[Node]) -> str | None:

@@ -11,6 +11,7 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Limit
 from gguf2ir.lower.backends import NPU_SIZE_STEP, needs_recent_paged_attention, survives_errors_on_gpu
 from gguf2ir.lower.context import Context
+from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.refusals import refused_before_2026_3, refused_if, refused_if_paged
 from gguf2ir.lower.spoiled_caches import has_cut_image, has_repeated_token
 from gguf2ir.lower.tensors import Value, ints, output_of, size_along, unsqueeze
@@ -38,8 +39,7 @@ def add_guards(graph: Graph, context: Context) -> None:
     last = head.inputs[0] if head else graph.output
     gpu_input = context.inputs.positions if context.store.profile.device == "GPU" else None
     if graph.limit and gpu_input is not None:
-        # After a node has failed, the GPU plugin may use stale sizes for the mask. This is checked before it starts.
-        context.inputs.attention_mask.set_partial_shape(ov.PartialShape([-1, (0, graph.limit.tokens)]))
+        _bound_inputs(graph.limit, context.inputs)
     for excess, message in _wrong_uses(graph, context):
         guard = partial(refused_if, excess, message, gpu_input=gpu_input)
         context.values[last] = _insert(context.values[last], guard)
@@ -70,8 +70,22 @@ def _wrong_uses(graph: Graph, context: Context) -> Iterator[tuple[Value, str]]:
         yield has_repeated_token(context), _REPEATED_TOKEN
 
 
+def _bound_inputs(limit: Limit, inputs: Inputs) -> None:
+    """After a node has failed, the GPU plugin may build masks with stale sizes. It checks its inputs before it starts.
+
+    It copies each input as soon as it has checked it, and a copy that is still queued can spoil the next request.
+    So it must meet a bounded one first: the last on Linux. A cache of a graph that stays exact is better left alone.
+    """
+    if inputs.stateful and limit.is_exact_beyond:
+        return
+    for parameter in (inputs.new_tokens, inputs.attention_mask):
+        batch, _, *rest = parameter.get_partial_shape()
+        parameter.set_partial_shape(ov.PartialShape([batch, ov.Dimension(0, limit.tokens), *rest]))
+    inputs.parameters.sort(key=lambda parameter: parameter is inputs.attention_mask)
+
+
 def _can_stop_in_graph(context: Context) -> bool:
-    """If not, the mask's size stops the stateful backend, and PagedAttention runs only a graph that stays exact."""
+    """If not, its inputs' bounds stop the stateful backend, and PagedAttention runs only a graph that stays exact."""
     if context.store.profile.device != "GPU":
         return True
     return context.suits_paged_attention and survives_errors_on_gpu(context.nodes)
@@ -95,6 +109,8 @@ def _past_limit(limit: Limit, context: Context) -> Value:
     """
     length = _length(context)
     excess = opset.subtract(length, ints([limit.tokens]))
+    if context.store.profile.device == "GPU":  # The stateful backend would not survive the error.
+        return opset.minimum(excess, context.inputs.one_if_paged)
     spares_npu = context.for_npu_pipeline and limit.is_exact_beyond
     return opset.minimum(excess, _beyond_size_step(length)) if spares_npu else excess
 

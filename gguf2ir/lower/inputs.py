@@ -84,6 +84,12 @@ class Inputs:
         return self._zero_if_paged(opset.subtract(ints([[1]]), self.of_new_tokens(self.attention_mask)), np.float32)
 
     @cached_property
+    def one_if_paged(self) -> Value:
+        """[1]: zero on the other backends."""
+        is_real = reshape(self._zero_if_paged(self.of_new_tokens(self.attention_mask), np.int32), (-1,))
+        return opset.subtract(ints([1]), opset.convert(opset.gather(is_real, ints([-1]), ints(0)), ov.Type.i64))
+
+    @cached_property
     def token_types(self) -> Value:
         """[B, T]: one for the tokens of an image."""
         return self._add("token_type_ids", ov.Type.i64, -1, -1)

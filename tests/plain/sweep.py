@@ -37,7 +37,7 @@ _ON_CPU = {"NPUW_DEVICES": "CPU"}
 _PROFILES = {"NPU": {"profile": "npu-int8"}}  # Four bits would change the answers of random weights.
 _CAUSES = re.compile(
     r"\[(This|The) [^\]]*\.\]"  # the names of the export's own nodes
-    r"|attention_mask, because model input \(shape=\[\?,\.\.\d+\]\)"
+    r"|model input \(shape=\[\?,\.\.\d+\]\)|shape: \{0 - \?, 0 - \d+\}"  # the bounds of an export for the GPU
     r"|may only process prompts|up to \d+ tokens"  # GenAI's own limit on the NPU
     r"|undeclared parameters: (?s:.*)attention_mask"  # An export for the NPU, or an old release, lacks PagedAttention.
     r"|DEVICE_PROPERTIES. got unsupported type"  # An old release cannot put a VLM's NPU pipeline on the CPU.
@@ -77,11 +77,11 @@ def sweep(
     """`only` names the one way to load the folder."""
     made = KINDS[kind]
     try:
-        made.export(folder, seed, device=export, quality="fast", verify=False, **_PROFILES.get(export, {}))
+        result = made.export(folder, seed, device=export, quality="fast", verify=False, **_PROFILES.get(export, {}))
     except UnsupportedModelError:
         yield Row(kind, export, export, "export", INSTALLED, "N" if export == "CPU" else "-", "")
         return
-    requests = made.requests(folder, np.random.default_rng(seed))
+    requests, is_vlm = made.requests(folder, np.random.default_rng(seed)), made.pipeline == "VLMPipeline"
     with LlamaProcess([folder / "model.gguf"]) as llama:
 
         @functools.cache
@@ -92,7 +92,8 @@ def sweep(
             loads = {name: each for name, each in _loads(made, folder / "out", device).items() if only in (None, name)}
             jobs = [(made.pipeline, str(folder / "out"), device, properties) for properties in loads.values()]
             for load, outcomes in zip(loads, _run(jobs, requests, device, release), strict=True):
-                must_work = device == export != "NPU" and load == "plain" and release in _CURRENT
+                is_promised = load != "scheduler" or (result.backends["pa"]["supported"] and not is_vlm)
+                must_work = device == export != "NPU" and is_promised and release in _CURRENT
                 letters = [
                     ".W"[not is_right(number, json.dumps(outcome["answer"]))]
                     if "answer" in outcome

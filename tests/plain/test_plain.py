@@ -37,15 +37,16 @@ def test_an_image_that_a_scheduler_cuts_is_an_error(tmp_path):
 def test_the_gpu_plugin_names_the_limit_and_goes_on(tmp_path):
     if reason := why_unavailable():
         pytest.skip(reason)
-    assert set(letters("longrope", "GPU", "GPU", [INSTALLED], tmp_path).values()) == {".-.-."}
+    assert set(letters("longrope", "GPU", "GPU", [INSTALLED], tmp_path, only=None).values()) == {".-.-."}
 
 
 def test_the_answers_of_another_model_are_found_wrong(tmp_path, monkeypatch):
     export = kinds.Text.export
 
     def export_then_replace(kind, folder, seed, **options):
-        export(kind, folder, seed, **options)
+        result = export(kind, folder, seed, **options)
         kinds.write_tiny_model(folder / "model.gguf", settings={"rope.freq_base": 100.0})
+        return result
 
     monkeypatch.setattr(kinds.Text, "export", export_then_replace)
     assert {row.letters for row in sweep("dense", "CPU", ["CPU"], [INSTALLED], tmp_path)} == {"W-W-W"}
