@@ -39,7 +39,14 @@ def _feed(request: ov.InferRequest, rows: Sequence[np.ndarray], steps: int) -> l
     request.reset_state()
     ends = range(length - steps, length + 1)
     pieces = [
-        request.infer([ids[:, start:end].copy(), mask[:, :end].copy(), positions[:, start:end].copy(), beams])[0]
+        request.infer(
+            {
+                "input_ids": ids[:, start:end].copy(),
+                "attention_mask": mask[:, :end].copy(),
+                "position_ids": positions[:, start:end].copy(),
+                "beam_idx": beams,
+            }
+        )[0]
         for start, end in zip([0, *ends], ends, strict=False)
     ]
     return [logits[-len(row) :] for logits, row in zip(np.concatenate(pieces, axis=1), rows, strict=True)]

@@ -121,7 +121,8 @@ def _replace_near_ties(rows: np.ndarray, path: Path) -> None:
     positions, beams = np.indices(rows.shape)[1], np.arange(len(rows), dtype=np.int32)
     for _ in range(1000):
         request.reset_state()
-        results = request.infer([rows, np.ones_like(rows), positions, beams])
+        inputs = {"input_ids": rows, "attention_mask": np.ones_like(rows), "position_ids": positions, "beam_idx": beams}
+        results = request.infer(inputs)
         tied = np.any([_is_close(results[place], count) for place, count in zip(places, counts, strict=True)], axis=0)
         if not tied.any():
             return
