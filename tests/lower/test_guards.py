@@ -60,13 +60,13 @@ def test_a_model_without_attention_has_no_limit(tmp_path):
 def test_longrope_whose_two_sets_of_factors_are_one_keeps_its_whole_context(tmp_path):
     factors = dict.fromkeys(("rope_factors_long.weight", "rope_factors_short.weight"), np.full(24, 2, np.float32))
     model = limited(tmp_path, "longrope", tensors=factors)
-    assert model.conversion.context_length == 1024
+    assert model.part.facts()["context_length"] == 1024
     assert model.regrets(model.pipeline("pa"), tokens(300)).max() < 0.01
 
 
 def test_an_embedder_refuses_a_text_beyond_its_positions(tmp_path):
     compiled = (model := make_pair(tmp_path, "bert")).compiled()
-    ids = np.ones((1, model.conversion.context_length + 1), np.int64)
+    ids = np.ones((1, model.part.facts()["context_length"] + 1), np.int64)
     assert np.isfinite(compiled([ids[:, 1:], ids[:, 1:]])[0]).all()
     with pytest.raises(RuntimeError, match="no further positions"):
         compiled([ids, ids])
@@ -75,7 +75,7 @@ def test_an_embedder_refuses_a_text_beyond_its_positions(tmp_path):
 @pytest.mark.parametrize("reason", ["longrope", "learned"])
 def test_the_npu_pipeline_loads_no_cache_beyond_the_limit(tmp_path, reason):
     model = limited(tmp_path, reason, device="NPU")
-    assert model.conversion.backends["npu"].most_tokens == LIMIT
+    assert model.part.lowered.backends["npu"].most_tokens == LIMIT
     with pytest.raises(RuntimeError, match=f"limited to {LIMIT} tokens .*MAX_PROMPT_LEN"):
         model.pipeline("npu", MIN_RESPONSE_LEN=LIMIT - 63)
     pipeline, prompt = model.pipeline("npu", MIN_RESPONSE_LEN=LIMIT - 64), tokens(20)
