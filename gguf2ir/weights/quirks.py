@@ -1,7 +1,7 @@
 """What the devices get wrong, or take too long over, unless a model is spelled another way.
 
 To add a quirk, give it a member here, and ask `context.has` or `holds_for` where the spelling is chosen.
-tests/devices/quirks.py has a case for each, in which the symptom shows once the quirk is switched off.
+tests/devices/quirks.py has their cases, in which the symptom shows once the quirk is switched off.
 """
 
 from enum import Enum, unique
@@ -24,7 +24,6 @@ class Quirk(Enum):
     GPU_NEEDS_ONE_EXPERT_LAYOUT = _GPU, "With a matrix engine, experts whose matrices differ in layout fail to load"
     GPU_PAGES_NO_IMAGES = _GPU, "PagedAttention gives NaN for two-way attention within an image of 280 tokens"
     GPU_PAGES_KEYS_BY_16 = _GPU, "PagedAttention fails on keys whose size is no multiple of 16"
-    GPU_PAGES_WIDE_KEYS_COARSELY = _GPU, "PagedAttention sums over 512 features in f16, and logits are off by 2e-3"
     GPU_SUMS_WIDE_KEYS_IN_F16 = _GPU, "Unfused attention sums over 512 features in f16, and logits are off by 2e-3"
     GPU_SUMS_PRODUCTS_IN_F16 = _GPU, "Where a softmax weighs the layers' outputs, logits are off by over 1e-3"
     GPU_FAILS_ON_STATEFUL_SINKS = _GPU, "With a matrix engine, stateful attention with sinks fails to load"
