@@ -67,6 +67,7 @@ def _find_properties(subject: Subject) -> list[Problem]:
             export.manifest["backends"]["npu"]["properties"] = needed
             return []
         faults.append(f"changes its logits by {math.sqrt(error):.0%}")
+        break  # A folder cannot carry properties, so they may only mend a load that raises.
     raise UnsupportedModelError(
         f"This model cannot be exported for the NPU, as OpenVINO's NPU pipeline {faults[0]}",
         "export it with --device GPU or --device CPU",

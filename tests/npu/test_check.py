@@ -7,6 +7,7 @@ import pytest
 
 import gguf2ir
 from gguf2ir.lower.tensors import ints
+from tests.conformance import zoo
 from tests.support.command import succeed
 from tests.support.tiny_models import write_tiny_model
 from tools.family_shapes import FAMILIES
@@ -20,10 +21,17 @@ def test_the_summary_states_the_prompt_limit_and_how_to_compile_once(tiny_gguf, 
         assert part in result.stdout
 
 
-def test_the_properties_that_it_finds_reach_the_summary_and_chat(tiny_gguf, tmp_path, monkeypatch):
-    """With attention that does not repeat left for the pipeline to recognise, chunks go wrong without them."""
+def test_a_model_that_is_wrong_without_properties_is_refused(tiny_gguf, tmp_path, monkeypatch):
+    """With attention that does not repeat left for the pipeline to recognise, chunks go wrong."""
     monkeypatch.setattr("gguf2ir.lower.npu.parts._REPEATS", 1)
-    summary = succeed("export", tiny_gguf, tmp_path / "out", "-d", "NPU").stdout
+    with pytest.raises(gguf2ir.UnsupportedModelError, match="NPU pipeline changes its logits"):
+        gguf2ir.export(tiny_gguf, tmp_path, device="NPU", quality="fast")
+
+
+def test_the_properties_that_it_finds_reach_the_summary_and_chat(tmp_path):
+    """Without them this model raises, for prompts in chunks."""
+    source = zoo.build(zoo.load_skeletons()["limite-dense"], tmp_path / "model.gguf")
+    summary = succeed("export", source, tmp_path / "out", "-d", "NPU", "--quality", "fast").stdout
     assert '"NPU", NPUW_LLM_PREFILL_ATTENTION_HINT="STATIC").generate' in summary
     properties = ("NPUW_DEVICES=CPU", "MAX_PROMPT_LEN=2048", f"CACHE_DIR={tmp_path / 'cache'}")
     options = [part for each in properties for part in ("--property", each)]
