@@ -23,7 +23,7 @@ BENCHMARKS = {
     "matmul": ("One MatMul", matmul.single_products),
     "mixture": ("Mixture of experts", inference.mixture_speed),
     "sparsity": ("Experts in use", inference.sparsity),
-    "drafts": ("Drafts, with the plot in docs/drafts.svg", drafts.draft_speed),
+    "drafts": ("Drafts, with the plot in benchmarks/drafts.svg", drafts.draft_speed),
     "vision": ("Image encoder", vision.encoder_speed),
 }
 

@@ -17,7 +17,7 @@ from benchmarks.modes import MODES, in_mode, plugin_properties
 from benchmarks.report import Row, Setup
 from gguf2ir.runtime.drafting import CPU_TOKENS
 
-_PLOT = Path(__file__).parents[1] / "docs" / "drafts.svg"
+_PLOT = Path(__file__).with_suffix(".svg")
 _GENAIS_TOKENS = 5  # its default
 _USUAL_ACCEPTANCE, _ROUNDS = 0.7, 3
 

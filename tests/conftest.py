@@ -51,7 +51,7 @@ def nothing_is_open_in_a_folder_that_is_published():
 
 @pytest.fixture
 def utf8_paths():
-    """What docs/windows.md asks of a program that loads a blob, for one test."""
+    """What docs/install.md asks of a program that loads a blob, for one test."""
     before = locale.setlocale(locale.LC_CTYPE)
     use_utf8_in_libraries()
     yield

@@ -128,8 +128,7 @@ def plan_draft(file: DraftFile, target: LanguageModel, others: Sequence[Part]) -
     if device == "NPU":  # The recipe says why. A draft for the CPU does not load there.
         device, profile = "CPU", profile.for_device("CPU")
     if file.kind == "model":
-        paged = ModelOptions(paged_attention=translation.options.paged_attention)
-        small = Translation.of(head, paged, (device, profile), translation.scale_for_f16).language_model()
+        small = Translation.of(head, ModelOptions(), (device, profile), translation.scale_for_f16).language_model()
         small.graph.limit = None  # What it proposes beyond its own context is only rejected.
         small = small.for_profile(profile)
         _require_draftable(head.model.origin, small.graph, small.facts())
@@ -142,7 +141,7 @@ def plan_draft(file: DraftFile, target: LanguageModel, others: Sequence[Part]) -
         [table] = (part for part in others if isinstance(part, Table) and part.file_name == TEXT_EMBEDDINGS_NAME)
         mtp.require_lendable_embeddings(table.graph)
     graph = mtp.lift_head(head.model, head.llama, store, target.store.model, target.graph)
-    draft = Draft(file, store, lower(graph, store, translation.options.paged_attention))
+    draft = Draft(file, store, lower(graph, store))
     _require_draftable("The MTP head", graph, draft.facts()["draft"])
     return target, draft
 

@@ -28,7 +28,7 @@ def exported(folder, kind, **options):
     ids=["windowed", "experts", "delta net", "Mamba 2", "convolution"],
 )
 def test_one_model_of_each_kind_compiles(tmp_path, kind, platform, prompt):
-    # As in the published models. With the tiny one's 16 features, platform 3720 meets the fault in docs/npu.md.
+    # As in the published models. With the tiny one's 16 features, platform 3720 meets the fault in docs/devices.md.
     settings = {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]} if kind == "qwen35" else None
     assert compile_for_npu(exported(tmp_path, kind, settings=settings), platform, prompt).error == ""
 
