@@ -10,7 +10,7 @@ import gguf2ir
 from benchmarks import models
 from benchmarks.report import Row, Setup
 from examples.sample_model import REPOSITORY, sample_gguf
-from tests.devices.npu_compiler import Compiled, compile_for_npu, why_absent
+from tools.npu_compiler import Compiled, compile_for_npu, why_absent
 
 _RANDOM_CHECKPOINT = """
 import json, sys, transformers

@@ -31,7 +31,7 @@ class Reporter:
             with self._lock:
                 self._on_progress(Progress(stage, done, total))
 
-    def notice(self, *texts: str, code: str = "other") -> None:
+    def notice(self, *texts: str, code: str) -> None:
         """A text may be reworded at any time, so programs go by the `code`."""
         with self._lock:
             self.codes.update(dict.fromkeys(texts, code))
@@ -47,7 +47,7 @@ class PartReporter(Reporter):
     def progress(self, stage: str, done: int = 0, total: int | None = None) -> None:
         self._outer.progress(f"{stage} ({self._label.lower()})" if self._label else stage, done, total)
 
-    def notice(self, *texts: str, code: str = "other") -> None:
+    def notice(self, *texts: str, code: str) -> None:
         if code not in self._outer.codes.values() or not self._label:  # It has been said of the model already.
             labelled = (f"{self._label}: {text}" if self._label else text for text in texts)
             self._outer.notice(*labelled, code=f"{self._part}.{code}")

@@ -14,9 +14,9 @@ import click
 import gguf2ir
 from benchmarks.report import Row, markdown
 from examples.sample_model import quantize
-from tests.devices.npu_compiler import compile_for_npu, why_absent
 from tools.architectures import PAGE
 from tools.family_shapes import FAMILIES, Family
+from tools.npu_compiler import compile_for_npu, why_absent
 from tools.sweeps import add_row, read_rows
 
 DEVICES = ("CPU", "GPU", "NPU")

@@ -15,7 +15,7 @@ import click
 
 import gguf2ir
 from examples.sample_model import quantize
-from tests.devices.npu_compiler import compile_for_npu, why_absent
+from tools.npu_compiler import compile_for_npu, why_absent
 from tools.sweeps import Models, add_row, read_rows, sweep_command
 
 KINDS = {

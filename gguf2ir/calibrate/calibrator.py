@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-import psutil
-
 from gguf2ir.calibrate import remote
 from gguf2ir.calibrate.dataset import read_dataset
 from gguf2ir.calibrate.imatrix import read_imatrix
@@ -14,7 +12,7 @@ from gguf2ir.calibrate.importance import Importance, Rounded, is_coarse, round_b
 from gguf2ir.calibrate.levels import level_for, needed_bytes, needed_seconds
 from gguf2ir.errors import Gguf2irError
 from gguf2ir.progress import Reporter
-from gguf2ir.system.resources import format_bytes
+from gguf2ir.system.resources import format_bytes, free_memory
 from gguf2ir.weights import Job, Role, WeightStore
 
 
@@ -72,7 +70,7 @@ class Calibrator:
     def _on_text(self, jobs: Sequence[Job]) -> Iterator[Rounded]:
         level = level_for(self.quality, jobs)
         needed = needed_bytes(level, jobs, len(self._model.metadata.get("tokenizer.ggml.tokens", ())))
-        if not self._is_required and needed > psutil.virtual_memory().available:
+        if not self._is_required and needed > free_memory():
             raise Gguf2irError(f"It needs {format_bytes(needed)} of free memory")
         if (seconds := needed_seconds(level, jobs, self._model)) > 5:
             duration = f"{seconds / 60:.0f} minutes" if seconds > 100 else f"{round(seconds, -1):.0f} seconds"

@@ -62,17 +62,16 @@ class TokenizerRecord(TypedDict):
     bos_token_id: int | None
     eos_token_id: int | None
     pad_token_id: int
-    preserved_token_ids: NotRequired[list[int]]  # control tokens that decoding keeps
+    preserved_token_ids: list[int]  # control tokens that decoding keeps
     checked_texts: int
     differing_texts: int
     chat_templates: dict[str, str]  # by name: "unchanged", "rewritten" or "left out"
     chat_template_replaced: bool
     # What the template does to a request first. 0: nothing; 1: it parses earlier answers; 2: as llama-server.
-    template_version: NotRequired[int]
+    template_version: int
     parsers: Parsers | None  # None where the template writes no tool calls
     served_pairs: ServedPairs | None
     pair_token_ids: dict[str, int]  # for a reranker's config.json
-    notices: NotRequired[list[str]]  # those of the manifest's that a new tokenizer makes obsolete
 
 
 class BlobRecord(TypedDict):

@@ -42,6 +42,7 @@ def _from_version_1(manifest: _Json) -> _Json:
     _add_absent(
         tokenizer,
         template_version=int("preserved_token_ids" in tokenizer),
+        preserved_token_ids=[],
         parsers=None,
         served_pairs=None,
         pair_token_ids={},

@@ -7,7 +7,7 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Limit, Node
 from gguf2ir.weights import Quirk
 
-Backend = Literal["sdpa", "pa", "npu"]
+BackendName = Literal["sdpa", "pa", "npu"]
 NPU_SIZE_STEP = 64  # The NPU pipeline rounds the room for a prompt and for an answer up to this.
 _NO_ATTENTION = "the model has no attention layer"
 # When the cache holds a whole prompt, GenAI runs the last token again, on a state that has already taken it in.
@@ -33,13 +33,15 @@ class Support:
     most_tokens: int | None = None  # that the NPU pipeline may be built for: MAX_PROMPT_LEN plus MIN_RESPONSE_LEN
 
 
-def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_tokens: int) -> dict[Backend, Support]:
+def judge_backends(
+    nodes: list[Node], device: str, paged_attention: bool, image_tokens: int
+) -> dict[BackendName, Support]:
     """For a text-generation model that is exported for `device`.
 
     `paged_attention` keeps that backend even where it is wrong with GenAI's default settings.
     """
     kinds = {type(node.op) for node in nodes}
-    backends: dict[Backend, Support] = {"sdpa": Support(), "pa": Support(), "npu": Support()}
+    backends: dict[BackendName, Support] = {"sdpa": Support(), "pa": Support(), "npu": Support()}
     if ops.Attention not in kinds:
         return backends | {"pa": Support(False, _NO_ATTENTION), "npu": Support(False, _NO_ATTENTION)}
     obstacles = (_beyond_paged_attention(node, device, image_tokens) for node in nodes)
@@ -64,8 +66,8 @@ def judge_backends(nodes: list[Node], device: str, paged_attention: bool, image_
 
 
 def within_limit(
-    backends: dict[Backend, Support], limit: Limit | None, nodes: list[Node], device: str
-) -> dict[Backend, Support]:
+    backends: dict[BackendName, Support], limit: Limit | None, nodes: list[Node], device: str
+) -> dict[BackendName, Support]:
     """Where the graph is wrong beyond its limit, each backend must be able to stop there."""
     if not backends or not limit or limit.is_exact_beyond:
         return backends

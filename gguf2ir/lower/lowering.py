@@ -9,7 +9,7 @@ from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Node
 from gguf2ir.lower import rules  # noqa: F401  (registers them)
-from gguf2ir.lower.backends import Backend, Support, within_limit
+from gguf2ir.lower.backends import BackendName, Support, within_limit
 from gguf2ir.lower.context import Context, lower_op
 from gguf2ir.lower.guards import add_guards
 from gguf2ir.lower.inputs import TEXT_ONLY, PromptLayout
@@ -24,7 +24,7 @@ class Lowered:
     """The model's matrices are placeholders until the store writes them."""
 
     model: ov.Model
-    backends: dict[Backend, Support]
+    backends: dict[BackendName, Support]
     notices: list[str]
     values: dict[Node, Value]
 

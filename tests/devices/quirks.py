@@ -23,13 +23,13 @@ from tests.conformance import zoo
 from tests.devices import gpu_ops, gpu_runs
 from tests.devices.gpu_plugin import GpuError, on_gpu
 from tests.devices.gpu_trial import Trial, regret
-from tests.devices.npu_compiler import compile_for_npu
 from tests.devices.test_vision import IN_F16, answers_on_gpu
 from tests.lower.harness import NPU_ON_CPU, Pair, tokens
 from tests.support.tiny_architectures import HEAD, WIDTH
 from tests.support.tiny_models import write_tiny_model
 from tests.vision.pairs import answers, write_pair
 from tools.family_shapes import FAMILIES
+from tools.npu_compiler import compile_for_npu
 
 Model = Callable[[Path], Path]  # writes an F32 GGUF there
 

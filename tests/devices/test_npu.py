@@ -5,8 +5,8 @@ import json
 import pytest
 
 import gguf2ir
-from tests.devices.npu_compiler import compile_for_npu, why_absent, windows_python
 from tests.support.tiny_models import write_tiny_model
+from tools.npu_compiler import compile_for_npu, why_absent, windows_python
 
 pytestmark = pytest.mark.skipif(bool(why_absent()), reason=str(why_absent()))
 

@@ -8,8 +8,8 @@ import pytest
 
 import gguf2ir
 from tests.devices.gpu_plugin import on_gpu, why_unavailable
-from tests.devices.npu_compiler import why_absent, windows_python
 from tests.support.tiny_encoders import BERT_RERANKER, EMBEDDERS, write_tiny_encoder
+from tools.npu_compiler import why_absent, windows_python
 
 TEXTS = ["the cat is on the mat.", "a", "what is that?"]
 # TextEmbeddingPipeline compiles with these properties, and then asks for a request, which needs a real NPU.

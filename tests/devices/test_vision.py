@@ -4,8 +4,8 @@ import openvino_genai as genai
 import pytest
 
 from tests.devices.gpu_plugin import on_gpu, why_unavailable
-from tests.devices.npu_compiler import compile_for_npu, why_absent
 from tests.vision.pairs import TWO_IMAGES, answers, write_pair
+from tools.npu_compiler import compile_for_npu, why_absent
 
 IN_F16 = 0.05  # in log probability
 

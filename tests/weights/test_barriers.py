@@ -5,9 +5,9 @@ import pytest
 
 import gguf2ir
 from gguf2ir.verification.backends import HAS_NPU_PLUGIN
-from tests.devices.npu_compiler import why_absent, windows_python
 from tests.lower.harness import layer_types, make_pair
 from tests.support.tiny_encoders import EMBEDDERS, write_tiny_encoder
+from tools.npu_compiler import why_absent, windows_python
 
 _COMPILE_STATIC = """
 import sys, openvino as ov

@@ -3,7 +3,7 @@
 It compiles and estimates latencies. It executes nothing. The estimates leave some ops out, so they only compare
 two spellings of one model.
 
-    python -m tests.devices.npu_compiler FOLDER [--platform 4000] [--prompt 1024] [--old-driver]
+    python -m tools.npu_compiler FOLDER [--platform 4000] [--prompt 1024] [--old-driver]
 """
 
 import argparse
@@ -24,7 +24,7 @@ import psutil
 from gguf2ir.folder.manifest import MANIFEST_NAME, model_name
 from gguf2ir.npu.properties import for_absent_npu, needed_by, pipeline
 
-_ROOT = Path(__file__).parents[2]
+_ROOT = Path(__file__).parents[1]
 _STAGES = ("GENERATE", "PREFILL")
 _COMPILE = """
 import json, sys, time, openvino as ov
