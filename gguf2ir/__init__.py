@@ -14,11 +14,11 @@ from gguf2ir.errors import (
     UnsupportedModelError,
     VerificationError,
 )
-from gguf2ir.progress import Progress
 from gguf2ir.version import __version__
 
 if TYPE_CHECKING:
     from gguf2ir.api import compile, convert, export, inspect, load, verify
+    from gguf2ir.progress import Progress
     from gguf2ir.results import Compilation, ExportResult, Inspection, Verification
 
 # Importing OpenVINO sends an event, so these are set before anything can, and child processes inherit them.
@@ -52,7 +52,7 @@ def __getattr__(name: str) -> Any:
     """The llama.cpp process imports this package too, and needs none of these."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(late.api if name.islower() else late.results, name)
+    return getattr(late.api, name)
 
 
 def __dir__() -> list[str]:

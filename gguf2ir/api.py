@@ -13,7 +13,7 @@ from gguf2ir.opened import open_source
 from gguf2ir.options import InspectOptions, ModelOptions, Options
 from gguf2ir.pipeline.overwriting import require_replaceable
 from gguf2ir.progress import Progress
-from gguf2ir.results import ExportResult, Inspection, Verification
+from gguf2ir.results import Compilation, ExportResult, Inspection, Verification
 from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.machine import recipe_here
 from gguf2ir.system.arguments import PathLike
@@ -22,7 +22,7 @@ from gguf2ir.system.resources import free_memory
 if TYPE_CHECKING:
     import openvino as ov
 
-__all__ = ["compile", "convert", "export", "inspect", "load", "verify"]
+__all__ = ["Compilation", "compile", "convert", "export", "inspect", "load", "verify"]
 _Keywords = ParamSpec("_Keywords")
 _Options = TypeVar("_Options")
 _Result = TypeVar("_Result")

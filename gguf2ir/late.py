@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import transformers
     from llama_cpp import mtmd_cpp
 
-    from gguf2ir import api, cli, results, weights
+    from gguf2ir import api, cli, weights
     from gguf2ir.calibrate import network, sensitivity, text, walk
     from gguf2ir.llama import mtmd, session
     from gguf2ir.pipeline import bench, export, inspect, verify
@@ -30,7 +30,7 @@ else:
     _NAMES = {
         "": ("llama_cpp", "pydantic", "transformers"),
         "llama_cpp.": ("mtmd_cpp",),
-        "gguf2ir.": ("api", "cli", "results", "weights"),
+        "gguf2ir.": ("api", "cli", "weights"),
         "gguf2ir.calibrate.": ("network", "sensitivity", "text", "walk"),
         "gguf2ir.llama.": ("mtmd", "session"),
         "gguf2ir.pipeline.": ("bench", "export", "inspect", "verify"),

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +12,7 @@ from gguf2ir.calibrate.remote import round_model
 from gguf2ir.errors import OptionError, UnsupportedModelError
 from tests.calibrate.models import convert, losses, weights
 from tests.calibrate.test_imatrix import ENTRIES, write_current
+from tests.support.command import succeed
 from tests.support.tiny_models import write_tiny_model
 
 ROOT = Path(__file__).parents[2]
@@ -46,12 +46,12 @@ def test_the_head_is_calibrated_although_it_has_8_bits(uneven, plain):
 
 
 def test_with_too_little_memory_it_is_the_fast_export(uneven, plain, tmp_path, monkeypatch):
-    memory = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=10**8))
-    monkeypatch.setattr("gguf2ir.calibrate.calibrator.psutil", memory)
+    monkeypatch.setattr("gguf2ir.calibrate.calibrator.free_memory", lambda: 10**8)
     model, notices = convert(uneven)
     assert weights(model) == weights(plain)
     assert "of free memory" in notices
     assert gguf2ir.export(uneven, tmp_path, device="NPU", verify=False).quality == "fast"
+    assert "--quality fast" in succeed("inspect", tmp_path).stdout.partition("Repeat")[2].splitlines()[0]
 
 
 def refuse(*arguments):

@@ -110,13 +110,13 @@ def test_disk_space_is_checked_before_the_weights_are_written(tiny_gguf, tiny_ex
     assert not list(Path().iterdir())
 
 
-def test_overwrite_spares_the_source_and_other_files_inside_the_output(tiny_gguf, tiny_export):
+def test_overwrite_spares_the_source_and_other_files_inside_the_output(tiny_gguf):
     own = {"tiny.gguf": tiny_gguf.read_bytes(), "notes.txt": b"mine"}
     out = write_files(Path("out"), own)
     assert "--overwrite" in refuse("export", out / "tiny.gguf", out)
     succeed("export", out / "tiny.gguf", out, "--overwrite", "--device", "NPU", "--no-verify")
     succeed("export", out, out, "--overwrite", "--device", "CPU")
-    assert read_files(out) == read_files(tiny_export) | own
+    assert read_files(out) == read_files(gguf2ir.export(tiny_gguf, "whole", device="CPU").output) | own
 
 
 def test_a_failed_overwrite_leaves_the_old_export(tiny_gguf, tiny_export):

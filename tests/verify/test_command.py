@@ -19,7 +19,7 @@ MARKUP = '"><script>alert(1)</script>{{ 7 * 7 }}\x1b[2J'
 
 def test_json_has_every_backend_and_the_npu_pipeline_runs_without_an_npu(tiny_gguf, tmp_path):
     gguf2ir.export(tiny_gguf, tmp_path / "out", device="NPU", quality="fast", verify=False)
-    printed = json.loads(succeed("verify", tiny_gguf, tmp_path / "out", "-d", "NPU.7", "--tokens=64", "--json").stdout)
+    printed = json.loads(succeed("verify", tiny_gguf, tmp_path / "out", "-d", "NPU", "--tokens=64", "--json").stdout)
     assert [(run["backend"], run["device"]) for run in printed["runs"]] == [(x, "CPU") for x in ("sdpa", "pa", "npu")]
     for run in printed["runs"]:
         assert 0.001 < run["kl_divergence"] < 0.1
@@ -28,7 +28,7 @@ def test_json_has_every_backend_and_the_npu_pipeline_runs_without_an_npu(tiny_gg
         assert run["continuation"]["tokens"] == 16
     assert 0 < printed["llama_cpp"]["kl_divergence"] < 0.001
     assert min(printed["tokenizer"]["texts"], printed["tokenizer"]["conversations"]) > 0
-    assert printed["notices"] == ["OpenVINO finds no NPU.7, so its rules were checked but nothing ran on it."]
+    assert printed["notices"] == ["OpenVINO finds no NPU, so its rules were checked but nothing ran on it."]
 
 
 @pytest.mark.usefixtures("in_process")

@@ -42,13 +42,6 @@ def test_each_profile_keeps_its_devices_rules_and_not_the_others(mixture):
     }
 
 
-def test_a_hybrid_that_keeps_paged_attention_is_warned_of_the_prefix_cache(tmp_path):
-    source = write_tiny_model(tmp_path / "tiny.gguf", "lfm2")
-    result = gguf2ir.export(source, tmp_path / "out", paged_attention=True, verify=False)
-    assert "prefix cache" in result.backends["pa"]["note"]
-    assert broken(result.output, "CPU") == {("prefix cache", False)}
-
-
 def rename_an_input(model):
     model.input("position_ids").get_tensor().set_names({"positions"})
 

@@ -107,8 +107,8 @@ def test_other_token_ids_and_another_chat_template(tiny_gguf, folder, tmp_path):
     template = folder / "chat_template.jinja"
     template.write_text(template.read_text().replace("assistant:", "assistant>"))
     ids, chat = gguf2ir.verify(source, folder, tokens=64).problems
-    assert ids.startswith("The token ids differ")
-    assert chat.startswith("The chat prompt differs")
+    assert "its token ids differ" in ids
+    assert "its chat prompt differs" in chat
 
 
 def test_an_export_with_an_adapter_needs_it_at_the_same_scale(tiny_gguf, tmp_path):
