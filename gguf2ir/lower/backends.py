@@ -45,7 +45,7 @@ def judge_backends(
     if ops.Attention not in kinds:
         return backends | {"pa": Support(False, _NO_ATTENTION), "npu": Support(False, _NO_ATTENTION)}
     obstacles = (_beyond_paged_attention(node, device, image_tokens) for node in nodes)
-    if obstacle := _choice_of_keys(nodes) or next(filter(None, obstacles), None):
+    if obstacle := _choice_of_keys(nodes) or _images_beside_shared_caches(nodes) or next(filter(None, obstacles), None):
         backends["pa"] = Support(False, f"it cannot express {obstacle}")
     elif kinds & _RECURRENT:
         asked_for = Support(note=_WITHOUT_PREFIX_CACHE, needs_prefix_cache_off=True)
@@ -116,6 +116,14 @@ def _choice_of_keys(nodes: list[Node]) -> str | None:
         return "attention over a compressed cache"
     limits = [node.op.count * node.op.period for node in nodes if isinstance(node.op, ops.DroppedBlocks)]
     return f"sparse attention, which an export with --context-length {min(limits)} does not need" if limits else None
+
+
+def _images_beside_shared_caches(nodes: list[Node]) -> str | None:
+    """The guard against a cut image has a cache of its own, and GenAI finds none that follows a shared one."""
+    readers = [node for node in nodes if isinstance(node.op, ops.Attention)]
+    is_shared = len({node.inputs[1] for node in readers}) < len(readers)
+    has_images = any(isinstance(node.op, ops.Attention) and node.op.mask.two_way_images for node in readers)
+    return "two-way attention within an image, with shared caches" if is_shared and has_images else None
 
 
 def _beyond_the_npu(nodes: list[Node]) -> str | None:

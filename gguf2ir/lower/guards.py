@@ -43,7 +43,8 @@ def add_guards(graph: Graph, context: Context) -> None:
     for excess, message in _wrong_uses(graph, context):
         guard = partial(refused_if, excess, message, gpu_input=gpu_input)
         context.values[last] = _insert(context.values[last], guard)
-    if context.backends and not context.for_npu_pipeline:  # Such an export has a padding gate already.
+    # An export for the NPU has a padding gate already, and without attention OpenVINO names the cause itself.
+    if context.states["key"] and not context.for_npu_pipeline:
         context.values[last] = _insert(context.values[last], partial(_kept_from_paged_attention, context))
 
 

@@ -48,7 +48,8 @@ def peak_of(model, row):
     model = model.clone()
     kinds = ("MatMul", "Add", "Multiply")
     model.add_outputs([node.output(0) for node in model.get_ordered_ops() if _is_activation(node, kinds)])
-    inputs = [row[None], np.ones_like(row)[None], np.arange(len(row))[None], np.int32([0])]
+    inputs = {"input_ids": row[None], "attention_mask": np.ones_like(row)[None], "beam_idx": np.int32([0])}
+    inputs["position_ids"] = np.arange(len(row))[None]
     return max(np.abs(values).max() for values in ov.Core().compile_model(model, "CPU", EXACT)(inputs).values())
 
 

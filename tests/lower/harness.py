@@ -48,10 +48,14 @@ class Pair:
         positions = np.maximum(mask.cumsum(axis=1) - 1, 0)
         request, beams = self.compiled(properties).create_infer_request(), np.arange(len(rows), dtype=np.int32)
         ends = range(length - steps, length + 1)
-        pieces = [
-            request.infer([ids[:, start:end].copy(), mask[:, :end].copy(), positions[:, start:end].copy(), beams])[0]
-            for start, end in zip([0, *ends], ends, strict=False)
-        ]
+        pieces = []
+        for start, end in zip([0, *ends], ends, strict=False):
+            inputs = {
+                "input_ids": ids[:, start:end],
+                "attention_mask": mask[:, :end],
+                "position_ids": positions[:, start:end],
+            }
+            pieces.append(request.infer({name: x.copy() for name, x in inputs.items()} | {"beam_idx": beams})[0])
         return [logits[-len(row) :] for logits, row in zip(np.concatenate(pieces, axis=1), rows, strict=True)]
 
     def pipeline(self, backend, **properties):

@@ -17,7 +17,8 @@ TEXT = "Grüße from the mountains.\n\nIt rained all week, and the path to the l
 MARKUP = '"><script>alert(1)</script>{{ 7 * 7 }}\x1b[2J'
 
 
-def test_json_has_every_backend_and_the_npu_pipeline_runs_without_an_npu(tiny_gguf, tmp_path):
+def test_json_has_every_backend_and_the_npu_pipeline_runs_without_an_npu(tiny_gguf, tmp_path, monkeypatch):
+    monkeypatch.setattr("gguf2ir.verification.full.is_present", lambda device, present: False)
     gguf2ir.export(tiny_gguf, tmp_path / "out", device="NPU", quality="fast", verify=False)
     printed = json.loads(succeed("verify", tiny_gguf, tmp_path / "out", "-d", "NPU", "--tokens=64", "--json").stdout)
     assert [(run["backend"], run["device"]) for run in printed["runs"]] == [(x, "CPU") for x in ("sdpa", "pa", "npu")]
