@@ -12,9 +12,11 @@ from tests.support.command import succeed
 from tests.support.tiny_models import write_tiny_model
 
 HERE = Path(__file__).parent
-# The tiny model and the format of each. The first is from `profile-1.toml`, and the hybrid from the last
-# release that wrote manifest 1, with --paged-attention.
-FOLDERS = {"manifest-1": ("llama", 1), "manifest-1-hybrid": ("lfm2", 1)}
+FOLDERS = {  # the tiny model and the format of each
+    "manifest-1": ("llama", 1),  # from `profile-1.toml`
+    "manifest-1-hybrid": ("lfm2", 1),  # from the last release that wrote manifest 1, with --paged-attention
+    "manifest-2": ("llama", 2),  # for the NPU
+}
 
 
 def unpack(name, place):
