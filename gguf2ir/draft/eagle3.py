@@ -30,6 +30,7 @@ from gguf2ir.weights import WeightStore
 
 STATES = "hidden_states"  # the place under which the manifest has their divisor
 _HEAD, _FC, _TOKEN_MAP = "output.weight", "fc.weight", "d2t"
+_NO_STATES = "This draft head got no hidden states from its model. It needs OpenVINO GenAI 2026.3 or later."
 
 
 def completed(
@@ -117,6 +118,8 @@ def translate_head(
     lowered = lower(graph, store)
     model = lowered.model
     mark_states(model, {"model.midlayer/hidden_state": lowered.values[last_state]})
+    first_join = next(node for node in graph.nodes() if isinstance(node.op, ops.Concat))
+    output_of(lowered.values[first_join]).get_node().set_friendly_name(_NO_STATES)
     # Without `fc`, the same input is a third as wide.
     lowered.values[states].set_partial_shape(ov.PartialShape([-1, -1, -1]))
     model.add_results([_token_offsets(head, store, llama.facts.vocabulary_size)])

@@ -59,7 +59,8 @@ class Gemma4Adapter(EncoderAdapter):
         patches, chosen = (opset.gather(value, order, ints(1)) for value in (pixels, ids))
         inputs = {PATCHES: patches, "column": cut(chosen, 2, 0, 1), "row": cut(chosen, 2, 1, 2)}
         embeddings = files.lower(EMBEDDINGS_FILE, graph, inputs)
-        files.add(EMBEDDINGS_FILE, [pixels, ids], embeddings)
+        # GenAI 2026.2 takes the first two sizes for tokens and width, and with a batch axis overruns its buffer.
+        files.add(EMBEDDINGS_FILE, [pixels, ids], opset.squeeze(embeddings, ints([0])))
 
     def embed(self, pixels: np.ndarray, infer: Infer) -> np.ndarray:
         patches = self._patches(self.normalized(pixels))
@@ -67,7 +68,8 @@ class Gemma4Adapter(EncoderAdapter):
         padding = (0, self.tokens * self.pooled**2 - len(patches)), (0, 0)
         ids = np.pad(np.stack([column, row], 1), padding, constant_values=-1)
         inputs = {"pixel_values": np.pad(patches, padding)[None], "image_position_ids": ids[None]}
-        return infer(EMBEDDINGS_FILE, inputs)[0][0]
+        embeddings = infer(EMBEDDINGS_FILE, inputs)[0]
+        return embeddings.reshape(embeddings.shape[-2:])  # GenAI takes them with a batch axis too.
 
     def _patches(self, image: np.ndarray) -> np.ndarray:
         return cut_patches(image, self.side).transpose(0, 2, 3, 1).reshape(-1, 3 * self.side**2)

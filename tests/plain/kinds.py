@@ -158,6 +158,7 @@ KINDS = {
     "two-way-vision": Vision("gemma3"),
     "gemma4-vision": Vision("gemma4"),
     "m-rope-vision": Vision("qwen3-vl"),
+    **{name: Vision(name) for name in pairs.FAMILIES if name not in ("gemma3", "gemma4", "qwen3-vl")},
     "embedder": Encoder("bert"),
     "reranker": Encoder("xlm-roberta-reranker"),
 }

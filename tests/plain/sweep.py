@@ -36,7 +36,7 @@ _GPU_RUN = ("bash", Path(__file__).parents[1] / "devices" / "gpu-run")
 _ON_CPU = {"NPUW_DEVICES": "CPU"}
 _PROFILES = {"NPU": {"profile": "npu-int8"}}  # Four bits would change the answers of random weights.
 _CAUSES = re.compile(
-    r"\[(This|The) [^\]]*\.\]"  # the names of the export's own nodes
+    r"\[(This|The) [^\]]*\.\]|friendly_name 'This "  # the names of the export's own nodes
     r"|model input \(shape=\[\?,\.\.\d+\]\)|shape: \{0 - \?, 0 - \d+\}"  # the bounds of an export for the GPU
     r"|may only process prompts|up to \d+ tokens"  # GenAI's own limit on the NPU
     r"|undeclared parameters: (?s:.*)attention_mask"  # An export for the NPU, or an old release, lacks PagedAttention.

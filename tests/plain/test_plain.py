@@ -20,6 +20,11 @@ def test_the_oldest_release_answers_and_an_older_one_answers_or_raises(tmp_path,
     assert found["2026.3", "plain"][0] == "."
 
 
+@pytest.mark.parametrize(("kind", "release"), [("gemma4-vision", "2026.2"), ("eagle3", "2025.4")])
+def test_the_first_release_that_loads_a_kind_answers_or_names_the_cause(tmp_path, kind, release):
+    assert "." in letters(kind, "CPU", "CPU", [release], tmp_path)[release, "plain"]
+
+
 def test_an_older_npu_pipeline_does_not_load_recurrent_layers(tmp_path):
     found = letters("paged-convolution", "NPU", "NPU", ["2026.3", "2026.1"], tmp_path, only="short")
     assert (found["2026.3", "short"][0], found["2026.1", "short"][0]) == (".", "-")
