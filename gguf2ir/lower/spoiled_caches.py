@@ -23,6 +23,7 @@ from gguf2ir.lower.tensors import (
     transpose,
     unsqueeze,
 )
+from gguf2ir.weights.quirks import Quirk
 
 _EXACT_INTEGERS = 128  # in every 16-bit float
 _LEAST_HEAD = 16  # for the GPU's kernels
@@ -77,6 +78,9 @@ def has_repeated_token(context: Context) -> Value:
     zero = opset.multiply(is_repeated, floats(0, rank=3))
     unit = opset.add(unsqueeze(zero, 3), floats(np.eye(1, _LEAST_HEAD), rank=4))
     was_repeated = _layer(ops.DeltaNet(), (1, _LEAST_HEAD), [unit, unit, unit, zero, is_repeated], context)
+    if context.has(Quirk.GPU_FAILS_ON_SIZE_FROM_STATE):  # It keeps such a state in f32, but looks past no ShapeOf.
+        largest = opset.reduce_max(was_repeated, ints([1, 2, 3]))
+        return opset.squeeze(size_along(opset.non_zero(largest), 1), ints(0))
     return opset.convert(opset.ceiling(opset.reduce_max(was_repeated, ints([0, 1, 2, 3]))), ov.Type.i64)
 
 

@@ -26,6 +26,7 @@ class Quirk(Enum):
     GPU_PAGES_KEYS_BY_16 = _GPU, "PagedAttention fails on keys whose size is no multiple of 16"
     GPU_SUMS_WIDE_KEYS_IN_F16 = _GPU, "Unfused attention sums over 512 features in f16, and logits are off by 2e-3"
     GPU_SUMS_PRODUCTS_IN_F16 = _GPU, "Where a softmax weighs the layers' outputs, logits are off by over 1e-3"
+    GPU_FAILS_ON_SIZE_FROM_STATE = _GPU, "A stateful model fails to load if a size is computed from a state's values"
     GPU_FAILS_ON_STATEFUL_SINKS = _GPU, "With a matrix engine, stateful attention with sinks fails to load"
 
     CPU_KEEPS_LONE_CACHE = _ALL, "A reset does not empty an unfused cache whose first value is its own alone"

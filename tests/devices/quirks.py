@@ -194,6 +194,7 @@ CASES = {
     Quirk.GPU_PAGES_KEYS_BY_16: on_the_gpu(tiny("llama", **_ODD_KEYS), gpu_runs.paged),
     Quirk.GPU_SUMS_WIDE_KEYS_IN_F16: on_the_gpu(conformance("kimi-k3-moe")),
     Quirk.GPU_SUMS_PRODUCTS_IN_F16: on_the_gpu(conformance("kimi-k3-moe")),
+    Quirk.GPU_FAILS_ON_SIZE_FROM_STATE: transformed_for_xmx(tiny("lfm2"), paged_attention=True),
     Quirk.GPU_FAILS_ON_STATEFUL_SINKS: transformed_for_xmx(tiny("gpt-oss")),
     Quirk.CPU_KEEPS_LONE_CACHE: in_a_pipeline(conformance("kimi-k3-moe"), "sdpa", "GPU"),
     Quirk.NO_FLOAT_ZERO_POINTS: Case(_float_zero_points),

@@ -20,6 +20,7 @@ def test_each_quirk_has_a_case():
         ("GPU_MISCOMPUTES_HIGH_RANKS", "wrong"),
         ("GPU_FUSES_ANY_NORM_WEIGHT", "wrong"),
         ("GPU_NEEDS_ONE_EXPERT_LAYOUT", "MOECompressed"),
+        ("GPU_FAILS_ON_SIZE_FROM_STATE", "Variable type: f16"),
         ("GPU_FAILS_ON_STATEFUL_SINKS", "Number of inputs is incorrect"),
         ("CPU_KEEPS_LONE_CACHE", "mismatch"),
         ("NPU_UNPACKS_INT4_BY_64", "% 64 == 0"),

@@ -34,7 +34,6 @@ FAULTS = "WUCN"
 _CURRENT = (INSTALLED, OLDER[0])
 _GPU_RUN = ("bash", Path(__file__).parents[1] / "devices" / "gpu-run")
 _ON_CPU = {"NPUW_DEVICES": "CPU"}
-_PROFILES = {"NPU": {"profile": "npu-int8"}}  # Four bits would change the answers of random weights.
 _CAUSES = re.compile(
     r"\[(This|The) [^\]]*\.\]|friendly_name 'This "  # the names of the export's own nodes
     r"|model input \(shape=\[\?,\.\.\d+\]\)|shape: \{0 - \?, 0 - \d+\}"  # the bounds of an export for the GPU
@@ -42,6 +41,7 @@ _CAUSES = re.compile(
     r"|undeclared parameters: (?s:.*)attention_mask"  # An export for the NPU, or an old release, lacks PagedAttention.
     r"|DEVICE_PROPERTIES. got unsupported type"  # An old release cannot put a VLM's NPU pipeline on the CPU.
     r"|type must be number, but is string"  # preprocessor_config.json holds the cause, for an old release.
+    r"|Chunking is not implemented for Gemma"  # 2026.3 names the property that its NPU pipeline needs.
     r"|Unsupported '\w+' VLM model type"
 )
 
@@ -76,8 +76,9 @@ def sweep(
 ) -> Iterator[Row]:
     """`only` names the one way to load the folder."""
     made = KINDS[kind]
+    profile = {"profile": _npu_profile(kind, folder)} if export == "NPU" else {}
     try:
-        result = made.export(folder, seed, device=export, quality="fast", verify=False, **_PROFILES.get(export, {}))
+        result = made.export(folder, seed, device=export, quality="fast", verify=False, **profile)
     except UnsupportedModelError:
         yield Row(kind, export, export, "export", INSTALLED, "N" if export == "CPU" else "-", "")
         return
@@ -104,6 +105,14 @@ def sweep(
                 yield Row(
                     kind, export, device, load, release, "".join(letters), " ".join(next(errors, "").split())[-300:]
                 )
+
+
+def _npu_profile(kind: str, folder: Path) -> str | Path:
+    """Four bits would change the answers of random weights, and eight which few keys sparse attention selects."""
+    if kind != "sparse":
+        return "npu-int8"
+    (path := folder / "unrounded.toml").write_text('version = 1\nextends = "npu"\n[[rule]]\nformat = "f16"\n')
+    return path
 
 
 def _failure(outcome: dict, must_answer: bool) -> str:
