@@ -59,7 +59,7 @@ def judge_backends(
         backends["npu"] = Support(False, f"it cannot run {obstacle}")
     elif has_two_way_images or ops.ImageFeatures in kinds:
         # In chunks, an image that is cut in two changes the answer, and deepstack fails on a prompt without images.
-        backends["npu"] = Support(properties={"NPUW_LLM_PREFILL_HINT": "STATIC"}, needs_whole_images=has_two_way_images)
+        backends["npu"] = Support(properties={"NPUW_LLM_PREFILL_HINT": "STATIC"}, needs_whole_images=True)
     elif ops.DistanceBias in kinds or any(map(has_many_decays, nodes)):
         backends["npu"] = Support(note=_TOO_SLOW, properties=dict(_SHORT_CHUNKS))
     return backends

@@ -21,7 +21,7 @@ _CUT_IMAGE = (
     "Load it again with dynamic_split_fuse set to false, and max_num_batched_tokens for the longest prompt."
 )
 _CHUNKED_PREFILL = (
-    "This model must read an image in one step, and the NPU would read the prompt in chunks. "
+    "This model must read a prompt in one step, and the NPU would read it in chunks. "
     "Set NPUW_LLM_PREFILL_HINT to STATIC."
 )
 _REPEATED_TOKEN = (

@@ -39,6 +39,10 @@ def test_an_image_that_a_scheduler_cuts_is_an_error(tmp_path):
     assert (found[INSTALLED, "plain"], found[INSTALLED, "scheduler"]) == ("...", "--.")
 
 
+def test_deepstack_is_not_loaded_into_an_npu_prefill_in_chunks(tmp_path):
+    assert letters("m-rope-vision", "NPU", "NPU", [INSTALLED], tmp_path, only="long")[INSTALLED, "long"] == "---"
+
+
 def test_the_gpu_plugin_names_the_limit_and_goes_on(tmp_path):
     if reason := why_unavailable():
         pytest.skip(reason)
