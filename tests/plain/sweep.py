@@ -76,9 +76,10 @@ def sweep(
 ) -> Iterator[Row]:
     """`only` names the one way to load the folder."""
     made = KINDS[kind]
-    profile = {"profile": _npu_profile(kind, folder)} if export == "NPU" else {}
     try:
-        result = made.export(folder, seed, device=export, quality="fast", verify=False, **profile)
+        result = made.export(
+            folder, seed, device=export, quality="fast", verify=False, **_weights(kind, export, folder)
+        )
     except UnsupportedModelError:
         yield Row(kind, export, export, "export", INSTALLED, "N" if export == "CPU" else "-", "")
         return
@@ -107,12 +108,12 @@ def sweep(
                 )
 
 
-def _npu_profile(kind: str, folder: Path) -> str | Path:
+def _weights(kind: str, export: str, folder: Path) -> dict:
     """Four bits would change the answers of random weights, and eight which few keys sparse attention selects."""
-    if kind != "sparse":
-        return "npu-int8"
-    (path := folder / "unrounded.toml").write_text('version = 1\nextends = "npu"\n[[rule]]\nformat = "f16"\n')
-    return path
+    if kind == "sparse":
+        (path := folder / "unrounded.toml").write_text(f'version = 1\nextends = "cpu"\ndevice = "{export}"\n')
+        return {"profile": path}
+    return {"profile": "npu-int8"} if export == "NPU" else {}
 
 
 def _failure(outcome: dict, must_answer: bool) -> str:
