@@ -20,6 +20,7 @@ from gguf2ir.graph.passes import run_passes
 from gguf2ir.lift.lifting import lift_product
 from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.lower.lowering import Lowered, lower
+from gguf2ir.lower.refusals import fail_with
 from gguf2ir.lower.tensors import Value, cut, floats, output_of
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel, open_gguf
@@ -119,7 +120,7 @@ def translate_head(
     model = lowered.model
     mark_states(model, {"model.midlayer/hidden_state": lowered.values[last_state]})
     first_join = next(node for node in graph.nodes() if isinstance(node.op, ops.Concat))
-    output_of(lowered.values[first_join]).get_node().set_friendly_name(_NO_STATES)
+    fail_with(output_of(lowered.values[first_join]).get_node(), _NO_STATES)
     # Without `fc`, the same input is a third as wide.
     lowered.values[states].set_partial_shape(ov.PartialShape([-1, -1, -1]))
     model.add_results([_token_offsets(head, store, llama.facts.vocabulary_size)])

@@ -8,6 +8,11 @@ import openvino.opset17 as opset17
 from gguf2ir.lower.tensors import Value, floats, ints, output_of, rank_of, reshape, size_along
 
 
+def fail_with(node: ov.Node, message: str) -> None:
+    """OpenVINO's error holds the name of the node that failed. The brackets set it off from the rest."""
+    node.set_friendly_name(f"[{message}]")
+
+
 def refused_if(excess: Value, message: str, value: Value, *, gpu_input: Value = None) -> Value:
     """`value`, unless the one integer in `excess` is positive. Then inference raises an error that holds `message`.
 
@@ -30,7 +35,7 @@ def refused_if(excess: Value, message: str, value: Value, *, gpu_input: Value = 
     length = opset.squeeze(opset.add(size, ints([1])), ints(0))
     compared = opset.greater(opset.range(ints(0), length, ints(1), element.get_type_name()), pair)
     for node in (misfit, compared):
-        node.set_friendly_name(f"[{message}]")
+        fail_with(node, message)
     zero = opset.convert(opset.gather(compared, ints([0]), ints(0)), element)
     return opset.add(value, reshape(zero, (1,) * rank))
 
@@ -41,7 +46,7 @@ def refused_if_paged(tokens: Value, message: str, value: Value) -> Value:
     That makes T a static 1, and two lengths then differ in a branch which the plugins remove.
     """
     misfit = opset.add(opset.concat([tokens] * 2, 1), opset.concat([tokens] * 3, 1))
-    misfit.set_friendly_name(f"[{message}]")
+    fail_with(misfit, message)
     never = opset.convert(opset.reduce_max(misfit, ints(range(rank_of(tokens)))), ov.Type.f32)
     return opset.multiply(value, opset.select(ov.op.Constant(np.array(True)), floats(1, rank_of(value)), never))
 
@@ -50,7 +55,7 @@ def refused_before_2026_3(message: str, value: Value) -> Value:
     """`value`, in a model that older releases cannot read. They name the op that they lack, which is never run."""
     ones = floats(np.ones((1, 1, 1)))
     unknown = opset17.grouped_matmul(ones, ones)
-    unknown.set_friendly_name(f"[{message}]")
+    fail_with(unknown, message)
     return opset.multiply(value, opset.convert(opset.gather(opset.shape_of(unknown), ints(0), ints(0)), ov.Type.f32))
 
 

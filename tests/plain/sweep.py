@@ -35,7 +35,7 @@ _CURRENT = (INSTALLED, OLDER[0])
 _GPU_RUN = ("bash", Path(__file__).parents[1] / "devices" / "gpu-run")
 _ON_CPU = {"NPUW_DEVICES": "CPU"}
 _CAUSES = re.compile(
-    r"\[(This|The) [^\]]*\.\]|friendly_name 'This "  # the names of the export's own nodes
+    r"\[(This|The) [^\]]*\.\]"  # the names of the export's own nodes
     r"|model input \(shape=\[\?,\.\.\d+\]\)|shape: \{0 - \?, 0 - \d+\}"  # the bounds of an export for the GPU
     r"|may only process prompts|up to \d+ tokens"  # GenAI's own limit on the NPU
     r"|undeclared parameters: (?s:.*)attention_mask"  # An export for the NPU, or an old release, lacks PagedAttention.
