@@ -1,15 +1,15 @@
 """Make a small, real GGUF from HuggingFaceTB/SmolLM2-135M-Instruct (Apache-2.0), without PyTorch.
 
-    python -m examples.sample_model Q4_K_M [COPY.gguf]
+    python -m examples.sample_model Q4_K_M [COPY.gguf] [--size 135M|360M|1.7B]
 
 prints the file's path. Files are kept in $GGUF2IR_SAMPLES, or in ~/.cache/gguf2ir/samples.
 """
 
+import argparse
 import ctypes
 import json
 import os
 import shutil
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import chdir
 from pathlib import Path
@@ -18,22 +18,22 @@ from typing import Any
 import gguf
 import llama_cpp
 import numpy as np
-import safetensors
 from filelock import FileLock
 from huggingface_hub import hf_hub_download
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIZES = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+REPOSITORY = SIZES["135M"]
 Tensors = Iterable[tuple[str, np.ndarray]]
 
 
-def sample_gguf(file_type: str = "Q8_0") -> Path:
+def sample_gguf(file_type: str = "Q8_0", size: str = "135M") -> Path:
     """The sample in any of llama.cpp's file types (F16, Q8_0, Q4_K_M, …), made on first use."""
     file_type = file_type.upper()
     _file_type_number(file_type)
-    name = f"SmolLM2-135M-Instruct-{file_type}.gguf"
+    name = f"SmolLM2-{size}-Instruct-{file_type}.gguf"
     if file_type == "F16":
-        return kept(name, _convert_checkpoint)
-    return kept(name, lambda target: quantize(sample_gguf("F16"), target, file_type))
+        return kept(name, lambda target: _convert_checkpoint(target, size))
+    return kept(name, lambda target: quantize(sample_gguf("F16", size), target, file_type))
 
 
 def kept(name: str, write: Callable[[Path], None]) -> Path:
@@ -77,8 +77,13 @@ def download(name: str, repository: str = REPOSITORY) -> bytes:
 
 
 def read_checkpoint(repository: str = REPOSITORY) -> Iterator[tuple[str, np.ndarray]]:
-    for name, tensor in sorted(safetensors.deserialize(download("model.safetensors", repository))):
-        stored = np.frombuffer(tensor["data"], np.uint8)
+    """One tensor at a time. The safetensors library would hold them all, as it maps no bf16 for NumPy."""
+    file = np.asarray(np.memmap(hf_hub_download(repository, "model.safetensors"), mode="r"))
+    start = 8 + int(file[:8].view("<u8")[0])
+    header = json.loads(file[8:start].tobytes())
+    header.pop("__metadata__", None)
+    for name, tensor in sorted(header.items()):
+        stored = file[start:][slice(*tensor["data_offsets"])]
         yield name, gguf.dequantize(stored, gguf.GGMLQuantizationType[tensor["dtype"]]).reshape(tensor["shape"])
 
 
@@ -103,11 +108,12 @@ def finish(writer: gguf.GGUFWriter, tensors: Tensors) -> None:
     writer.close()
 
 
-def _convert_checkpoint(target: Path) -> None:
+def _convert_checkpoint(target: Path, size: str) -> None:
     config, tokenizer, settings = (
-        json.loads(download(f"{name}.json")) for name in ("config", "tokenizer", "tokenizer_config")
+        json.loads(download(f"{name}.json", SIZES[size])) for name in ("config", "tokenizer", "tokenizer_config")
     )
-    write_llama(target, "SmolLM2 135M Instruct", config, tokenizer, settings["chat_template"], read_checkpoint())
+    tensors = read_checkpoint(SIZES[size])
+    write_llama(target, f"SmolLM2 {size} Instruct", config, tokenizer, settings["chat_template"], tensors)
 
 
 def _add_hyperparameters(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -156,10 +162,15 @@ def _for_llama_cpp(tensors: Tensors, config: dict[str, Any]) -> Tensors:
         yield f"{names[name.removesuffix('.weight')]}.weight", values.astype("f2" if values.ndim == 2 else "f4")
 
 
-def _main(file_type: str = "Q8_0", copy: str | None = None) -> None:
-    path = sample_gguf(file_type)
-    print(shutil.copyfile(path, copy) if copy else path)
+def _main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file_type", nargs="?", default="Q8_0")
+    parser.add_argument("copy", nargs="?")
+    parser.add_argument("--size", choices=SIZES, default="135M")
+    arguments = parser.parse_args()
+    path = sample_gguf(arguments.file_type, arguments.size)
+    print(shutil.copyfile(path, arguments.copy) if arguments.copy else path)
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _main()

@@ -1,9 +1,10 @@
-"""Export a Q4_K_M model of each popular family for each device, verify it, and compile it for the NPU:
+"""Export noise in the shape of each popular download for each device, verify it, and compile it for the NPU:
 
 python -m tools.families RESULTS.jsonl [FAMILY ...]
 """
 
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,23 +13,15 @@ from unittest import mock
 import click
 
 import gguf2ir
+from benchmarks import published
 from benchmarks.report import Row, markdown
-from examples.sample_model import quantize
 from tools.architectures import PAGE
-from tools.family_shapes import FAMILIES, Family
 from tools.npu_compiler import compile_for_npu, why_absent
 from tools.sweeps import add_row, read_rows
 
 DEVICES = ("CPU", "GPU", "NPU")
 _GENERATED = re.compile(r"(?<=<!-- families -->\n).*?(?=<!-- end -->)", re.S)
 _TOKENS = 128
-
-
-def write_family(family: Family, folder: Path) -> Path:
-    floats, path = family.write(folder / "floats.gguf"), folder / "model.gguf"
-    quantize(floats, path, "Q4_K_M")
-    floats.unlink()
-    return path
 
 
 # Deep noise cannot bear rounding as trained weights do. The export must still match llama.cpp on the rounded ones.
@@ -51,27 +44,29 @@ def judge(source: Path, device: str) -> dict[str, object]:
 def _table(results: Path) -> Iterator[Row]:
     rows = {(row["family"], row["device"]): row for row in read_rows(results)}
     yield "Shaped like", "Layers", *DEVICES, "NPU compile, core-seconds"
-    for name, family in FAMILIES.items():
+    for name in published.MODELS:
         verdicts = (rows[name, device]["verdict"] for device in DEVICES)
-        yield name, str(family.depth), *verdicts, str(rows[name, "NPU"].get("seconds", ""))
+        yield name, str(rows[name, "NPU"]["layers"]), *verdicts, str(rows[name, "NPU"].get("seconds", ""))
 
 
 @click.command()
 @click.argument("results", type=click.Path(dir_okay=False, path_type=Path))
-@click.argument("names", nargs=-1, type=click.Choice(list(FAMILIES)), metavar="[FAMILY]...")
-@click.option("--full-width", is_flag=True, help="The published widths, which take hours and up to 100 GB of disk.")
-def main(results: Path, names: tuple[str, ...], full_width: bool) -> None:
+@click.argument("names", nargs=-1, type=click.Choice(list(published.MODELS)), metavar="[FAMILY]...")
+@click.option("--layers", type=click.IntRange(1), help="Fewer than the published ones, which take hours and 50 GB.")
+def main(results: Path, names: tuple[str, ...], layers: int | None) -> None:
     """Add the lines that RESULTS lacks. Once it has all, rewrite the table in docs/models.md."""
     if reason := why_absent():
         raise click.ClickException(reason)
-    for name in names or FAMILIES:
+    for name in names or published.MODELS:
         done = {row["device"] for row in read_rows(results) if row["family"] == name}
         if missing := [device for device in DEVICES if device not in done]:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-                source = write_family(FAMILIES[name] if full_width else FAMILIES[name].narrowed(), Path(scratch))
+                source = published.write(name, Path(scratch, "model.gguf"), layers)
+                depth = len(published.layer_kinds(published.MODELS[name], layers))
                 for device in missing:
-                    add_row(results, {"family": name, "device": device} | judge(source, device))
-    if len(rows := read_rows(results)) == len(FAMILIES) * len(DEVICES):
+                    add_row(results, {"family": name, "device": device, "layers": depth} | judge(source, device))
+                    shutil.rmtree(source.with_name(device), ignore_errors=True)
+    if len(rows := read_rows(results)) == len(published.MODELS) * len(DEVICES):
         page = _GENERATED.sub(lambda _: markdown(_table(results)) + "\n", PAGE.read_text(encoding="utf-8"))
         PAGE.write_text(page, encoding="utf-8", newline="\n")
     if failed := [f"{row['family']} on the {row['device']}" for row in rows if row["verdict"] == "FAILS"]:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -25,10 +25,10 @@ from tests.devices.gpu_plugin import GpuError, on_gpu
 from tests.devices.gpu_trial import Trial, regret
 from tests.devices.test_vision import IN_F16, answers_on_gpu
 from tests.lower.harness import NPU_ON_CPU, Pair, tokens
+from tests.support.deep_models import write_deep_model
 from tests.support.tiny_architectures import HEAD, WIDTH
 from tests.support.tiny_models import write_tiny_model
 from tests.vision.pairs import answers, write_pair
-from tools.family_shapes import FAMILIES
 from tools.npu_compiler import compile_for_npu
 
 Model = Callable[[Path], Path]  # writes an F32 GGUF there
@@ -73,8 +73,8 @@ def conformance(name, depth=1):
     return lambda path: zoo.build(zoo.deepen(zoo.load_skeletons()[name], depth), path)
 
 
-def family(name, **changes):
-    return replace(FAMILIES[name], **{"width": 64, "hidden": 64, "heads": 2, "kv_heads": 1} | changes).write
+def deep(kind, **changes):
+    return partial(write_deep_model, kind=kind, **changes)
 
 
 def require(is_right, fault):
@@ -206,11 +206,11 @@ CASES = {
     Quirk.NPU_CONFUSES_SHARED_CACHES: in_a_pipeline(tiny("gemma4")),
     Quirk.NPU_MERGES_EQUAL_TRANSPOSES: in_a_pipeline(conformance("glm5-next-moe")),
     Quirk.NPU_CUTS_SHALLOW_MODELS: in_a_pipeline(tiny("bloom")),
-    Quirk.NPU_CUTS_WIDE_HEAD_NORM: compiled(family("Gemma 4 E2B", heads=8)),
+    Quirk.NPU_CUTS_WIDE_HEAD_NORM: compiled(deep("gemma4", heads=8)),
     Quirk.NPU_PADS_LAST_CHUNK: in_a_pipeline(tiny("lfm2", repeat=3), **_IN_CHUNKS),
     Quirk.NPU_PADS_WITH_ZEROS: with_images("qwen2-vl", _answers_in_npu_pipeline, "NPU"),
     Quirk.NPU_MOVES_MASK_ADDITION: compiled(tiny("gemma3")),
-    Quirk.NPU_TAKES_ROW_FOR_PADDING: compiled(family("Gemma 3n E2B")),
+    Quirk.NPU_TAKES_ROW_FOR_PADDING: compiled(deep("gemma3n")),
     Quirk.NPU_DELTA_NET_FITS_FEW_TOKENS: compiled(tiny("qwen35", settings=_QWEN35_ROPE), "3720"),
     Quirk.NPU_COMPARES_SLOWLY: estimated(tiny("llama"), times=1.5),
     Quirk.NPU_SCALES_QUERIES_APART: estimated(tiny("llama"), times=1.005),

@@ -1,7 +1,5 @@
 """The closing check of an export for the NPU."""
 
-from dataclasses import replace
-
 import openvino.opset13 as opset
 import pytest
 
@@ -9,8 +7,8 @@ import gguf2ir
 from gguf2ir.lower.tensors import ints
 from tests.conformance import zoo
 from tests.support.command import succeed
+from tests.support.deep_models import write_deep_model
 from tests.support.tiny_models import write_tiny_model
-from tools.family_shapes import FAMILIES
 
 
 def test_the_summary_states_the_prompt_limit_and_how_to_compile_once(tiny_gguf, tmp_path):
@@ -43,13 +41,13 @@ def test_the_properties_that_it_finds_reach_the_summary_and_chat(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        "gpt-oss 20B",  # With this many choices, the pipeline's f16 tips near ties between experts, which is no fault.
-        "Gemma 3n E2B",  # Its joined rows are spelled for the compiler,
-        "Gemma 4 E2B",  # and so are the norms of its large heads.
+        "gpt-oss",  # With this many choices, the pipeline's f16 tips near ties between experts, which is no fault.
+        "gemma3n",  # Its joined rows are spelled for the compiler,
+        "gemma4",  # and so are the norms of its large heads.
     ],
 )
 def test_a_model_at_its_real_depth_needs_no_properties(tmp_path, name):
-    source = replace(FAMILIES[name], width=64, hidden=64, heads=2, kv_heads=1).write(tmp_path / "model.gguf")
+    source = write_deep_model(tmp_path / "model.gguf", name)
     result = gguf2ir.export(source, tmp_path / "out", profile="npu-int8", quality="fast")
     assert result.backends["npu"]["properties"] == {}
 
