@@ -49,6 +49,13 @@ def nothing_is_open_in_a_folder_that_is_published():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def the_users_store_is_out_of_reach(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GGUF2IR_STORE", str(tmp_path_factory.mktemp("store")))
+        yield
+
+
 @pytest.fixture
 def utf8_paths():
     """What docs/install.md asks of a program that loads a blob, for one test."""

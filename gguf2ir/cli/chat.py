@@ -5,7 +5,6 @@ import re
 import sys
 import time
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,6 +12,7 @@ import numpy as np
 
 from gguf2ir import late
 from gguf2ir.cli import options
+from gguf2ir.cli.models import open_model
 from gguf2ir.cli.terminal import ProgressDisplay, echo
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.progress import Progress
@@ -36,8 +36,8 @@ Ctrl-C       Stop the answer"""
 _tell = partial(echo, err=True)
 
 
-@click.command("chat", short_help="Chat with an exported model.")
-@click.argument("folder", type=click.Path(path_type=Path))
+@click.command("chat", short_help="Chat with a GGUF model, or with an export.")
+@click.argument("model")
 @options.running_device_option
 @click.option("--prompt", metavar="TEXT", help="Answer this, and exit.")
 @click.option(
@@ -65,7 +65,7 @@ _tell = partial(echo, err=True)
 @options.max_prompt_option
 @options.property_option
 def chat_command(
-    folder: Path,
+    model: str,
     device: str | None,
     prompt: str | None,
     image_names: tuple[str, ...],
@@ -76,7 +76,7 @@ def chat_command(
     properties: dict[str, Any],
     **choices: Any,
 ) -> None:
-    """Chat with the model in FOLDER.
+    """Chat with MODEL: an exported folder, or any source of `export`, which is exported once and stored.
 
     Ctrl-C stops an answer, and /help lists the commands. With piped input, the exit status is 1 if any answer fails.
     """
@@ -86,7 +86,7 @@ def chat_command(
         raise OptionError("The standard input is closed", "open it, or give --prompt")
     if not 0 <= (temperature := choices["temperature"] or 0) < math.inf:
         raise OptionError(f"The temperature cannot be {temperature:g}; give a number from 0 up, such as 0.7.")
-    export = Export.open(folder)
+    export, device = open_model(model, device, properties)
     if not export.generates:
         cause = f"{export.folder} holds a model for the task {export.task!r}, which cannot chat"
         raise OutputError(cause, "export a chat model")

@@ -44,6 +44,7 @@ from gguf2ir.source.names import (
 from gguf2ir.source.rewrite import write_preview
 
 _STEP = 2**20
+_SHA256 = re.compile("[0-9a-f]{64}")
 _DEFAULT_QUANTIZATIONS = ("Q4_K_M", "Q8_0")  # llama.cpp's, in its order
 _UNREACHABLE = (hub_errors.OfflineModeIsEnabled, hub_errors.LocalEntryNotFoundError, httpx2.TransportError)
 _BUSY = (407, 429, 500, 502, 503, 504)
@@ -166,6 +167,49 @@ def open_hub_model(text: str, revision: str | None, reporter: Reporter, preview_
     return model
 
 
+@dataclass(frozen=True)
+class Found:
+    origin: str
+    etags: list[str]  # of each part
+    download_bytes: int  # 0 if the cache has some version of it
+
+    @property
+    def digests(self) -> list[str] | None:
+        return self.etags if all(map(_SHA256.fullmatch, self.etags)) else None
+
+
+def look_up(text: str, revision: str | None) -> Found | None:
+    """What the Hub has under this name now. None if it is out of reach or overloaded, for which nothing waits."""
+    name = (address := parse_address(text, revision)).path
+    with _explained(text, address, name if is_gguf_name(name) else ""):
+        try:
+            _require_client()
+            if not is_gguf_name(name):
+                files, is_complete = _list_files(address)
+                if not is_complete:
+                    return None
+                name = _choose_file(address, files, Reporter())
+            urls = (hub.hf_hub_url(address.repository, part, revision=address.revision) for part in part_names(name))
+            parts = list(map(hub.get_hf_file_metadata, urls))
+        except (*_UNREACHABLE, hub_errors.HfHubHTTPError) as error:
+            if isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code not in _BUSY:
+                raise
+            return None
+    if not all(part.etag for part in parts):  # Something else has answered, such as a hotel's login page.
+        return None
+    origin = address.spell(part_names(name)[0])
+    size = 0 if cached_path(origin) else sum(part.size or 0 for part in parts)
+    return Found(origin, [str(part.etag) for part in parts], size)
+
+
+def cached_path(origin: str) -> Path | None:
+    """That of the first part, if the cache has them all."""
+    address = parse_address(origin, None)
+    look = partial(hub.try_to_load_from_cache, address.repository, revision=address.revision)
+    paths = list(map(look, part_names(address.path)))
+    return Path(str(paths[0])) if all(isinstance(path, str) for path in paths) else None
+
+
 def _known_digest(address: HubAddress, snapshot: Path, path: Path) -> str | None:
     """A large file's ETag is its SHA-256, and names its blob in the cache. Windows often has no links to blobs."""
     with suppress(*_FAILURES):
@@ -174,7 +218,7 @@ def _known_digest(address: HubAddress, snapshot: Path, path: Path) -> str | None
         else:
             url = hub.hf_hub_url(address.repository, path.relative_to(snapshot).as_posix(), revision=address.revision)
             etag = hub.get_hf_file_metadata(url).etag
-        return etag if re.fullmatch("[0-9a-f]{64}", etag or "") else None
+        return etag if _SHA256.fullmatch(etag or "") else None
     return None
 
 

@@ -96,6 +96,11 @@ def open_ollama_model(name: str) -> GgufModel:
     return model
 
 
+def full_name(origin: str) -> str:
+    """One spelling for each model: in lower case, and with its tag."""
+    return origin.lower() + ":latest" * (":" not in origin.removeprefix(PREFIX).rpartition("/")[2])
+
+
 def _stores() -> list[Path]:
     """The desktop app's setting comes first, as the app puts it in the place of OLLAMA_MODELS."""
     if configured := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):

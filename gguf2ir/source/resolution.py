@@ -50,7 +50,7 @@ def resolve(
         raise SourceError("The source is empty; give a .gguf file, a folder, org/repo/file.gguf or ollama:NAME.")
     path = user_path(text)
     is_local = os.path.lexists(path)
-    if not is_local and _is_on_hub(text, is_typed=isinstance(source, str)):
+    if is_remote(source):
         model = late.hub.open_hub_model(text, revision, reporter, preview_folder)
     elif not is_local and not text.startswith(ollama.PREFIX):
         raise SourceError(f"There is no file or folder {text}", _PATH_ADVICE.format("org/repo/file.gguf"))
@@ -72,6 +72,10 @@ def resolve(
     if "tokenizer.ggml.model" not in model.metadata:
         model.load_advice = "it has no vocabulary, so it is made for a program other than llama.cpp"
     return model
+
+
+def is_remote(source: str | os.PathLike[str]) -> bool:
+    return not os.path.lexists(user_path(source)) and _is_on_hub(os.fspath(source), is_typed=isinstance(source, str))
 
 
 def find_files(place: str, names: Collection[str], option: str) -> list[Path]:

@@ -18,6 +18,10 @@ def parse_device(text: str) -> str:
     return "NPU" if kind_of(name) == "NPU" else name
 
 
+def is_auto(device: str | None) -> bool:
+    return device is not None and device.strip().upper() == "AUTO"
+
+
 def kind_of(device: str) -> str:
     return device.partition(".")[0]
 

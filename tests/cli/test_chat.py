@@ -46,7 +46,8 @@ def test_a_bad_option(tiny_export, options, cause):
 
 
 def test_a_folder_that_cannot_chat(tiny_gguf, tiny_export, tmp_path):
-    assert "not a gguf2ir export" in refuse("chat", tiny_gguf)
+    foreign = shutil.copytree(tiny_export, tmp_path / "foreign", ignore=shutil.ignore_patterns("gguf2ir.json"))
+    assert "not a gguf2ir export" in refuse("chat", foreign)
     gguf2ir.export(tiny_gguf, tmp_path / "tokenizer", tokenizer_only=True)
     assert "only a tokenizer" in refuse("chat", tmp_path / "tokenizer")
     (shutil.copytree(tiny_export, tmp_path / "damaged") / "openvino_model.bin").write_bytes(b"cut")
