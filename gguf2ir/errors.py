@@ -12,6 +12,10 @@ class Gguf2irError(Exception):
         return f"{self.cause}; {self.advice}." if self.advice else self.cause
 
 
+class Aside(str):
+    """A note on any exception that the command shows too, before the cause."""
+
+
 class SourceError(Gguf2irError):
     """The model cannot be found or read, or is damaged."""
 

@@ -41,12 +41,17 @@ class Setup:
 
 
 def round_model(
-    session: "Session", setup: Setup, level: Level, jobs: Sequence[Job], imatrix: Mapping[str, Importance]
+    session: "Session",
+    setup: Setup,
+    level: Level,
+    jobs: Sequence[Job],
+    imatrix: Mapping[str, Importance],
+    journal: Path | None = None,
 ) -> Work[Rounded]:
     with _opened(session, setup, level.tokens, WINDOW) as (network, model):
         if setup.passages and network.tokens < 0.9 * level.tokens:
             yield f"The dataset has only {network.tokens} tokens; calibration does better with {level.tokens}."
-        yield from late.walk.Walk(network, model, level, jobs, imatrix).run()
+        yield from late.walk.Walk(network, model, level, jobs, imatrix).run(journal)
 
 
 def measure_losses(session: "Session", setup: Setup, groups: Mapping[str, Sequence[Job]]) -> Work[tuple[str, float]]:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from gguf2ir.calibrate.importance import (
     sources,
     with_imatrix,
 )
+from gguf2ir.calibrate.journal import Journal
 from gguf2ir.calibrate.levels import Level
 from gguf2ir.calibrate.network import Network, SharedInput, Stream
 from gguf2ir.calibrate.rounding import Feedback, round_nearest
@@ -25,7 +28,7 @@ from gguf2ir.progress import Progress
 from gguf2ir.source import GgufModel
 from gguf2ir.weights import Job, Matrix, Quantized, Role, Rows
 
-_STAGE = "Calibrating"
+_STAGE, _RESUMING = "Calibrating", "Resuming"
 _BATCH_TOKENS = 1024
 # A few tokens, such as the first, have activations thousands of times the usual, and would count for everything.
 # No token counts for more than this many usual ones.
@@ -112,30 +115,38 @@ class Walk:
         self._stream = Stream(network)
         self._original = Stream(network) if level.thorough and any(map(is_coarse, jobs)) else None
 
-    def run(self) -> Iterator[Rounded | Progress]:
+    def run(self, folder: Path | None) -> Iterator[Rounded | Progress]:
+        """What `folder` holds of an earlier run is not rounded again. The text still has to pass through it."""
+        journal = Journal(folder)
+        missing = [number for number in range(len(self._stops)) if not journal.holds(number)]
         done, total = 0, sum(_weights(jobs) for _, jobs in self._stops)
-        for shared, jobs in self._stops:
-            yield Progress(_STAGE, done, total)
+        for number, (shared, jobs) in enumerate(self._stops):
+            stage = _STAGE if number in missing else _RESUMING
+            yield Progress(stage, done, total)
+            changed = self._reach(shared, jobs) if missing and number <= missing[-1] else None
+            if number in missing:
+                rounded = (self._round_matrix(shared, matrix, jobs) for matrix in range(shared.matrices))
+                results = journal.recording(number, jobs, chain.from_iterable(rounded))
+            else:
+                results = journal.read(number, jobs)
             within = done
-            for job, start, quantized in self._round(shared, jobs):
+            for job, start, quantized in results:
+                if changed:
+                    changed.follow(job, start, quantized)
                 within += quantized.codes.size
                 yield job, start, quantized
-                yield Progress(_STAGE, within, total)
+                yield Progress(stage, within, total)
             done += _weights(jobs)
 
-    def _round(self, shared: SharedInput, jobs: Sequence[Job]) -> Iterator[Rounded]:
+    def _reach(self, shared: SharedInput, jobs: Sequence[Job]) -> "ChangedWeights":
         self._stream.advance(shared.position)
         followed = []
         if self._original:
             self._original.advance(shared.position)
             followed = [job for job in jobs if is_coarse(job) and Role.head not in job.roles]
-        changed = ChangedWeights(self._stream, self._model, followed)
-        for matrix in range(shared.matrices):
-            yield from self._round_matrix(shared, matrix, jobs, changed)
+        return ChangedWeights(self._stream, self._model, followed)
 
-    def _round_matrix(
-        self, shared: SharedInput, matrix: int, jobs: Sequence[Job], changed: "ChangedWeights"
-    ) -> Iterator[Rounded]:
+    def _round_matrix(self, shared: SharedInput, matrix: int, jobs: Sequence[Job]) -> Iterator[Rounded]:
         inputs, level = Inputs(self._stream, shared, matrix), self._level
         known = known_importance(self._imatrix, jobs[0], matrix)
         if (importance := with_imatrix(inputs.mean_squares(), inputs.tokens, known)) is None:
@@ -158,7 +169,6 @@ class Walk:
                     quantized = feedback.round(target, job.layout, level.thorough)
                 else:
                     quantized = round_nearest(values, importance, job.layout, level.thorough)
-                changed.follow(job, start, values, quantized)
                 yield job, start, quantized
 
 
@@ -173,10 +183,11 @@ class ChangedWeights:
             for start in range(0, rows.count, _COPIED_ROWS):
                 weight.write(rows.indices(start, start + _COPIED_ROWS), rows.values(start, start + _COPIED_ROWS))
 
-    def follow(self, job: Job, start: int, values: np.ndarray, quantized: Quantized) -> None:
+    def follow(self, job: Job, start: int, quantized: Quantized) -> None:
         """The error goes on the bare weights, as llama.cpp adds the adapters itself."""
         if job.matrix.tensor not in self._weights:
             return
+        values = job.read(self._model).values(start, start + len(quantized.codes))
         error, step = quantized.values() - values, len(sources(job))
         for turn, source in enumerate(sources(job)):
             rows, span = _bare_rows(self._model, job, source), (start // step, (start + len(values)) // step)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from gguf2ir.cli.terminal import echo
-from gguf2ir.errors import Gguf2irError
+from gguf2ir.errors import Aside, Gguf2irError
 from gguf2ir.system.resources import address_space_limit, format_bytes
 
 FAILURE, INTERRUPTED = 1, 130
@@ -30,6 +30,10 @@ def failures_explained() -> Iterator[None]:
             raise MemoryError
         yield
     except BaseException as error:
+        for note in getattr(error, "__notes__", ()):
+            if isinstance(note, Aside):
+                with suppress(OSError, Gguf2irError):
+                    echo(note, err=True)
         if _comes_from_interruption(error):
             _leave("Interrupted.", INTERRUPTED)
         if limit and _may_lack_address_space(error):

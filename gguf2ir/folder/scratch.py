@@ -25,8 +25,11 @@ class Scratch:
         """Never remove these, whatever a manifest says."""
         self._kept += [form for path in paths for form in (path.resolve(), path.parent.resolve() / path.name)]
 
+    def room(self) -> int:
+        return shutil.disk_usage(self.scratch).free
+
     def require_room(self, size: int) -> None:
-        free = shutil.disk_usage(self.scratch).free
+        free = self.room()
         if size > free:
             raise OutputError(
                 f"The export needs {format_bytes(size)}, and the disk of {self.output} has {format_bytes(free)} free",

@@ -13,9 +13,10 @@ from typing import Any
 
 import filelock
 
-from gguf2ir.errors import Gguf2irError, OutputError
+from gguf2ir.errors import Aside, Gguf2irError, OutputError
 from gguf2ir.folder.exchange import Exchange
 from gguf2ir.folder.held_files import remove_patiently, rename_patiently, require_movable
+from gguf2ir.folder.kept import KeptWork
 from gguf2ir.folder.manifest import MAIN_MODEL_NAMES, MANIFEST_NAME, list_files, read_stored
 from gguf2ir.folder.scratch import Scratch
 from gguf2ir.system.arguments import user_path
@@ -34,9 +35,11 @@ class Staging(Scratch):
         self._work, self._overwrite = work, overwrite
         self._exchange = Exchange(output, work)
         self.folder = self._exchange.incoming
+        self.kept = KeptWork(work / "kept", self.folder)
 
     def prepare(self) -> None:
         self._exchange.undo()
+        self.kept.settle()
         for path in self._leftovers():  # One that stayed would pass for a file of the export that is replaced.
             remove_patiently(path)
         if not self._overwrite:
@@ -67,23 +70,26 @@ class Staging(Scratch):
                 )
 
     def publish(self) -> None:
-        if not self.output.exists():
+        if self.output.exists():
+            if not self._overwrite:
+                self._require_empty()
+            self.require_names(list_files(self.folder))
+            self._exchange.run(self.earlier_files())
+        else:
             rename_patiently(self.folder, self.output)
-            return
-        if not self._overwrite:
-            self._require_empty()
-        self.require_names(list_files(self.folder))
-        self._exchange.run(self.earlier_files())
+        if self.kept.is_spent:
+            self.kept.discard()
 
     def clear(self) -> None:
-        """Remove what this run has left. An old export that was being replaced goes back first."""
+        """Remove what this run has left, but for finished work. An export that was being replaced goes back first."""
         self._exchange.undo()
+        self.kept.settle()
         for path in self._leftovers():
             with suppress(OSError):  # The next export to this folder tries again.
                 remove_patiently(path)
 
     def _leftovers(self) -> list[Path]:
-        return [path for path in self._work.glob("*") if path.name != _LOCK_NAME]
+        return [path for path in self._work.glob("*") if path.name != _LOCK_NAME and path != self.kept.folder]
 
     def _require_empty(self) -> None:
         if self.output.exists() and any(path.name != _WORK_SUFFIX for path in self.output.iterdir()):
@@ -106,11 +112,12 @@ class Staging(Scratch):
 
 @contextmanager
 def staging_for(output: str | os.PathLike[str], overwrite: bool) -> Iterator[Staging]:
-    """Take the output for this export alone. On leaving, nothing remains but what was published."""
+    """Take the output for this export alone. On leaving, only what was published or finished remains."""
     if not os.fspath(output).strip():
         raise OutputError("The output's name is empty; give a folder.")
     target = Path(os.path.realpath(user_path(output)))
     with ExitStack() as stack:
+        outermost = stack.enter_context(ExitStack())
         stack.enter_context(_write_failures_explained(target))
         with suppress(FileNotFoundError):
             target.stat()  # raises for a loop of links, which `exists` takes for a missing file
@@ -120,6 +127,7 @@ def staging_for(output: str | os.PathLike[str], overwrite: bool) -> Iterator[Sta
         work = stack.enter_context(_work_folder(target))
         stack.enter_context(_locked(work / _LOCK_NAME, target))
         staging = Staging(target, work, overwrite)
+        outermost.enter_context(_kept_work_announced(staging.kept))
         stack.callback(staging.clear)
         staging.prepare()
         stack.enter_context(_full_disk_noticed(staging.folder))
@@ -129,6 +137,16 @@ def staging_for(output: str | os.PathLike[str], overwrite: bool) -> Iterator[Sta
             if sys.platform == "win32":
                 _release_locals(error)
             raise
+
+
+@contextmanager
+def _kept_work_announced(kept: KeptWork) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if kept.size():
+            error.add_note(Aside(f"{kept.description()}. Export again to go on from there, or delete that folder."))
+        raise
 
 
 def _release_locals(error: BaseException | None) -> None:

@@ -11,6 +11,7 @@ from gguf2ir.calibrate.calibrator import Calibrator
 from gguf2ir.calibrate.peaks import fit_activations
 from gguf2ir.calibrate.remote import Setup
 from gguf2ir.draft.eagle3 import mark_states
+from gguf2ir.folder.kept import Keeping
 from gguf2ir.folder.manifest import LANGUAGE_MODEL_NAME, MODEL_NAME
 from gguf2ir.graph.nodes import Graph, Node
 from gguf2ir.lift.lifting import lift
@@ -69,6 +70,7 @@ class Translation:
     store: WeightStore  # Each part takes an empty copy.
     traced: TracedModel
     scale_for_f16: bool  # Only this reads the matrices: for a GPU or NPU, llama.cpp runs the model once.
+    keeping: Keeping | None = None
 
     @classmethod
     def of(
@@ -129,7 +131,8 @@ class LanguageModel(Part):
     def calibrator(self) -> Calibrator:
         options, [store] = self.translation.options, self.mixable()
         choices = {"quality": options.quality, "imatrix": options.imatrix, "dataset": options.dataset}
-        return Calibrator(store, self.setup, self.translation.source.reporter, **choices)  # type: ignore[arg-type]
+        reporter, keeping = self.translation.source.reporter, self.translation.keeping
+        return Calibrator(store, self.setup, reporter, keeping=keeping, **choices)  # type: ignore[arg-type]
 
     @property
     def setup(self) -> Setup:
@@ -149,7 +152,25 @@ class LanguageModel(Part):
         return [store.plan() for store in self.mixable()]
 
     def write(self, folder: Path, reporter: Reporter) -> None:
-        self.store.save(self.lowered.model, folder / self.file_name, reporter, self.calibrator)
+        model, path, keeping = self.lowered.model, folder / self.file_name, self.translation.keeping
+        if not keeping:
+            self.store.save(model, path, reporter, self.calibrator)
+            return
+        contents, weights = self.store.contents(), path.with_suffix(".bin")  # Writing may change the first.
+
+        def key() -> str:
+            return keeping.key(contents, self.calibrator.inputs())
+
+        if found := keeping.work.take_weights(weights, key):
+            reporter.progress("The weights were written by an earlier run, and are taken over.")
+            self.store.save_graph(model, path, reporter, found["widened"])
+            for text, code in found["notices"].items():
+                reporter.notice(text, code=code)
+        else:
+            widened = self.store.save(model, path, reporter, self.calibrator)
+            found = {"widened": widened, "notices": self.calibrator.findings.codes}
+        if keeping.awaits_check:
+            keeping.work.label_weights(weights, key(), found)
 
     def facts(self) -> Facts:
         [plan], translation = self.plans(), self.translation

@@ -1,6 +1,6 @@
 """All parts of one export, and what is done to each in turn."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from gguf2ir.folder.config import CONFIG_NAME, model_config
-from gguf2ir.folder.manifest import write_json
+from gguf2ir.folder.kept import Keeping
+from gguf2ir.folder.manifest import list_files, write_json
 from gguf2ir.folder.scratch import Scratch
 from gguf2ir.opened import Opened
 from gguf2ir.options import Options
@@ -52,19 +53,29 @@ class Parts:
         plans = (plan for part in self if part.records() for plan in part.plans())
         reporter.notice(*(notice for plan in plans for notice in plan.notices), code="layout")
 
-    def write(self, folder: Path, reporter: Reporter) -> None:
+    def write(self, folder: Path, reporter: Reporter, require_names: Callable[[Iterable[str]], None]) -> None:
+        """`require_names` refuses files that could not be published."""
+        if self.language.calibrator.quality == "fast":
+            self._write((self.language, *self.others), folder, reporter)
+        else:  # No refusal should wait for an hour of calibration.
+            self._write(self.others, folder, reporter)
+            name = Path(self.language.file_name)
+            require_names([*list_files(folder), name.name, name.with_suffix(".bin").name])
+            self.language.store.require_finite(reporter)
+            self.language.write(folder, reporter)
+        translation = self.language.translation
+        config = model_config(translation.source.model, self.language.graph.task, translation.traced.context_length)
+        write_json(folder / CONFIG_NAME, reduce(lambda so_far, part: part.config(so_far), self, config))
+
+    def _write(self, parts: Iterable[Part], folder: Path, reporter: Reporter) -> None:
+        """And the tokenizer beside them."""
         with ThreadPoolExecutor(1) as pool:
             tokenizer = pool.submit(self.tokenizer.write, folder, reporter)
-            if self.language.calibrator.quality != "fast":
-                tokenizer.result()  # Its refusal should not wait for an hour of calibration.
-            for part in (self.language, *self.others):
+            for part in parts:
                 if part.follows_tokenizer:
                     tokenizer.result()
                 part.write(folder, reporter)
         tokenizer.result()
-        translation = self.language.translation
-        config = model_config(translation.source.model, self.language.graph.task, translation.traced.context_length)
-        write_json(folder / CONFIG_NAME, reduce(lambda so_far, part: part.config(so_far), self, config))
 
 
 @dataclass(frozen=True)
@@ -83,8 +94,10 @@ def open_companions(source: Opened, options: Options, scratch: Scratch) -> Itera
         yield Companions(projector, stack.enter_context(open_draft(source, options, scratch)))
 
 
-def plan_parts(source: Opened, options: Options, companions: Companions, scale_for_f16: bool = True) -> Parts:
-    translation = Translation.of(source, options, scale_for_f16=scale_for_f16)
+def plan_parts(
+    source: Opened, options: Options, companions: Companions, scale_for_f16: bool = True, keeping: Keeping | None = None
+) -> Parts:
+    translation = replace(Translation.of(source, options, scale_for_f16=scale_for_f16), keeping=keeping)
     projector, draft = companions.projector, companions.draft
     if projector:
         language, others = plan_for_images(translation, projector)

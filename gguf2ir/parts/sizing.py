@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,10 +13,12 @@ import openvino as ov
 
 from gguf2ir.calibrate import remote
 from gguf2ir.errors import OptionError, UnsupportedModelError
+from gguf2ir.folder.manifest import write_json
 from gguf2ir.parts.plan import Parts
 from gguf2ir.progress import Reporter
 from gguf2ir.weights import mixing
 
+_LOSSES = "losses.json"
 _SMALL_FILES = 20_000  # config.json, and what the manifest and the model card say of any model
 _PLACEHOLDER_BYTES = 128  # its offset and size in the XML, and its alignment in the .bin file
 
@@ -50,11 +53,22 @@ def _losses(int4: Parts, reporter: Reporter) -> dict[str, float]:
     for store in (store for part in int4 for store in part.mixable()):
         for job in store.jobs():
             groups[mixing.kind_of(job.matrix.tensor, job.roles)].append(job)
+    keeping, contents = int4.language.translation.keeping, [s.contents() for part in int4 for s in part.mixable()]
+    place = keeping.place("sensitivity", reporter, contents) if keeping else None
+    losses: dict[str, float] = {}
+    if place:
+        with suppress(FileNotFoundError, ValueError):  # A write was cut short.
+            losses = json.loads((place / _LOSSES).read_bytes())
+    missing = {kind: jobs for kind, jobs in groups.items() if kind not in losses}
     try:
-        return dict(remote.run(int4.language.setup, reporter, remote.measure_losses, dict(groups)))
+        for kind, loss in remote.run(int4.language.setup, reporter, remote.measure_losses, missing) if missing else ():
+            losses[kind] = loss
+            if place:
+                write_json(place / _LOSSES, losses)
     except UnsupportedModelError as error:  # Its advice is about --quality, which would not help here.
         advice = "leave out --max-size, and choose a profile that fits"
         raise UnsupportedModelError(error.cause.rstrip("."), advice) from error
+    return losses
 
 
 def _card_bytes(parts: Parts) -> int:

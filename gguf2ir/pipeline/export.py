@@ -5,7 +5,9 @@ from typing import Any, cast
 
 import openvino as ov
 
+from gguf2ir.calibrate.calibrator import JOURNAL
 from gguf2ir.errors import OutputError
+from gguf2ir.folder.kept import Keeping
 from gguf2ir.folder.manifest import ModelManifest, list_files
 from gguf2ir.folder.staging import Staging
 from gguf2ir.opened import Opened
@@ -15,6 +17,7 @@ from gguf2ir.parts.plan import Companions, Parts, open_companions, plan_parts
 from gguf2ir.parts.sizing import within_size
 from gguf2ir.parts.tokenizer import Tokenizer
 from gguf2ir.pipeline.record import Record, recording
+from gguf2ir.pipeline.resuming import keeping_for
 from gguf2ir.pipeline.retokenize import replace_tokenizer
 from gguf2ir.results import ExportResult
 from gguf2ir.runtime.export import Export
@@ -29,8 +32,8 @@ def write(source: Opened, options: Options, staging: Staging) -> ExportResult:
     with recording(source, options, staging) as record:
         if options.tokenizer_only:
             return _write_tokenizer(record)
-        with open_companions(source, options, staging) as companions:
-            return _write_model(record, companions)
+        with open_companions(source, options, staging) as companions, keeping_for(record) as keeping:
+            return _write_model(record, companions, keeping)
 
 
 def in_memory(source: Opened, options: ModelOptions) -> ov.Model:
@@ -41,25 +44,28 @@ def in_memory(source: Opened, options: ModelOptions) -> ov.Model:
     return model
 
 
-def _write_model(record: Record, companions: Companions) -> ExportResult:
+def _write_model(record: Record, companions: Companions, keeping: Keeping) -> ExportResult:
     source, options, staging = record.source, record.options, record.staging
-    parts = plan_parts(source, options, companions)
+    parts = plan_parts(source, options, companions, keeping=keeping)
     if options.max_size:
         parts, _ = within_size(parts, options.max_size, source.reporter)
-    staging.require_room(2 * parts.size() - parts.weight_bytes())  # All but the weights is only an estimate.
+    needed = 2 * parts.size() - parts.weight_bytes()  # All but the weights is only an estimate.
+    staging.require_room(needed - staging.kept.weight_bytes())
+    keeping.has_room = staging.room() + staging.kept.size() >= needed + parts.weight_bytes()
     if options.verify:
         require_memory(export_checks(_subject(record, companions, parts.facts())), WITHOUT_CHECKS)
     calibrator = parts.language.calibrator
-    planned_quality = calibrator.quality
-    parts.write(staging.folder, source.reporter)
+    parts.write(staging.folder, source.reporter, staging.require_names)
     parts.tell_fallbacks(source.reporter)
     facts = parts.facts() | {"quality": calibrator.quality, "verification": None} | _measured_profile(parts, options)
     if options.verify:  # The checks add what they find: the loss, the NPU's properties and the draft's trial.
         require_passing(_subject(record, companions, facts))
-    result = record.finish(facts, {"quality": calibrator.quality} if calibrator.quality != planned_quality else {})
+    result = record.finish(facts, {"quality": calibrator.quality} if calibrator.has_fallen_back else {})
     if result.size_bytes > (options.max_size or math.inf):  # Only writing shows that scales need f32.
+        staging.kept.discard_weights()
         cause = f"The export came to {result.size_bytes:,} bytes, and was not kept"
         raise OutputError(cause, "give a somewhat smaller --max-size")
+    staging.kept.is_spent = not (calibrator.has_fallen_back and staging.kept.holds(JOURNAL))
     return result
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from gguf2ir.calibrate.calibrator import SKIPPED
 from gguf2ir.folder.edits import has_own_card, keep_edits, text_digests
 from gguf2ir.folder.manifest import CARD_NAME, Manifest, SourceRecord, describe_source, list_files, write_manifest
 from gguf2ir.folder.staging import Staging
@@ -70,5 +71,6 @@ def recording(source: Opened, options: Options, staging: Staging) -> Iterator[Re
 
 
 def notice_keys(codes: Mapping[str, str]) -> dict[str, Any]:
-    texts = sorted(codes)  # Two threads gave them, and the bytes should not vary.
+    """Why calibration was skipped is left out: the command that repeats the export skips it on purpose."""
+    texts = sorted(text for text in codes if codes[text] != SKIPPED)  # Two threads gave them, in any order.
     return {"notices": texts, "notice_codes": [codes[text] for text in texts]}

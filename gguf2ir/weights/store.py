@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -25,6 +25,8 @@ from gguf2ir.weights.rows import PLAIN_TYPES, Delta, Matrix, Rows, read_matrix
 from gguf2ir.weights.stored import Stored
 from gguf2ir.weights.writer import Writer
 
+_READ_WEIGHTS = 1 << 18
+
 
 @dataclass(frozen=True)
 class Job:
@@ -45,7 +47,8 @@ class Job:
 
 
 # Yields a job, a first row and the result for the rows from there on, in any order. Rows left out are rounded plainly.
-Calibration = Callable[[Sequence[Job]], Iterable[tuple[Job, int, Quantized]]]
+# None takes back all that came before it.
+Calibration = Callable[[Sequence[Job]], Iterable[tuple[Job, int, Quantized] | None]]
 
 
 class WeightStore:
@@ -137,10 +140,37 @@ class WeightStore:
         matrices = [stored for store in stores for stored in store._stored.values()]
         return make_plan(matrices, stores[0].profile, stores[0].model, any(each._differs_from_base for each in stores))
 
-    def save(self, model: ov.Model, xml_path: Path, reporter: Reporter, calibration: Calibration | None = None) -> None:
-        """Write the IR: `xml_path` and the .bin file beside it."""
+    def contents(self) -> list[object]:
+        """With the source's values and the calibration, this decides the bytes of every matrix and its place."""
+        return [
+            (each.name, each.matrices, sorted(each.roles), each.shape, each.choice) for each in self._stored.values()
+        ]
+
+    def require_finite(self, reporter: Reporter) -> None:
+        """Refuse now a damaged matrix that writing would meet."""
+        for done, stored in enumerate(self._stored.values()):
+            reporter.progress("Reading the weights", done, len(self._stored))
+            step = max(1, _READ_WEIGHTS // stored.rows.columns)
+            with np.errstate(all="ignore"):
+                for start in range(0, stored.rows.count, step):
+                    stored.rows.values(start, start + step)
+
+    def save(
+        self, model: ov.Model, xml_path: Path, reporter: Reporter, calibration: Calibration | None = None
+    ) -> list[str]:
+        """Write the IR: `xml_path` and the .bin file beside it. Returns the matrices that needed f32 scales."""
         with xml_path.with_suffix(".bin").open("wb") as file:
-            xml = self._write(model, file, reporter, calibration)
+            writer = self._calibrated(file, reporter, calibration)
+            xml = writer.finish(model)
+        xml_path.write_bytes(xml)
+        return writer.widened
+
+    def save_graph(self, model: ov.Model, xml_path: Path, reporter: Reporter, widened: Collection[str]) -> None:
+        """Like `save`, where that has made the .bin file already, of the same `contents`, and returned `widened`."""
+        with xml_path.with_suffix(".bin").open("r+b") as file:
+            writer = Writer(list(self._stored.values()), file, reporter)
+            writer.assume_written(widened)
+            xml = writer.finish(model)
         xml_path.write_bytes(xml)
 
     def materialize(
@@ -148,19 +178,23 @@ class WeightStore:
     ) -> ov.Model:
         """The model that `save` would write, with its weights in memory."""
         file = io.BytesIO()
-        xml = self._write(model, file, reporter or Reporter(), calibration)
+        xml = self._calibrated(file, reporter or Reporter(), calibration).finish(model)
         return ov.Core().read_model(xml, file.getvalue())
 
     def _has(self, quirk: Quirk) -> bool:
         return quirk.holds_for(self.profile.device)
 
-    def _write(self, model: ov.Model, file: BinaryIO, reporter: Reporter, calibration: Calibration | None) -> bytes:
+    def _calibrated(self, file: BinaryIO, reporter: Reporter, calibration: Calibration | None) -> Writer:
         matrices = list(self._stored.values())
         writer = Writer(matrices, file, reporter)
-        if calibration is not None:
-            for job, start, quantized in calibration(self.jobs()):
+        for rounded in calibration(self.jobs()) if calibration else ():
+            if rounded is None:
+                file.truncate(0)
+                writer = Writer(matrices, file, reporter)
+            else:
+                job, start, quantized = rounded
                 writer.put_quantized(job.name, start, quantized)
-        return writer.finish(model)
+        return writer
 
     def _job(self, stored: Stored) -> Job:
         first, second = stored.matrices[0], stored.matrices[1] if len(stored.matrices) > 1 else None

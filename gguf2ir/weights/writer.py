@@ -3,7 +3,7 @@
 import re
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -85,6 +85,7 @@ class Writer:
         self._file = file
         self._reporter = reporter
         self._lock = threading.Lock()
+        self.widened: list[str] = []  # once it has finished
         self._end = self._done = self._total = 0
         self._slots = {stored.name: _Slot(stored) for stored in matrices}
         for slot in self._slots.values():
@@ -112,11 +113,18 @@ class Writer:
             slot.beyond_half = True
         slot.missing[start:stop] = False
 
+    def assume_written(self, widened: Collection[str]) -> None:
+        """The file is one that `finish` has made of the same matrices, where it had to widen these."""
+        for name, slot in self._slots.items():
+            slot.missing[:] = False
+            slot.beyond_half = name in widened
+
     def finish(self, model: ov.Model) -> bytes:
         """Write all that calibration has not, and return the XML that goes with the file."""
         self._convert(list(self._slots.values()))
         # Only the weights themselves show whether f16 can hold their scales. It nearly always can.
         widened = [slot for slot in self._slots.values() if slot.needs_widening]
+        self.widened = [slot.stored.name for slot in widened]
         for slot in widened:
             choice = slot.stored.choice
             reason = "f16 cannot hold its numbers"
@@ -132,6 +140,7 @@ class Writer:
         xml, constants = _serialize(model, spans, self._end)
         self._file.seek(self._end)
         self._file.write(constants)
+        self._file.truncate(self._end + len(constants))
         return xml
 
     def _allocate(self, slot: _Slot) -> None:

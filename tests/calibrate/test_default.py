@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import gguf2ir
-from gguf2ir.calibrate.remote import round_model
 from gguf2ir.errors import OptionError, UnsupportedModelError
 from tests.calibrate.models import convert, losses, weights
 from tests.calibrate.test_imatrix import ENTRIES, write_current
@@ -60,19 +59,6 @@ def refuse(*arguments):
 
 def crash(*arguments):
     os._exit(3)
-
-
-def run_out_of_memory(*arguments):
-    yield next(item for item in round_model(*arguments) if isinstance(item, tuple))
-    raise MemoryError
-
-
-def test_a_calibration_that_stops_keeps_what_it_has_done(uneven, plain, monkeypatch):
-    monkeypatch.setattr("gguf2ir.calibrate.remote.round_model", run_out_of_memory)
-    model, notices = convert(uneven)
-    ours, fast = weights(model), weights(plain)
-    assert len({name.partition("/")[0] for name in ours if ours[name] != fast[name]}) == 1
-    assert "stopped part of the way, and the other weights are rounded as at --quality fast. Memory ran out." in notices
 
 
 def test_only_a_calibration_that_was_asked_for_fails_the_export(uneven, plain, monkeypatch):
