@@ -18,6 +18,7 @@ class BackendSupport(TypedDict):
     needs_prefix_cache_off: bool
     needs_whole_images: bool  # No step of the prefill may end inside an image.
     most_tokens: int | None  # of a prompt and its answer, if the NPU pipeline refuses to load for more
+    cache_bytes_per_token: NotRequired[int | None]  # of one copy of the NPU's keys and values
 
 
 class TensorOrigin(TypedDict):

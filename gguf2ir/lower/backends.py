@@ -1,5 +1,6 @@
 """Which of GenAI's ways to run a model suit this one."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -31,6 +32,7 @@ class Support:
     needs_prefix_cache_off: bool = False
     needs_whole_images: bool = False  # No step of the prefill may end inside an image.
     most_tokens: int | None = None  # that the NPU pipeline may be built for: MAX_PROMPT_LEN plus MIN_RESPONSE_LEN
+    cache_bytes_per_token: int | None = None  # of one copy of the NPU's keys and values
 
 
 def judge_backends(
@@ -78,6 +80,16 @@ def within_limit(
     if backends["pa"].supported and device == "GPU" and not survives_errors_on_gpu(nodes):
         return backends | {"pa": Support(False, f"on a GPU it could not stop this model at {limit.tokens} tokens")}
     return backends
+
+
+def with_states(backends: dict[BackendName, Support], shapes: list[tuple[int, ...]]) -> dict[BackendName, Support]:
+    """A size of 0 is the axis of the tokens. The NPU's prefix cache takes every state for keys or values."""
+    if not backends or not backends["npu"].supported:
+        return backends
+    numbers = sum(math.prod(filter(None, shape)) for shape in shapes if 0 in shape)
+    is_recurrent = any(0 not in shape for shape in shapes)
+    npu = replace(backends["npu"], cache_bytes_per_token=2 * numbers, needs_prefix_cache_off=is_recurrent)
+    return backends | {"npu": npu}
 
 
 def needs_recent_paged_attention(nodes: list[Node]) -> bool:

@@ -44,6 +44,7 @@ class Context:
         self.values: dict[Node, Value] = {}
         self.sinks: list[ov.Node] = []
         self.states: Counter[StateKind] = Counter()
+        self.state_shapes: list[Shape] = []
         self.first_states: dict[StateKind, Value] = {}
         self._shared: dict[Hashable, Any] = {}
 
@@ -112,6 +113,7 @@ class Context:
             return zeros, lambda present: None
         number = self.states[kind]
         self.states[kind] += 1
+        self.state_shapes.append(shape)
         info = VariableInfo()
         info.data_type = ov.Type.f32
         info.data_shape = ov.PartialShape([-1, *(size or -1 for size in shape)])

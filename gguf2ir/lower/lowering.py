@@ -9,7 +9,7 @@ from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Graph, Node
 from gguf2ir.lower import rules  # noqa: F401  (registers them)
-from gguf2ir.lower.backends import BackendName, Support, within_limit
+from gguf2ir.lower.backends import BackendName, Support, with_states, within_limit
 from gguf2ir.lower.context import Context, lower_op
 from gguf2ir.lower.guards import add_guards
 from gguf2ir.lower.inputs import TEXT_ONLY, PromptLayout
@@ -40,7 +40,8 @@ def lower(graph: Graph, store: WeightStore, paged_attention: bool = False, layou
     if graph.task == "text-generation" and "logits" in outputs:
         outputs["logits"] = without_suppressed(outputs["logits"], store.model)
     model = _model(outputs, context.inputs.parameters, context)
-    return Lowered(model, context.backends, list(dict.fromkeys(context.notices)), context.values)
+    backends = with_states(context.backends, context.state_shapes)
+    return Lowered(model, backends, list(dict.fromkeys(context.notices)), context.values)
 
 
 def lower_table(graph: Graph, store: WeightStore) -> ov.Model:

@@ -16,6 +16,7 @@ from gguf2ir.errors import InstallationError, OptionError, OutputError
 from gguf2ir.folder.held_files import replace_patiently
 from gguf2ir.folder.manifest import LANGUAGE_MODEL_NAME, MANIFEST_NAME, MODEL_NAME, read_manifest, write_json
 from gguf2ir.folder.staging import staging_for
+from gguf2ir.npu import prompts
 from gguf2ir.npu import properties as npu
 from gguf2ir.npu.properties import Properties, describe_platform
 from gguf2ir.progress import Progress, Reporter
@@ -73,6 +74,7 @@ def compile(
         manifest: Mapping[str, Any] = read_manifest(path)
         unfinished = staging.scratch / "model.blob"
         properties = npu.pipeline(limit, npu.response_room(manifest)) | choices | npu.needed_by(manifest["backends"])
+        properties |= prompts.reuse(manifest, limit)
         stage = f"Compiling for platform {describe_platform(target)}"
         try:
             with worker.started(_write_blob, _model(path), properties, unfinished) as finish:

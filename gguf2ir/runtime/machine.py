@@ -8,13 +8,15 @@ import platformdirs
 
 from gguf2ir import late
 from gguf2ir.errors import OptionError
+from gguf2ir.npu import prompts
 from gguf2ir.npu import properties as npu
 from gguf2ir.npu.compiling import Blob, listed_blobs, model_digest
-from gguf2ir.npu.properties import DEFAULT_PROMPT, DEFAULT_RESPONSE
+from gguf2ir.npu.properties import DEFAULT_RESPONSE
 from gguf2ir.runtime.drafting import Drafting
 from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.recipe import LoadRecipe, npu_obstacle, own_device
 from gguf2ir.system.arguments import is_present, parse_device
+from gguf2ir.system.resources import free_memory
 
 ROOM_FOR_ANSWER = 512  # tokens
 
@@ -45,9 +47,9 @@ def recipe_here(
     else:
         least = prompt_tokens
         with_answer = least + max((new_tokens or ROOM_FOR_ANSWER) - DEFAULT_RESPONSE, 0)
-        limit = npu.rounded_limit(min(max(with_answer, DEFAULT_PROMPT), export.longest_npu_prompt))
+        limit = npu_prompt_limit(export, with_answer)
     sized = {"MAX_PROMPT_LEN": limit, **properties}
-    recipe = LoadRecipe.of(export, device, sized, drafting=drafting, generation=generation)
+    recipe = LoadRecipe.of(export, device, sized, drafting=drafting, generation=generation).reusing_prompts(properties)
     digest, objections = model_digest(export.folder), list[str]()
     # A blob has its properties built in, and would ignore the user's.
     if sized.keys() == {"MAX_PROMPT_LEN"} and (blob := _fitting_blob(export, digest, least, objections)):
@@ -57,6 +59,17 @@ def recipe_here(
     return replace(
         recipe, properties={"CACHE_DIR": str(cache)} | recipe.properties, remarks=(*recipe.remarks, *objections)
     )
+
+
+def npu_prompt_limit(export: Export, tokens: int = 0) -> int:
+    """The limit that suits the model and this machine's memory, or more for a prompt of `tokens`."""
+    usual = prompts.usual_limit(export.manifest, free_memory())
+    return npu.rounded_limit(min(max(tokens, usual), export.longest_npu_prompt))
+
+
+def largest_npu_prompt(export: Export) -> int:
+    """Up to which a limit may grow. Ask before the model is loaded, as its weights are counted."""
+    return prompts.largest_limit(export.manifest, free_memory())
 
 
 def choose_device(export: Export, asked: str | None, properties: Mapping[str, Any]) -> tuple[str, list[str]]:

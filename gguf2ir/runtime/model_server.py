@@ -34,7 +34,8 @@ def serving(export: Export) -> Serving | None:
 def _pipeline_options(recipe: LoadRecipe) -> list[str]:
     export, paged = recipe.export, recipe.export.manifest["backends"]["pa"]
     if recipe.device == "NPU":
-        # The server would switch on the NPU's prefix cache, which fails on a long prompt with recurrent layers.
+        # The server would switch on the NPU's prefix cache, which fails on a long prompt with recurrent layers,
+        # and is wrong for a prompt of one length unless it is sized for the limit, which the user may change.
         plugin = ["--plugin_config", json.dumps(recipe.keywords)] if recipe.keywords else []
         return ["--enable_prefix_caching", "false", *plugin]
     if not paged["supported"]:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from gguf2ir import late
 from gguf2ir.errors import OptionError
 from gguf2ir.folder.manifest import DRAFT_FOLDER
+from gguf2ir.npu import prompts
 from gguf2ir.npu import properties as npu
 from gguf2ir.npu.properties import Properties
 from gguf2ir.runtime import drafting as drafts
@@ -90,6 +91,15 @@ class LoadRecipe:
     def stage(self) -> str:
         blob = self.properties.get("BLOB_PATH")
         return f"Loading {blob.rpartition('/')[2]}" if blob else f"Compiling the model for the {self.device}"
+
+    def reusing_prompts(self, own: Mapping[str, Any] = {}) -> Self:
+        """With the NPU's prefix cache where it is right. It holds for one limit, so no printed program has it."""
+        if self.max_prompt is None or not self.export.generates or self.drafting:
+            return self
+        reuse = prompts.reuse(self.export.manifest, self.max_prompt, own)
+        return (
+            replace(self, properties=self.properties | reuse | {"MAX_PROMPT_LEN": self.max_prompt}) if reuse else self
+        )
 
     def load(self) -> Any:
         return late.pipelines.load(self)

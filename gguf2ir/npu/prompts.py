@@ -1,0 +1,70 @@
+"""How long a prompt the NPU pipeline is built for, and how it keeps from reading one twice."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gguf2ir.npu.properties import DEFAULT_PROMPT, Properties, longest_prompt, needed_by, rounded_limit
+
+_CHUNK_SIZE = "NPUW_LLM_PREFILL_CHUNK_SIZE"
+_LEAST_CHUNK, _LARGEST_CHUNK = 128, 1024
+_MOST_CHUNKS = 32  # Attention is compiled once for each.
+# Whoever sets one of these has their own way of reading prompts.
+_OWN_PREFILL = ("PREFILL_HINT", "PREFILL_CHUNK_SIZE", "PREFILL_CONFIG", "PREFIX_CACHING", "CONTINUOUS", "BLOCK_BASED")
+_USUAL_LIMIT = 4096
+_CACHE_COPIES = 3  # for the prefill, for the steps, and in the prefix cache
+_SPARE_BYTES = 1_000_000_000  # for the runtime, the compiled parts and their activations
+
+
+def can_reuse(manifest: Mapping[str, Any]) -> bool:
+    """Not with images, as the cache would compare only one of the inputs, nor if the export did not record it."""
+    backend = manifest["backends"].get("npu", {})
+    is_plain = "projector" not in manifest and "draft" not in manifest
+    return is_plain and bool(backend.get("cache_bytes_per_token")) and not backend["needs_prefix_cache_off"]
+
+
+def prefix_cache(limit: int, chunk: int) -> Properties:
+    """For exactly this limit, which the chunk must divide.
+
+    Given a prompt that is cached whole and ends one chunk before the limit, the pipeline runs nothing and returns
+    stale logits. With this few blocks, no such prompt is ever cached whole.
+    """
+    return {
+        "NPUW_LLM_ENABLE_PREFIX_CACHING": "YES",
+        _CHUNK_SIZE: chunk,
+        "NPUW_LLM_PREFIX_CACHING_BLOCK_SIZE": chunk,
+        "NPUW_LLM_PREFIX_CACHING_MAX_NUM_BLOCKS": limit // chunk - 2,
+    }
+
+
+def reuse(manifest: Mapping[str, Any], limit: int, own: Mapping[str, Any] = {}) -> Properties:
+    """With these, a prompt's whole chunks are read only once. None where that is wrong, or the user's `own` differ."""
+    if not can_reuse(manifest) or any(word in name for name in own for word in _OWN_PREFILL):
+        return {}
+    chunk = _LEAST_CHUNK
+    while limit > _MOST_CHUNKS * chunk and chunk < _LARGEST_CHUNK:
+        chunk *= 2
+    chunk = needed_by(manifest["backends"]).get(_CHUNK_SIZE, chunk)
+    return prefix_cache(limit, chunk) if limit % chunk == 0 and limit > 2 * chunk else {}
+
+
+def largest_limit(manifest: Mapping[str, Any], free_bytes: int) -> int:
+    """The longest prompt that the model takes and whose caches fit beside its weights. Memory always allows 1,024."""
+    most = longest_prompt(manifest)
+    if per_token := manifest["backends"]["npu"].get("cache_bytes_per_token"):
+        fitting = (free_bytes - _SPARE_BYTES - _weight_bytes(manifest)) // (_CACHE_COPIES * per_token)
+        most = min(most, max(fitting // DEFAULT_PROMPT, 1) * DEFAULT_PROMPT)
+    return most
+
+
+def usual_limit(manifest: Mapping[str, Any], free_bytes: int) -> int:
+    """For a chat of unknown length. Each step reads all of the cache, so that is held to half of the weights."""
+    backend, limit = manifest["backends"]["npu"], DEFAULT_PROMPT
+    # Without chunks, every prompt takes as long as the longest.
+    if (per_token := backend.get("cache_bytes_per_token")) and not backend["needs_whole_images"]:
+        cheap = _weight_bytes(manifest) // (2 * per_token) // DEFAULT_PROMPT * DEFAULT_PROMPT
+        limit = min(max(cheap, limit), _USUAL_LIMIT)
+    return rounded_limit(min(limit, largest_limit(manifest, free_bytes)))
+
+
+def _weight_bytes(manifest: Mapping[str, Any]) -> int:
+    return sum(each["bytes"] for each in manifest["tensors"])
