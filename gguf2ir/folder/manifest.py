@@ -52,6 +52,14 @@ class Parsers(TypedDict):
     reasoning: str
 
 
+class ReplyRecord(TypedDict):
+    """How the model marks up reasoning and tool calls, as learnt from the template with that digest."""
+
+    version: int
+    template_sha256: str
+    syntax: dict[str, Any]
+
+
 # How the server's input for a reranker compares with llama.cpp's. Unformatted, it lacks the rerank template.
 ServedPairs = Literal["same", "different", "unformatted"]
 
@@ -70,6 +78,7 @@ class TokenizerRecord(TypedDict):
     # What the template does to a request first. 0: nothing; 1: it parses earlier answers; 2: as llama-server.
     template_version: int
     parsers: Parsers | None  # None where the template writes no tool calls
+    reply_format: NotRequired[ReplyRecord | None]
     served_pairs: ServedPairs | None
     pair_token_ids: dict[str, int]  # for a reranker's config.json
 

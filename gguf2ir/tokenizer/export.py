@@ -15,6 +15,7 @@ from gguf2ir.llama.vocabulary import spell, token_roles
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
 from gguf2ir.tokenizer.chat.markers import TEMPLATE_VERSION
+from gguf2ir.tokenizer.chat.markup.record import record_of
 from gguf2ir.tokenizer.chat.parsers import server_parsers
 from gguf2ir.tokenizer.chat.request import Outcome
 from gguf2ir.tokenizer.chat.templates import WrittenTemplates, has_template, write_templates
@@ -74,7 +75,7 @@ def write_tokenizer(
         stopping = with_end_of_turn(vocabulary, chat.answer_ending)
         config = generation_config(model, stopping, context_length, bool(chat.conversations), reporter)
         write_json(folder / "generation_config.json", config)
-        preserved = preserved_tokens(stopping, chat.answer_markup, model.generation_overrides)
+        preserved = preserved_tokens(stopping, f"{chat.answer_markup}\n{chat.syntax.text}", model.generation_overrides)
     shown = written.showing(preserved)
 
     if recipe:
@@ -104,6 +105,7 @@ def write_tokenizer(
         chat_template_replaced=chat_template is not None,
         template_version=TEMPLATE_VERSION,
         parsers=server_parsers(chat.tool_call, chat.answer_markup, vocabulary.ids),
+        reply_format=record_of(chat.syntax, chat.form) if templates.default else None,
         served_pairs=_served_pairs(framing) if framing.takes_pairs else None,
         pair_token_ids=_pair_token_ids(framing),
     )

@@ -11,13 +11,20 @@ from os.path import commonprefix
 
 from jinja2 import nodes
 
-from gguf2ir.tokenizer.chat.conversations import FED_BACK, THINKING, TOOLS, Conversation, Json, tool_calls
+from gguf2ir.tokenizer.chat.conversations import (
+    FED_BACK,
+    REASONING_KEYS,
+    THINKING,
+    TOOLS,
+    Conversation,
+    Json,
+    tool_calls,
+)
 from gguf2ir.tokenizer.chat.engines import JINJA, Jinja, RenderError
 
 _QUESTION, _REASONING, _CONTENT = "What is ping?", "It wants pong", "Pong it is"
 _USER = {"role": "user", "content": _QUESTION}
 _ANSWER = {"role": "assistant", "content": _CONTENT}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 _REASONING_PART = [{"type": "thinking", "thinking": _REASONING}, {"type": "text", "text": _CONTENT}]
 _LONGEST_CALL = 2000
 _TAG = r"<[^<>]*>|\[[^\[\]]*\]"
@@ -57,11 +64,11 @@ class AnswerSamples:
         self._template, self._stops = template, stops
         self._prompts = [self._after_question(None, variables) for variables in ({}, *THINKING.values())]
         self._plain = self._after_question(_ANSWER)
-        self._reasoned = {key: self._after_question(_ANSWER | {key: _REASONING}) for key in _REASONING_KEYS}
+        self._reasoned = {key: self._after_question(_ANSWER | {key: _REASONING}) for key in REASONING_KEYS}
         turns = [text for text in (self._plain, *self._reasoned.values()) if _CONTENT in text]
         prompts = list(filter(None, self._prompts[:2]))  # Turning thinking off may change the question itself.
         # What comes between a question and any answer, such as "<|im_end|>\n<|im_start|>assistant\n".
-        self._header = _common_start([*prompts, *turns]) if turns and prompts else None
+        self._header = common_start([*prompts, *turns]) if turns and prompts else None
         self.format = AnswerFormat() if self._header is None else self._format(turns[0])
 
     @property
@@ -72,6 +79,13 @@ class AnswerSamples:
             for content in ("", None)
         )
         return with_null and not with_text
+
+    @property
+    def calls_have_one_text(self) -> bool:
+        """Whether the template raises an error on tool calls that have both reasoning and content."""
+        reasoned = [call | {self.format.reasoning_key: _REASONING} for call in tool_calls()]
+        with_one, with_both = (any(self._after_question(x | {"content": c}) for x in reasoned) for c in ("", _CONTENT))
+        return with_one and not with_both
 
     @property
     def ending(self) -> str:
@@ -89,7 +103,7 @@ class AnswerSamples:
         if self._header is None:
             return ""
         answers: list[Json] = [_ANSWER | {"content": _REASONING_PART}]
-        for extras in (dict.fromkeys(_REASONING_KEYS, _REASONING), {"content": None}):
+        for extras in (dict.fromkeys(REASONING_KEYS, _REASONING), {"content": None}):
             answers += [call | extras for call in tool_calls()]
         ending = self._plain.partition(_CONTENT)[2]
         texts = [
@@ -127,7 +141,7 @@ class AnswerSamples:
         for key, text in self._reasoned.items():
             if found := re.match(f"(?s)(.*){_REASONING}(.*){_CONTENT}", self._answer(text)):
                 yield key, found[1], found[2]
-        for key in _REASONING_KEYS:  # Some templates keep only the reasoning that leads to a tool call.
+        for key in REASONING_KEYS:  # Some templates keep only the reasoning that leads to a tool call.
             for call in tool_calls():
                 text = self._answer(self._after_question(call | {key: _REASONING}))
                 if found := re.match(rf"(?s)(.*){_REASONING}(\s*(?:{_TAG}))", text):
@@ -144,13 +158,13 @@ class AnswerSamples:
 
     def _answer(self, text: str) -> str:
         """What follows the header. A tool call's may differ from it."""
-        return text.removeprefix(_common_start([self._header or "", text]))
+        return text.removeprefix(common_start([self._header or "", text]))
 
     def _until_stop(self, text: str) -> str:
         return text[: min((text.index(stop) for stop in self._stops if stop in text), default=None)]
 
 
-def _common_start(texts: list[str]) -> str:
+def common_start(texts: list[str]) -> str:
     """It ends between tags or words."""
     return "".join(commonprefix([re.findall(rf"(?s){_TAG}|\w+|.", text) for text in texts]))  # noqa: RUF071 (no paths)
 

@@ -1,5 +1,6 @@
 """Find a form of a template that GenAI renders as Jinja2 renders the original. This runs in the sandbox."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,9 +21,13 @@ from gguf2ir.tokenizer.chat.conversations import (
 from gguf2ir.tokenizer.chat.engines import JINJA, GenAI, Jinja, RenderError, RunawayError
 from gguf2ir.tokenizer.chat.expressions import ExpressionRewriter, helpers_for
 from gguf2ir.tokenizer.chat.markers import NO_TOOLS, PREAMBLE_START
+from gguf2ir.tokenizer.chat.markup.known import known_format
+from gguf2ir.tokenizer.chat.markup.learning import learn_syntax
+from gguf2ir.tokenizer.chat.markup.samples import Samples
+from gguf2ir.tokenizer.chat.markup.syntax import TAG, Syntax
 from gguf2ir.tokenizer.chat.preamble import preamble
 from gguf2ir.tokenizer.chat.printer import UnprintableError, print_template, string_literal
-from gguf2ir.tokenizer.chat.request import Outcome, Request
+from gguf2ir.tokenizer.chat.request import Outcome, Request, Written
 from gguf2ir.tokenizer.chat.scopes import ScopeRewriter
 
 _WITH_BOS = """\
@@ -40,8 +45,14 @@ def check_template(request: Request, empty_folder: Path) -> Outcome:
             return reference.compare(request.form)
         outcome, answers = _best_form(reference, request.source, request.lacks_tools), reference.answers
         call = "" if NO_TOOLS in outcome.form else answers.tool_call()
+        ending = re.findall(rf"\A\s*({TAG})", answers.ending)  # The export makes it a stop token, if none follows.
+        stops = request.stops if any(stop in answers.ending for stop in request.stops) else (*request.stops, *ending)
         return replace(
-            outcome, answer_markup=answers.markup(request.source), answer_ending=answers.ending, tool_call=call
+            outcome,
+            answer_markup=answers.markup(request.source),
+            answer_ending=answers.ending,
+            tool_call=call,
+            syntax=learn(Written(outcome.form, request.tokens, stops), empty_folder),
         )
     except (RenderError, RunawayError) as error:
         return Outcome(request.source, unusable=textwrap.shorten(str(error), 200))
@@ -49,6 +60,12 @@ def check_template(request: Request, empty_folder: Path) -> Outcome:
         raise
     except Exception as error:  # A template can provoke any error in the engines.
         return Outcome(request.source, unusable=f"it causes {type(error).__name__}")
+
+
+def learn(written: Written, empty_folder: Path) -> Syntax:
+    """From what GenAI renders, since the model sees that, and so writes its calls alike."""
+    engine = GenAI(written.form, written.tokens, empty_folder)
+    return learn_syntax(Samples(engine, written.stops, written.hidden), written.form)
 
 
 def _best_form(reference: "_Reference", source: str, lacks_tools: bool) -> Outcome:
@@ -99,16 +116,16 @@ class _Reference:
         self.answers = AnswerSamples(self._original, request.stops)
         self._abilities = abilities_of(self._original, request.source)
         self.conversations = self._shown(CONVERSATIONS)
-        self.conversations += self._shown(tool_conversations(not self._abilities.object_arguments))
+        self._known = known_format(Samples(self._original, request.stops).whole_chat())
+        names_ids = bool(self._known and self._known.names_ids)
+        self.conversations += self._shown(tool_conversations(not self._abilities.object_arguments, names_ids))
         if not self.answers.format.reasoning_key:
             self.conversations += self._shown(REASONING_IN_CONTENT)
         self.conversations += self._shown(list(self.answers.format.conversations()))
 
     def completed(self, form: str, refuses_tools: bool) -> str:
-        answers, chat = self.answers, self._request.chat
-        return self.with_bos(
-            preamble(self._abilities, answers.format, chat, answers.calls_need_null, refuses_tools) + form
-        )
+        start = preamble(self._abilities, self.answers, self._known, self._request.chat, refuses_tools)
+        return self.with_bos(start + form)
 
     def with_bos(self, form: str) -> str:
         if not self._bos or (self._has_bos and all(self._has_bos)):

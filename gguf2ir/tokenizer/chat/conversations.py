@@ -29,13 +29,15 @@ def _tool(name: str, description: str, properties: Json, required: list[str]) ->
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
-def _tool_turns(calls: dict[str, Json], as_text: bool) -> list[Json]:
+def _tool_turns(calls: dict[str, Json], as_text: bool, named_from: int | None = None) -> list[Json]:
+    """With `named_from`, ids hold the name and a number that counts from there."""
     request: Json = {"role": "assistant", "content": "", "tool_calls": []}
     results = []
     for number, (name, arguments) in enumerate(calls.items()):
         function = {"name": name, "arguments": json.dumps(arguments) if as_text else arguments}
-        request["tool_calls"].append({"id": f"call0000{number}", "type": "function", "function": function})
-        results.append({"role": "tool", "tool_call_id": f"call0000{number}", "name": name, "content": "18 °C, dry"})
+        call_id = f"call0000{number}" if named_from is None else f"functions.{name}:{named_from + number}"
+        request["tool_calls"].append({"id": call_id, "type": "function", "function": function})
+        results.append({"role": "tool", "tool_call_id": call_id, "name": name, "content": "18 °C, dry"})
     return [request, *results]
 
 
@@ -43,7 +45,8 @@ _SYSTEM = {"role": "system", "content": "Be brief.\nUse 'metric' units. "}
 _QUESTION = {"role": "user", "content": ' How warm is it in "Zürich" <today>?\n'}
 _ANSWER = {"role": "assistant", "content": "Mild, I'd say.\n\nTake a coat 🧥"}
 _FOLLOW_UP = {"role": "user", "content": "And in 東京?"}
-_THOUGHT_APART = _ANSWER | dict.fromkeys(("reasoning_content", "thinking"), "It is spring.")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+_THOUGHT_APART = _ANSWER | dict.fromkeys(REASONING_KEYS, "It is spring.")
 _TURNS = [_QUESTION, _ANSWER, _FOLLOW_UP]
 
 _WEATHER_PARAMETERS = {
@@ -124,9 +127,10 @@ def tool_calls() -> list[Json]:
     return [_tool_turns(calls, as_text)[0] for calls in (_ONE_CALL, _TWO_CALLS) for as_text in (False, True)]
 
 
-def tool_conversations(arguments_as_text: bool) -> tuple[Conversation, ...]:
+def tool_conversations(arguments_as_text: bool, names_ids: bool) -> tuple[Conversation, ...]:
     """Most templates take a call's arguments as an object, and a few as JSON text."""
-    one, two = (_tool_turns(calls, arguments_as_text) for calls in (_ONE_CALL, _TWO_CALLS))
+    first, second = (0, len(_ONE_CALL)) if names_ids else (None, None)
+    one, two = _tool_turns(_ONE_CALL, arguments_as_text, first), _tool_turns(_TWO_CALLS, arguments_as_text, second)
     return (
         Conversation(TEXT_ARGUMENTS, tool_turns(as_text=True), _CALLED, parsed=[_QUESTION, *one]),
         Conversation(TEXT_ARGUMENTS, tool_turns(as_text=True), ("get_time", *_CALLED), TOOLS, parsed=[_QUESTION, *one]),

@@ -138,3 +138,6 @@ class GenAI:
         except (RuntimeError, UnicodeDecodeError) as error:
             cause = str(error).rpartition("Minja's error: ")[2]
             raise RenderError(last_line(re.split(r" at row \d+", cause)[0])) from error
+
+
+Engine = Jinja | GenAI

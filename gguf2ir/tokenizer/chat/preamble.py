@@ -8,8 +8,10 @@ from collections.abc import Mapping
 
 from gguf2ir.source import ChatSettings
 from gguf2ir.tokenizer.chat.abilities import Abilities
-from gguf2ir.tokenizer.chat.answers import AnswerFormat
+from gguf2ir.tokenizer.chat.answers import AnswerFormat, AnswerSamples
 from gguf2ir.tokenizer.chat.markers import NO_TOOLS, PREAMBLE_END, PREAMBLE_START
+from gguf2ir.tokenizer.chat.markup.known import Known
+from gguf2ir.tokenizer.chat.markup.syntax import NAME
 from gguf2ir.tokenizer.chat.printer import string_literal
 
 # minja renders samples to learn what a template can do, and edits each request to make up for the rest. It misjudges
@@ -82,6 +84,34 @@ _EACH_MESSAGE = """\
  {%- endif %}
 """
 _DEVELOPER_AS_SYSTEM = "'system' if _message.role == 'developer' else _message.role"
+_REASONING_TO_KEY = """\
+ {%- set _reasoning = _message.reasoning_content if _message.reasoning_content and not _message.$KEY else none %}
+"""
+_DROP_CONTENT_BESIDE_REASONING = """\
+ {%- set _content = '' if _calls and (_reasoning or _message.$KEY) else _content %}
+"""
+_COUNT_CALLS = """\
+{%- set _ids = namespace(given=[], count=0) %}
+"""
+_NAME_IDS = """\
+ {%- set _chat.list = [] %}
+ {%- for _call in _calls or [] %}
+  {%- set _id = 'functions.' + _call.function.name + ':' + _ids.count|string %}
+  {%- set _ids.count = _ids.count + 1 %}
+  {%- set _ids.given = _ids.given + [[_call.id, _id]] %}
+  {%- set _chat.list = _chat.list + [{'id': _id, 'type': 'function', 'function': _call.function}] %}
+ {%- endfor %}
+ {%- set _calls = _chat.list or none %}
+ {%- set _chat.text = '' %}
+ {%- for _pair in _ids.given %}
+  {%- set _chat.text = _pair[1] if _message.tool_call_id and _pair[0] == _message.tool_call_id else _chat.text %}
+ {%- endfor %}
+ {%- if _chat.text and dict is defined %}
+  {%- set _message = dict(_message, tool_call_id=_chat.text) %}
+ {%- elif _chat.text %}
+  {%- set _message.tool_call_id = _chat.text %}
+ {%- endif %}
+"""
 _REQUIRE_OBJECTS = """\
  {%- for _call in _calls or [] %}
   {%- if _call.function is mapping and _call.function.arguments is string %}
@@ -115,12 +145,38 @@ _CALLS_AS_CONTENT = """\
   {%- set _calls = none %}
  {%- endif %}
 """
+# For a model that has its own way to write calls, which its template leaves to the application.
+_CALLS_AS_WRITTEN = """\
+ {%- if _calls and dict is not defined %}
+  {%- set _chat.list = [] %}
+  {%- for _call in _message.pop('tool_calls') %}
+$ARGUMENTS\
+   {%- set _head = $HEAD.split($PLACEHOLDER)|join(_call.function.name) %}
+   {%- set _chat.list = _chat.list + [_head + _chat.text + $TAIL] %}
+  {%- endfor %}
+  {%- set _content = _content + $OPENING + _chat.list|join($BETWEEN_CALLS) + $CLOSING %}
+  {%- set _calls = none %}
+ {%- endif %}
+"""
+_AS_JSON = """\
+   {%- set _chat.text = _call.function.arguments|tojson %}
+"""
+_AS_PYTHON = """\
+   {%- set _chat.text = '' %}
+   {%- for _key, _value in _call.function.arguments.items() %}
+    {%- set _literal = 'None' if _value is none else _value|string if _value is boolean else _value|tojson %}
+    {%- set _chat.text = _chat.text + (', ' if _chat.text else '') + _key + '=' + _literal %}
+   {%- endfor %}
+"""
+# Results that follow each other are one turn, as some templates need the user's and the model's to alternate.
 _RESULT_AS_CONTENT = """\
  {%- if _role == 'tool' and dict is not defined %}
   {%- set _entry = {'tool': _message.pop('name')} if _message.name else {} %}
   {%- set _entry.content = _content %}
   {%- if _message.tool_call_id %}{% set _entry.tool_call_id = _message.tool_call_id %}{% endif %}
-  {%- set _content = {'tool_response': _entry}|tojson(indent=2) %}
+  {%- set _content = (_chat.results or '') + {'tool_response': _entry}|tojson(indent=2) %}
+  {%- set _chat.results = _content + '\\n' if not loop.last and loop.nextitem.role == 'tool' else '' %}
+  {%- if _chat.results %}{% continue %}{% endif %}
   {%- set _role = 'user' %}
  {%- endif %}
 """
@@ -196,23 +252,31 @@ _CLOSING = """\
 
 
 def preamble(
-    abilities: Abilities, answers: AnswerFormat, chat: ChatSettings, calls_need_null: bool, refuses_tools: bool
+    abilities: Abilities, samples: AnswerSamples, known: Known | None, chat: ChatSettings, refuses_tools: bool
 ) -> str:
-    """Null content becomes empty, except beside tool calls if `calls_need_null`. An earlier answer loses its markup."""
+    """Null content becomes empty, except beside tool calls that need it. An earlier answer loses its markup."""
+    answers, names_ids = samples.format, bool(known and known.names_ids)
+    lacks_calls = not abilities.tool_calls and not refuses_tools
+    own = known.syntax.calls[0] if known and lacks_calls else None
     only_text = abilities.text_arguments and not abilities.object_arguments
     answer_steps = _answer_steps(answers)
     steps = (
         (_OPENING.replace("$HIDE_TOOLS", _HIDE_TOOLS if refuses_tools else ""), True),
         (_REFUSE_TOOLS if refuses_tools else _TIDY_TOOLS, True),
         (_ADD_MESSAGES, chat.system_prompt or chat.examples),
+        (_COUNT_CALLS, names_ids),
         (_EACH_MESSAGE, True),
+        (_REASONING_TO_KEY, answers.reasoning_key not in ("", "reasoning_content")),
         (_IF_ANSWER + answer_steps + _END_IF, answer_steps),
+        (_DROP_CONTENT_BESIDE_REASONING, answers.reasoning_key and samples.calls_have_one_text),
+        (_NAME_IDS, names_ids),
         (_REQUIRE_OBJECTS, abilities.object_arguments and not abilities.text_arguments),
         (_ARGUMENTS_AS_TEXT, only_text),
-        (_CALLS_AS_CONTENT, not abilities.tool_calls and not refuses_tools),
-        (_RESULT_AS_CONTENT, not (abilities.tool_calls and abilities.tool_results) and not refuses_tools),
+        (_CALLS_AS_WRITTEN.replace("$ARGUMENTS", _AS_JSON if own and own.style == "json" else _AS_PYTHON), own),
+        (_CALLS_AS_CONTENT, lacks_calls and not own),
+        (_RESULT_AS_CONTENT, not ((abilities.tool_calls or own) and abilities.tool_results) and not refuses_tools),
         (_JOIN_SYSTEM, not abilities.system_role),
-        (_KEEP_NULL, calls_need_null),
+        (_KEEP_NULL, samples.calls_need_null),
         (_AS_PARTS, abilities.needs_parts),
         (_CLOSING, True),
     )
@@ -224,6 +288,9 @@ def preamble(
         "CONTENT_END": answers.content_end,
         "NO_TOOLS": NO_TOOLS,
     }
+    if own:
+        texts |= {"OPENING": own.opening, "HEAD": own.head, "TAIL": own.tail, "CLOSING": own.closing}
+        texts |= {"BETWEEN_CALLS": own.separator or "", "PLACEHOLDER": NAME}
     values = {name: string_literal(value) for name, value in texts.items()} | {
         "KEY": answers.reasoning_key or "reasoning_content",
         "ACCEPTS_SAMPLE": "true" if only_text else "_sample.function.arguments is mapping",

@@ -8,7 +8,7 @@ from typing import Any
 from gguf2ir.tokenizer.chat.markup import grammar, schemas
 from gguf2ir.tokenizer.chat.markup.calls import CallReader
 from gguf2ir.tokenizer.chat.markup.scanner import MismatchError, Scanner, Step, markup
-from gguf2ir.tokenizer.chat.markup.syntax import Around, Syntax
+from gguf2ir.tokenizer.chat.markup.syntax import PLACEHOLDER, Around, Syntax
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,9 @@ class ReplyReader:
             yield from self._reasoning(begun)
         reasoning = {each.start: each for each in syntax.reasoning}
         closers = [each.end for each in syntax.reasoning]
-        openers = [*self._first_calls, *reasoning, *syntax.text_starts, *syntax.text_ends, *closers]
-        breaks = [*self._later_calls, *syntax.text_ends]
-        openers, breaks = (sorted(dict.fromkeys(texts), key=len, reverse=True) for texts in (openers, breaks))
+        openers = [*self._first_calls, *reasoning, *syntax.text_starts, *syntax.breaks, *closers]
+        breaks = [*self._later_calls, *syntax.breaks]
+        openers, breaks = (sorted(dict.fromkeys(texts), key=_fixed_length, reverse=True) for texts in (openers, breaks))
         is_at_start = True
         while True:
             wanted = markup(*(texts := openers if is_at_start else breaks), letters=self._letters)
@@ -159,6 +159,11 @@ class ReplyReader:
                 self._out.text("".join(taken))
         finally:
             scanner.taken = None
+
+
+def _fixed_length(text: str) -> int:
+    """Of two markups that fit, the one that says more is meant."""
+    return len(re.sub(PLACEHOLDER, "", text))
 
 
 class _Output:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from gguf2ir.source import ChatSettings
+from gguf2ir.tokenizer.chat.markup.syntax import Syntax
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,16 @@ class Request:
     chat: ChatSettings = field(default_factory=ChatSettings)
     lacks_tools: bool = False  # The model has a way to call tools, and the source is not it.
     form: str | None = None  # Check this form of the source, instead of looking for the best.
+
+
+@dataclass(frozen=True)
+class Written:
+    """A template as it is in a folder, to learn the syntax of replies from."""
+
+    form: str
+    tokens: dict[str, str]
+    stops: tuple[str, ...]
+    hidden: tuple[str, ...] = ()  # The texts of the tokens that decoding drops.
 
 
 @dataclass(frozen=True)
@@ -29,3 +40,4 @@ class Outcome:
     answer_markup: str = ""  # Holds the tags that belong inside an answer.
     answer_ending: str = ""  # What follows the text of an answer that has no markup.
     tool_call: str = ""  # A sample answer that calls a tool.
+    syntax: Syntax = field(default_factory=Syntax)  # of replies

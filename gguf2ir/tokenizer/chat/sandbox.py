@@ -6,16 +6,19 @@ A template is blamed only for what it does itself: its steps, its memory, a cras
 import contextlib
 import signal
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
 from gguf2ir import late
 from gguf2ir.errors import Gguf2irError, InstallationError
 from gguf2ir.system.child import Child, ChildDiedError
-from gguf2ir.tokenizer.chat.request import Outcome, Request
+from gguf2ir.tokenizer.chat.markup.syntax import Syntax
+from gguf2ir.tokenizer.chat.request import Outcome, Request, Written
 
 MEMORY_BYTES = 2**30
 # For work that the count of steps does not see. Polls are counted, ten a second, since clocks jump in a suspended
@@ -23,25 +26,43 @@ MEMORY_BYTES = 2**30
 WAIT_POLLS = 3000
 _WINDOWS_CRASHES = (0xC0000005, 0xC00000FD, 0xC0000094, 0xC0000409)  # Bad access, stack overflow, division by 0, abort.
 _CRASHES = (*_WINDOWS_CRASHES, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -getattr(signal, "SIGBUS", 11))
+_Given = TypeVar("_Given")
+_Result = TypeVar("_Result")
 
 
 class _MemoryLimitError(Exception):
     pass
 
 
+class UnusableError(Exception):
+    """Says what the template does."""
+
+
 def check_in_sandbox(request: Request, scratch: Path | None = None) -> Outcome:
     """The process works in a folder of its own inside `scratch`, by default the system's."""
+    try:
+        return _in_sandbox(_check, request, scratch)
+    except UnusableError as error:
+        return Outcome(request.source, unusable=str(error))
+
+
+def learn_in_sandbox(written: Written) -> Syntax:
+    """Raises UnusableError."""
+    return _in_sandbox(_learn, written, None)
+
+
+def _in_sandbox(work: Callable[[_Given, Path], _Result], given: _Given, scratch: Path | None) -> _Result:
     folder = tempfile.TemporaryDirectory(prefix="gguf2ir-", dir=scratch, ignore_cleanup_errors=True)
     limits = _Limits()
     with folder, Child(limit=limits.breach) as child:
         try:
             limits.bytes_at_start = child.call(_start)
-            return child.call(_check, request, Path(folder.name))
+            return child.call(work, given, Path(folder.name))
         except _MemoryLimitError:
-            return Outcome(request.source, unusable=f"it takes more than {MEMORY_BYTES >> 20} MiB")
+            raise UnusableError(f"it takes more than {MEMORY_BYTES >> 20} MiB") from None
         except ChildDiedError as death:
             if limits.bytes_at_start is not None and death.status in _CRASHES:
-                return Outcome(request.source, unusable="it crashes the template engine")
+                raise UnusableError("it crashes the template engine") from None
             raise _interrupted("its process was killed" if death.was_killed else death.last_words) from None
         except MemoryError:
             raise _interrupted("memory ran out") from None
@@ -81,3 +102,7 @@ def _start() -> int:
 
 def _check(request: Request, folder: Path) -> Outcome:
     return late.check.check_template(request, folder)
+
+
+def _learn(written: Written, folder: Path) -> Syntax:
+    return late.check.learn(written, folder)

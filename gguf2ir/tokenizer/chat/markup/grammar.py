@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from gguf2ir.tokenizer.chat.markup import schemas
-from gguf2ir.tokenizer.chat.markup.syntax import ID, INDEX, NAME, CallSyntax, Syntax
+from gguf2ir.tokenizer.chat.markup.syntax import ID, INDEX, KEY, NAME, PLACEHOLDER, CallSyntax, Syntax
 
 _Format = dict[str, Any]
 _PATTERNS = {ID: {"type": "regex", "pattern": "[a-zA-Z0-9]{9}"}, INDEX: {"type": "regex", "pattern": "[0-9]{1,3}"}}
@@ -17,48 +18,104 @@ _SPACE: _Format = {"type": "regex", "pattern": r"[ \n]{0,2}"}
 def call_grammar(
     syntax: Syntax, prompt: str, tools: Mapping[str, schemas.Schema], required: bool, parallel: bool
 ) -> str | None:
+    """Unless `required`, any text may come first, and it leads into a call only where it starts one."""
     if not (syntax.calls and tools):
         return None
     form = syntax.calls[0]
+    if _has_begun_text(syntax, prompt):
+        form = replace(form, opening=form.opening.removeprefix(syntax.text_starts[0]))
+    if not parallel or re.search(PLACEHOLDER, (form.separator or "") + form.closing):
+        form = replace(form, separator=None)
     if required:
-        return _tag(_after_reasoning(syntax, prompt, _calls(form, tools, parallel)))
-    return None
+        return _tag(_after_reasoning(syntax, prompt, _calls(form, tools, required)))
+    # xgrammar lets a repetition be optional only if it is all there is, or has an end.
+    if form.is_bare or (form.separator is not None and form.opening and not form.closing):
+        return None
+    start = re.split(PLACEHOLDER, form.opening + form.head)[0].lstrip()
+    free = _sequence({"type": "any_text", "excludes": [start]}, _calls(form, tools, required))
+    return _tag(_after_reasoning(syntax, prompt, free))
 
 
 def answer_grammar(syntax: Syntax, prompt: str, schema: schemas.Schema) -> str:
-    start, end = ("".join(texts[:1]) for texts in (syntax.text_starts, syntax.text_ends))
-    start = "" if prompt.rstrip().endswith(start.strip()) else start
-    return _tag(_after_reasoning(syntax, prompt, _sequence(_text(start), _json(schema), _text(end))))
+    start = "" if _has_begun_text(syntax, prompt) else "".join(syntax.text_starts[:1])
+    return _tag(_after_reasoning(syntax, prompt, _sequence(_text(start), _json(schema), _text(syntax.text_end))))
 
 
 def _tag(form: _Format) -> str:
     return json.dumps({"type": "structural_tag", "format": form}, ensure_ascii=False)
 
 
+def _has_begun_text(syntax: Syntax, prompt: str) -> bool:
+    return bool(syntax.text_starts) and prompt.endswith(syntax.text_starts[0])
+
+
 def _after_reasoning(syntax: Syntax, prompt: str, answer: _Format) -> _Format:
     if begun := syntax.open_reasoning(prompt):
         return _sequence(_free_text("", begun.end.strip()), _SPACE, answer)
-    if not syntax.reasons or prompt.rstrip().endswith((marks := syntax.reasoning[0]).end.strip()):
+    if not (syntax.reasons and syntax.reasoning) or _has_begun_text(syntax, prompt):
         return answer
-    return _sequence(_optional(_sequence(_free_text(marks.start.rstrip(), marks.end.strip()), _SPACE)), answer)
+    marks = syntax.reasoning[0]
+    start, end = marks.start.strip(), marks.end.strip()
+    before = prompt.rstrip().removesuffix(end)
+    if before != prompt.rstrip() and (marks.end not in syntax.breaks or before.rstrip().endswith(start)):
+        return _sequence(_SPACE, answer)  # The prompt has switched it off.
+    return _sequence(_optional(_sequence(_free_text(marks.start.rstrip(), end), _SPACE)), answer)
 
 
-def _calls(syntax: CallSyntax, tools: Mapping[str, schemas.Schema], parallel: bool) -> _Format:
+def _calls(syntax: CallSyntax, tools: Mapping[str, schemas.Schema], required: bool) -> _Format:
     def call(name: str, parameters: schemas.Schema) -> _Format:
-        head, tail = (_text(text, name) for text in (syntax.head, syntax.tail))
-        return _sequence(head, _arguments(syntax, parameters), tail)
+        return _sequence(_text(syntax.head, name), _arguments(syntax, parameters), _text(syntax.tail, name))
 
     one = _any_of(*(call(name, parameters) for name, parameters in tools.items()))
-    if parallel and syntax.separator is not None:
-        tags = [{"type": "tag", "begin": "", "content": one, "end": ""}]
-        one = {"type": "tags_with_separator", "tags": tags, "separator": syntax.separator, "at_least_one": True}
-    return _sequence(_text(syntax.opening), one, _text(syntax.closing))
+    if syntax.separator is None:
+        calls = _sequence(_text(syntax.opening), one, _text(syntax.closing))
+    else:
+        tags = [_between("", one, "")]
+        several = {"type": "tags_with_separator", "tags": tags, "separator": syntax.separator, "at_least_one": True}
+        if not syntax.closing:
+            return _sequence(_text(syntax.opening), several | {"at_least_one": required})
+        calls = _sequence(_text(syntax.opening), _between("", several, syntax.closing))
+    return calls if required else _optional(calls)
 
 
 def _arguments(syntax: CallSyntax, parameters: schemas.Schema) -> _Format:
+    """In the order of the schema, as in xgrammar's JSON, or sorted where the model has learnt so."""
     if syntax.style == "json":
-        return _json({"type": "object", "properties": {}, **parameters})
-    return _NOTHING
+        return _json({"properties": {}, **parameters, "type": "object"})
+    named, required = schemas.properties(parameters), schemas.required(parameters)
+    keys = sorted(named, key=str.lower) if syntax.sorts_keys else list(named)
+    written = {key: _argument(syntax, key, named[key], parameters) for key in keys}
+
+    def following(keys: list[str]) -> Iterator[_Format]:
+        for key in keys:
+            argument = _sequence(_const(syntax.comma), written[key])
+            yield argument if key in required else _optional(argument)
+
+    if not syntax.comma:
+        return _sequence(*following(keys))
+    choices = []  # by the first that is given, which has no comma before it
+    for at, key in enumerate(keys):
+        choices.append(_sequence(written[key], *following(keys[at + 1 :])))
+        if key in required:
+            return _any_of(*choices)
+    return _any_of(*choices, _NOTHING)
+
+
+def _argument(syntax: CallSyntax, key: str, schema: schemas.Schema, root: schemas.Schema) -> _Format:
+    """A string that is not JSON is held only to its choices, and not to a pattern or a length."""
+    types = schemas.allowed_types(schema, root) or {"string"}
+    kind = "string" if "string" in types else min(types, key=lambda kind: (kind == "null", kind))
+    form = next((each for each in syntax.arguments if each.type == kind), syntax.arguments[0])
+    start, end = (text.replace(KEY, key) for text in (form.start, form.end))
+    if kind == "string" and (syntax.style == "tags" or syntax.quote):
+        start, end = start + syntax.quote, syntax.quote + end
+        if choices := schemas.string_choices(schema, root):
+            return _any_of(*(_const(start + choice + end) for choice in choices))
+        return _sequence(_free_text(start, end.strip()), _const(end[len(end.rstrip()) :]))
+    if types == {"boolean"} and syntax.true == "True" and not schema.keys() & {"enum", "const"}:
+        return _any_of(*(_const(start + word + end) for word in ("True", "False")))
+    definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
+    return _sequence(_const(start), _json({**definitions, **schema}), _const(end))
 
 
 def _text(text: str, name: str = "") -> _Format:
@@ -75,7 +132,11 @@ def _json(schema: schemas.Schema) -> _Format:
 
 
 def _free_text(start: str, end: str) -> _Format:
-    return {"type": "tag", "begin": start, "content": {"type": "any_text"}, "end": end}
+    return _between(start, {"type": "any_text"}, end)
+
+
+def _between(start: str, content: _Format, end: str) -> _Format:
+    return {"type": "tag", "begin": start, "content": content, "end": end}
 
 
 def _sequence(*elements: _Format) -> _Format:

@@ -21,6 +21,21 @@ def properties(parameters: Schema) -> dict[str, Schema]:
     return {key: _mapping(schema) for each in found for key, schema in each.items()}
 
 
+def required(parameters: Schema) -> list[Any]:
+    return _list(parameters.get("required"))
+
+
+def string_choices(schema: Schema, root: Schema) -> list[str]:
+    """Empty if any string will do."""
+    choices = []
+    for part in _parts(schema, root):
+        listed = [part["const"]] if "const" in part else _list(part.get("enum"))
+        if not listed and "string" in (_list(part.get("type")) or [part.get("type")]):
+            return []
+        choices += [each for each in listed if isinstance(each, str)]
+    return choices
+
+
 def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
 

@@ -1,8 +1,9 @@
 """How a model writes a reply, as data. Its texts are markup, in which these placeholders stand for what varies."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass, replace
+from typing import Any, Literal
 
 NAME, KEY, ID, INDEX = "$NAME", "$KEY", "$ID", "$INDEX"
 PLACEHOLDER = r"\$(?:NAME|KEY|ID|INDEX)"
@@ -57,10 +58,36 @@ class Syntax:
 
     reasoning: tuple[Around, ...] = ()
     text_starts: tuple[str, ...] = ()
-    text_ends: tuple[str, ...] = ()
+    text_end: str = ""
+    breaks: tuple[str, ...] = ()  # After one of these, anything may start again.
     calls: tuple[CallSyntax, ...] = ()
     reasons: bool = False  # The template shows that the model does. Others may, unasked.
+
+    @property
+    def text(self) -> str:
+        """Holds all of its markup."""
+        return "\n".join(_texts(astuple(self)))
 
     def open_reasoning(self, prompt: str) -> Around | None:
         """The one that the prompt has begun."""
         return next((each for each in self.reasoning if prompt.rstrip().endswith(each.start.strip())), None)
+
+    def rewritten(self, change: Callable[[str], str]) -> "Syntax":
+        """With its markup changed, and without any of which nothing is left."""
+        reasoning = (Around(change(each.start), change(each.end)) for each in self.reasoning)
+        fields = ("opening", "head", "tail", "closing")
+        changes: list[dict[str, Any]] = [{name: change(getattr(x, name)) for name in fields} for x in self.calls]
+        return replace(
+            self,
+            reasoning=tuple(each for each in reasoning if each.start.strip() and each.end.strip()),
+            text_starts=tuple(filter(str.strip, map(change, self.text_starts))),
+            breaks=tuple(filter(str.strip, map(change, self.breaks))),
+            calls=tuple(replace(each, **new) for each, new in zip(self.calls, changes, strict=True)),
+        )
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, tuple):
+        yield from (text for each in value for text in _texts(each))
