@@ -1,10 +1,13 @@
 """The public functions. Each checks its options and starts llama.cpp, and only then imports what does the work."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, signature
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+from attrs import asdict, evolve
 
 from gguf2ir import late
 from gguf2ir.folder.staging import staging_for
@@ -12,20 +15,24 @@ from gguf2ir.npu.compiling import compile
 from gguf2ir.opened import open_source
 from gguf2ir.options import InspectOptions, ModelOptions, Options
 from gguf2ir.pipeline.overwriting import require_replaceable
-from gguf2ir.progress import Progress
+from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import Compilation, ExportResult, Inspection, Verification
 from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.machine import recipe_here
-from gguf2ir.system.arguments import PathLike
+from gguf2ir.source.resolution import is_remote
+from gguf2ir.system.arguments import PathLike, is_auto
 from gguf2ir.system.resources import free_memory
 
 if TYPE_CHECKING:
     import openvino as ov
 
+    from gguf2ir.parts.plan import Parts
+
 __all__ = ["Compilation", "compile", "convert", "export", "inspect", "load", "verify"]
 _Keywords = ParamSpec("_Keywords")
 _Options = TypeVar("_Options")
 _Result = TypeVar("_Result")
+_ModelOptions = TypeVar("_ModelOptions", bound=ModelOptions)
 
 
 class _Taking(Generic[_Keywords, _Options]):
@@ -62,10 +69,24 @@ def export(source: PathLike, output: PathLike, options: Options) -> ExportResult
 
     The keyword arguments are the options of `gguf2ir export`. A failure raises a subclass of `Gguf2irError`.
     """
+    return run_export(source, output, options)
+
+
+def run_export(source: PathLike, output: PathLike, options: Options, runs_here: bool = False) -> ExportResult:
+    """`runs_here` refuses, before the download, a model that this machine could not run."""
+
+    def advise(parts: "Parts") -> None:
+        if not is_advised:
+            late.advice.advise(parts, options, runs_here)
+
     with staging_for(output, options.overwrite) as staging:
         require_replaceable(staging, options)
+        options = _with_device(source, options)
+        is_advised = False
+        if is_remote(source) and not options.tokenizer_only:
+            is_advised = late.advice.advise_before_download(os.fspath(source), options, staging, runs_here)
         with open_source(source, options, vocab_only=options.tokenizer_only, scratch=staging) as opened:
-            result = late.export.write(opened, options, staging)
+            result = late.export.write(opened, options, staging, advise)
         staging.publish()  # Nothing is mapped or open any more, which Windows requires of a folder that is renamed.
     return result
 
@@ -73,6 +94,7 @@ def export(source: PathLike, output: PathLike, options: Options) -> ExportResult
 @_Taking(ModelOptions)
 def convert(source: PathLike, options: ModelOptions) -> "ov.Model":
     """The model that `export` would write, in memory, without a tokenizer. Notices are issued as warnings."""
+    options = _with_device(source, options)
     with open_source(source, options) as opened:
         model = late.export.in_memory(opened, options)
     for notice in opened.reporter.notices:
@@ -84,7 +106,7 @@ def convert(source: PathLike, options: ModelOptions) -> "ov.Model":
 def inspect(source: PathLike, options: InspectOptions) -> Inspection:
     """Describe a model and its export. A sound file that will not export is no error: see `Inspection.refusal`."""
     free = free_memory()  # before this process takes its share
-    return late.inspect.inspection(source, options, free)
+    return late.inspect.inspection(source, _with_device(source, options), free)
 
 
 def verify(
@@ -107,6 +129,7 @@ def verify(
     The arguments are the options of `gguf2ir verify`. A mismatch is returned, with `passed` false; an exception means
     that no comparison could be made.
     """
+    device = None if is_auto(device) else device
     options = Options(
         device=device, lora=lora, mmproj=mmproj, checkpoint=checkpoint, revision=revision, progress=progress
     )
@@ -126,9 +149,22 @@ def load(
     Without a `device`, it is the export's own, or the CPU if that is absent. `max_prompt` sizes the NPU, and
     `properties` are OpenVINO's. With `draft`, a request that the draft would answer differently raises.
     """
+    device = None if is_auto(device) else device
     recipe = recipe_here(
         Export.open(folder), device, properties or {}, max_prompt=max_prompt, drafting="draft" if draft else None
     )
     for remark in recipe.remarks:
         warnings.warn(remark, stacklevel=2)
     return recipe.load()
+
+
+def _with_device(source: PathLike, options: _ModelOptions) -> _ModelOptions:
+    """With the device that "auto" stands for, so that the manifest names it. A profile has its own."""
+    if not is_auto(options.device):
+        return options
+    full = options if isinstance(options, Options) else Options(**asdict(options, recurse=False))
+    if full.profile or full.tokenizer_only:
+        return evolve(options, device=None)
+    choice = late.placement.choose_device(source, full)
+    Reporter(options.progress).progress(choice.reason)
+    return evolve(options, device=choice.device)

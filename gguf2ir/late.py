@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gguf2ir import api, cli, weights
     from gguf2ir.calibrate import network, sensitivity, text, walk
     from gguf2ir.llama import mtmd, session
-    from gguf2ir.pipeline import bench, export, inspect, verify
+    from gguf2ir.pipeline import advice, bench, export, inspect, placement, verify
     from gguf2ir.runtime import conversation, pipelines
     from gguf2ir.source import hub
     from gguf2ir.tokenizer import supplied
@@ -33,7 +33,7 @@ else:
         "gguf2ir.": ("api", "cli", "weights"),
         "gguf2ir.calibrate.": ("network", "sensitivity", "text", "walk"),
         "gguf2ir.llama.": ("mtmd", "session"),
-        "gguf2ir.pipeline.": ("bench", "export", "inspect", "verify"),
+        "gguf2ir.pipeline.": ("advice", "bench", "export", "inspect", "placement", "verify"),
         "gguf2ir.runtime.": ("conversation", "pipelines"),
         "gguf2ir.source.": ("hub",),
         "gguf2ir.tokenizer.": ("supplied",),

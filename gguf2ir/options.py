@@ -17,7 +17,7 @@ from gguf2ir import late
 from gguf2ir.errors import OptionError
 from gguf2ir.progress import Progress
 from gguf2ir.source.completion import PoolingChoice
-from gguf2ir.system.arguments import PathLike, existing_file, parse_device, user_path
+from gguf2ir.system.arguments import PathLike, existing_file, is_auto, parse_device, user_path
 from gguf2ir.system.installation import profile_names
 
 Quality = Literal["fast", "good", "best"]
@@ -42,7 +42,7 @@ _about_weights = partial(_about, shapes_weights=True)
 
 
 def _device(name: str | None) -> str | None:
-    return None if name is None else parse_device(name)
+    return None if name is None else "auto" if is_auto(name) else parse_device(name)
 
 
 def _profile(name: PathLike | None) -> str | None:
@@ -113,7 +113,11 @@ class ModelOptions:
     device: str | None = field(
         default=None,
         converter=_device,
-        metadata=_about("CPU (the default), GPU, GPU.1 or NPU. It need not be present.", "DEVICE", short="-d"),
+        metadata=_about(
+            "CPU (the default), GPU, GPU.1 or NPU, which need not be present; or auto, for the best one here.",
+            "DEVICE",
+            short="-d",
+        ),
     )
     profile: str | None = field(
         default=None,

@@ -78,13 +78,23 @@ class Calibrator:
                 code="nothing-to-calibrate",
             )
             return
-        if self.quality == "good" and any(map(is_coarse, jobs)):
-            # Beside the errors of 4 bits, those of 8 are worth the time only in the head, where they move the logits.
-            jobs = [job for job in jobs if is_coarse(job) or Role.head in job.roles]
+        jobs = self._worthwhile(jobs)
         if self.quality == "fast":
             yield from self._counted(jobs, round_by_importance(self._model, jobs, self._imatrix, self._reporter))
         else:
             yield from self._counted(jobs, self._on_text(jobs))
+
+    def expected_seconds(self) -> float:
+        """It needs only the header."""
+        if self.quality == "fast" or not (jobs := self._worthwhile(_multiplied(self._store.jobs()))):
+            return 0
+        return needed_seconds(level_for(self.quality, jobs), jobs, self._model)
+
+    def _worthwhile(self, jobs: Sequence[Job]) -> Sequence[Job]:
+        if self.quality == "good" and any(map(is_coarse, jobs)):
+            # Beside the errors of 4 bits, those of 8 are worth the time only in the head, where they move the logits.
+            return [job for job in jobs if is_coarse(job) or Role.head in job.roles]
+        return jobs
 
     def _on_text(self, jobs: Sequence[Job]) -> Iterator[Rounded]:
         level = level_for(self.quality, jobs)

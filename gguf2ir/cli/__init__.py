@@ -7,9 +7,11 @@ import click
 from gguf2ir.cli.bench import bench_command
 from gguf2ir.cli.chat import chat_command
 from gguf2ir.cli.compile import compile_command
+from gguf2ir.cli.devices import devices_command
 from gguf2ir.cli.export import export_command
 from gguf2ir.cli.failures import failures_explained
 from gguf2ir.cli.inspect import inspect_command
+from gguf2ir.cli.stored import list_command, remove_command
 from gguf2ir.cli.terminal import use_utf8_for_pipes
 from gguf2ir.cli.verify import verify_command
 from gguf2ir.version import __version__
@@ -33,4 +35,6 @@ def main() -> None:
 
 
 for command in (export_command, inspect_command, verify_command, compile_command, chat_command, bench_command):
+    main.add_command(command)
+for command in (devices_command, list_command, remove_command):
     main.add_command(command)

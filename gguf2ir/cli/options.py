@@ -7,6 +7,7 @@ import click
 
 from gguf2ir.errors import OptionError
 from gguf2ir.options import ModelOptions, described, flag_of
+from gguf2ir.system.arguments import is_auto
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -49,7 +50,9 @@ running_device_option = click.option(
     "-d",
     "--device",
     metavar="DEVICE",
-    help="CPU, GPU, GPU.1 or NPU. Default: the device that the model was exported for, or the CPU if that is absent.",
+    callback=lambda context, option, name: None if is_auto(name) else name,
+    help="CPU, GPU, GPU.1 or NPU. Default: auto, which for an export is the device that it was made for, or the CPU "
+    "if that is absent.",
 )
 property_option = click.option(
     "--property",

@@ -7,7 +7,9 @@ import os
 import re
 import shutil
 import sys
+import threading
 import time
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any, Self
 
@@ -60,11 +62,13 @@ def echo_row(label: str, text: str) -> None:
     echo(f"  {label:{_LABEL_WIDTH}} {' '.join(text.splitlines())}")
 
 
-def echo_table(rows: list[list[str]]) -> None:
-    """The first column is aligned on the left, and the others on the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for label, *cells in rows:
-        echo("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip())
+def echo_table(rows: list[list[str]], left: Container[int] = (0,)) -> None:
+    """The columns in `left` are aligned on the left, and the others on the right."""
+    rows = [[" ".join(cell.splitlines()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell.ljust(widths[n]) if n in left else cell.rjust(widths[n]) for n, cell in enumerate(row))
+        echo("  ".join(cells).rstrip())
     echo()
 
 
@@ -73,42 +77,72 @@ def echo_json(content: dict[str, Any]) -> None:
 
 
 class ProgressDisplay:
-    """A progress callback: one changing line on a terminal, and a line for each stage in a log."""
+    """A progress callback: one changing line on a terminal, and a line for each stage in a log.
+
+    A sentence, such as an estimate of the time, stays to be read. A stage that reports nothing shows its seconds.
+    """
 
     def __init__(self) -> None:
         self._is_terminal = sys.stderr.isatty()
         self._starts: dict[str, tuple[float, int]] = {}
+        self._current: Progress | None = None
         self._last_shown = 0.0
         self._width = 0
+        self._lock, self._ended = threading.Lock(), threading.Event()
+        self._clock = threading.Thread(target=self._tick, daemon=True)
 
     def __call__(self, progress: Progress) -> None:
-        now, is_new = time.monotonic(), progress.stage not in self._starts
-        started, done_at_start = self._starts.setdefault(progress.stage, (now, progress.done))
+        with self._lock:
+            is_new, start = progress.stage not in self._starts, (time.monotonic(), progress.done)
+            if progress.stage.endswith("."):
+                if is_new:
+                    self._starts[progress.stage] = start
+                    self._say(" ".join(as_text(progress.stage).split()))
+                return
+            if is_new or not (progress.total or progress == self._current):  # A stage may come round again.
+                self._starts[progress.stage] = start
+            self._current = progress
+            self._show(progress, is_new)
+
+    def __enter__(self) -> Self:
+        self._clock.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._ended.set()
+        self._clock.join()
+        if self._width:
+            self._redraw("")
+
+    def _tick(self) -> None:
+        while not self._ended.wait(0.5):
+            with self._lock, suppress(OSError):  # The terminal may be gone.
+                if self._current:
+                    self._show(self._current, is_new=False)
+
+    def _say(self, sentence: str) -> None:
+        if self._width:
+            self._redraw("")
+        click.echo(sentence, err=True)
+
+    def _show(self, progress: Progress, is_new: bool) -> None:
+        now, (started, done_at_start) = time.monotonic(), self._starts[progress.stage]
         if not is_new and now - self._last_shown < (0.1 if self._is_terminal else _SECONDS_BETWEEN_LOG_LINES):
             return
         self._last_shown = now
         line = " ".join(as_text(progress.stage).split())
+        is_slow = now - started > _SECONDS_BEFORE_ESTIMATE
         if progress.total and not is_new:
             line += f" {progress.done / progress.total:.0%}"
-            if now - started > _SECONDS_BEFORE_ESTIMATE and progress.done > done_at_start:
-                left = (now - started) * (progress.total - progress.done) / (progress.done - done_at_start)
-                line += f", {left / 60:.0f} min left" if left > 100 else f", {left:.0f} s left"
-        elif now - started > _SECONDS_BEFORE_ESTIMATE:
+        if is_slow and progress.total and done_at_start < progress.done < progress.total:
+            left = (now - started) * (progress.total - progress.done) / (progress.done - done_at_start)
+            line += f", {left / 60:.0f} min left" if left > 100 else f", {left:.0f} s left"
+        elif is_slow:
             line += f", {now - started:.0f} s so far"
-        if not self._is_terminal:
-            click.echo(line, err=True)
-        elif progress.stage.endswith("."):  # A sentence, such as an estimate of the time, stays to be read.
-            self._redraw("")
-            click.echo(line, err=True)
-        else:
+        if self._is_terminal:
             self._redraw(line[1 - shutil.get_terminal_size().columns :])
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._width:
-            self._redraw("")
+        else:
+            click.echo(line, err=True)
 
     def _redraw(self, line: str) -> None:
         click.echo(f"\r{line:{self._width}}\r", err=True, nl=False)

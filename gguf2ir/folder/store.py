@@ -34,6 +34,7 @@ class Record:
     stamp: str | None = None  # the source's; None while the export is unfinished, or known to be out of date
     aliases: list[str] = field(default_factory=list)  # what has been typed for it, which only the Hub can resolve
     chosen_among: list[str] | None = None  # the devices that were present, if `auto` chose this one
+    reason: str = ""  # why it did
 
 
 @dataclass(frozen=True)
@@ -101,13 +102,20 @@ class Entry:
         finally:
             lock.release()
 
+    def clear(self) -> None:
+        """Remove the export, but not the work that an interrupted one can go on from."""
+        self._remove(self.folder)
+
     def remove(self) -> None:
-        """Of a link, only the link goes. The record goes last, so that what could not be removed is still listed."""
+        """The record goes last, so that what could not be removed is still listed."""
+        self._remove(*self._folders, self._record_path)
+
+    def _remove(self, *paths: Path) -> None:
+        """Of a link, only the link goes."""
         self.updated(stamp=None)
         with _explained(f"remove {self.folder}", "close any program that has the model loaded, and try again"):
-            for path in (*self._folders, self._record_path):
-                if os.path.lexists(path):
-                    remove_patiently(path) if _is_own(path) else path.unlink()
+            for path in filter(os.path.lexists, paths):
+                remove_patiently(path) if _is_own(path) else path.unlink()
 
     @property
     def is_finished(self) -> bool:
@@ -119,7 +127,7 @@ class Entry:
 
     @property
     def _folders(self) -> tuple[Path, Path]:
-        """The second is what a killed export leaves."""
+        """The second is what an interrupted export leaves."""
         return self.folder, store_folder() / f".{self.name}.gguf2ir-work"
 
 

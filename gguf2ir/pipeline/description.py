@@ -50,6 +50,14 @@ class Description:
     def python(self, shown: Path) -> str:
         return as_python(self.recipe, shown) if self.recipe else tokenizer_as_python(shown)
 
+    def command(self, name: str, shown: Path) -> str:
+        return _joined(["gguf2ir", name, _operand(shown.as_posix())])
+
+    def next_commands(self, shown: Path) -> list[str]:
+        if not self.recipe:
+            return []
+        return [self.command(name, shown) for name in ("chat",) * self.recipe.export.generates + ("serve",)]
+
     def serve_command(self, shown: Path) -> str | None:
         if not self.serving:
             return None

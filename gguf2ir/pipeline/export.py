@@ -1,6 +1,7 @@
 """`export` and `convert`."""
 
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import openvino as ov
@@ -28,12 +29,13 @@ from gguf2ir.verification.subject import Subject
 from gguf2ir.weights.saving import keep_precision_when_saved
 
 
-def write(source: Opened, options: Options, staging: Staging) -> ExportResult:
+def write(source: Opened, options: Options, staging: Staging, advise: Callable[[Parts], None]) -> ExportResult:
+    """`advise` gets the plan before any long work."""
     with recording(source, options, staging) as record:
         if options.tokenizer_only:
             return _write_tokenizer(record)
         with open_companions(source, options, staging) as companions, keeping_for(record) as keeping:
-            return _write_model(record, companions, keeping)
+            return _write_model(record, companions, keeping, advise)
 
 
 def in_memory(source: Opened, options: ModelOptions) -> ov.Model:
@@ -44,9 +46,11 @@ def in_memory(source: Opened, options: ModelOptions) -> ov.Model:
     return model
 
 
-def _write_model(record: Record, companions: Companions, keeping: Keeping) -> ExportResult:
+def _write_model(
+    record: Record, companions: Companions, keeping: Keeping, advise: Callable[[Parts], None]
+) -> ExportResult:
     source, options, staging = record.source, record.options, record.staging
-    parts = plan_parts(source, options, companions, keeping=keeping)
+    advise(parts := plan_parts(source, options, companions, keeping=keeping))
     if options.max_size:
         parts, _ = within_size(parts, options.max_size, source.reporter)
     needed = 2 * parts.size() - parts.weight_bytes()  # All but the weights is only an estimate.

@@ -183,8 +183,13 @@ def look_up(text: str, revision: str | None) -> Found | None:
     name = (address := parse_address(text, revision)).path
     with _explained(text, address, name if is_gguf_name(name) else ""):
         try:
-            _require_client()
+            client = _require_client()
             if not is_gguf_name(name):
+                # A listing that is refused as too much is retried for minutes.
+                listing = f"{hub.constants.ENDPOINT}/api/models/{address.repository}/tree/main"
+                timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+                if client.head(listing, headers=build_hf_headers(), timeout=timeout).status_code in _BUSY:
+                    return None
                 files, is_complete = _list_files(address)
                 if not is_complete:
                     return None

@@ -46,7 +46,7 @@ def identify_at_hand(source: str) -> Identity:
             blobs = [path.name for path in (*model.paths, *model.adapter_paths)]
             settings = (model.generation_overrides, model.chat, model.default_context_length)
             return Identity(ollama.full_name(model.origin), _digest(repr((blobs, settings)).encode()))
-        return _of_files(model.origin if is_remote(source) else _plain_path(model.paths[0]), model)
+        return _of_files(model.origin if is_remote(source) else os.fspath(plain_path(model.paths[0])), model)
 
 
 def identify_cached(origin: str) -> Identity | None:
@@ -57,9 +57,9 @@ def identify_cached(origin: str) -> Identity | None:
         return _of_files(origin, model)
 
 
-def _plain_path(path: Path) -> str:
+def plain_path(path: Path) -> Path:
     """A link keeps its own name, as that of its target may be a digest."""
-    return os.fspath(path.parent.resolve() / path.name)
+    return Path(os.path.realpath(path.parent), path.name)
 
 
 def _of_files(origin: str, model: GgufModel) -> Identity:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from gguf2ir import late
 from gguf2ir.errors import Gguf2irError, OptionError, SourceError
@@ -22,12 +22,14 @@ from gguf2ir.source.names import (
     group_parts,
     is_gguf_name,
     is_quantization_label,
+    model_stem,
     only_model,
 )
 from gguf2ir.system.arguments import user_path
 
 MAX_DEPTH = 3  # LM Studio keeps publisher/repository/file, and a repository may have a folder for each type
 _SHORT_HEADER = 2**18  # holds that of a projector or an importance matrix, and no real vocabulary
+_LONGEST_NAME = 64
 _HUB_ADDRESS = re.compile(r"(hf|https?)://|(www\.)?(huggingface|hf)\.co/", re.I)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*([/:@].*)?", re.ASCII)
 _PATH_ADVICE = "check the path, or write hf://{} for the Hub"
@@ -76,6 +78,20 @@ def resolve(
 
 def is_remote(source: str | os.PathLike[str]) -> bool:
     return not os.path.lexists(user_path(source)) and _is_on_hub(os.fspath(source), is_typed=isinstance(source, str))
+
+
+def short_name(source: str) -> str:
+    """One that any file system takes. Nothing is read or asked."""
+    if is_remote(source):
+        address = late.hub.parse_address(source, None)
+        repository = re.sub(r"[-_.]gguf$", "", address.repository.rpartition("/")[2], flags=re.I)
+        path = PurePosixPath(address.path).name
+        words = [model_stem(path)] if is_gguf_name(path) else [repository, path, address.quantization or ""]
+    elif source.startswith(ollama.PREFIX) and not os.path.lexists(user_path(source)):
+        words = [source.removeprefix(ollama.PREFIX).rpartition("/")[2].removesuffix(":latest")]
+    else:
+        words = [model_stem(Path(os.path.normpath(user_path(source).absolute())).name)]
+    return re.sub(r"[^\w.]+", "-", "-".join(words))[:_LONGEST_NAME].strip("-.") or "model"
 
 
 def find_files(place: str, names: Collection[str], option: str) -> list[Path]:

@@ -38,6 +38,15 @@ def free_memory() -> int:
     return max(free, 0)
 
 
+def total_memory() -> int:
+    """In bytes: the machine's, or less in a container with a limit."""
+    total = psutil.virtual_memory().total
+    for folder, limit, _ in _CONTROL_GROUPS:
+        with suppress(OSError, ValueError):
+            total = min(total, int((folder / limit).read_text("ascii")))
+    return total
+
+
 def peak_memory() -> int:
     """The most that this process has had resident, in bytes. The pages of mapped files count."""
     if sys.platform == "win32":

@@ -8,6 +8,7 @@ import pytest
 
 import gguf2ir
 from gguf2ir.folder.manifest import read_manifest
+from gguf2ir.pipeline.description import Description
 from gguf2ir.weights import profile_names
 from tests.support.command import refuse, succeed
 from tests.support.gguf_bytes import edited, read_files, write_files
@@ -152,3 +153,35 @@ def test_text_files_as_windows_editors_save_them(tiny_gguf):
             "export", tiny_gguf, f"{folder}/out", "--no-verify", *(f"{key}={folder}/{name}" for key, name in options)
         )
     assert read_files(Path("windows/out")) == read_files(Path("clean/out"))
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "folder"),
+    [
+        ("a/My model-00002-of-00003.gguf", [], "My-model-ov"),
+        ("org/Model-GGUF:Q4_K_M", ["-d", "npu"], "Model-Q4_K_M-ov-npu"),
+        ("https://huggingface.co/org/repo/blob/main/m-Q8_0.gguf?download=true", ["-d", "auto"], "m-Q8_0-ov"),
+        ("ollama:llama3.2:1b", ["-p", "npu-int8"], "llama3.2-1b-ov-npu-int8"),
+        (".", [], "work-ov"),
+    ],
+)
+def test_the_default_output_is_named_for_the_source_and_is_never_overwritten(hub, source, options, folder):
+    write_files(Path(), {f"{folder}/mine": b"", "a/mine": b""})
+    assert f"{folder} is not empty" in refuse("export", source, *options)
+
+
+def test_the_summary_has_a_dozen_lines_at_most_and_the_next_commands(tiny_gguf):
+    assert (
+        "  Next       gguf2ir chat tiny-ov\n             gguf2ir serve tiny-ov\n" in succeed("export", tiny_gguf).stdout
+    )
+    manifest = read_manifest(Path("tiny-ov"))
+    notes = [f"Remark {number}." for number in range(20)]
+    for count in range(20):
+        told = {"notices": notes[:count], "notice_codes": ["layout"] * count}
+        result = Description(Path("tiny-ov"), manifest | told).result(1)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gguf2ir, "export", lambda *arguments, result=result, **options: result)
+            summary = succeed("export", tiny_gguf).stdout
+        more = re.search(r"gguf2ir inspect tiny-ov +# (\d+) more note", summary)
+        assert len(summary.splitlines()) <= 12
+        assert summary.count("  Note ") + int(more[1] if more else 0) == count

@@ -68,6 +68,7 @@ def test_genai_accepts_exactly_the_tokens_that_llama_cpps_head_guesses(files, wi
 def test_the_summarys_python_uses_the_draft(with_head, capsys):
     folder, summary = with_head
     assert re.search(r"Draft +eagle3-model.gguf, an EAGLE-3 head .* supplied [1-9]\d* of 24 tokens", summary)
+    summary = succeed("inspect", folder).stdout
     program = summary[summary.index("import openvino_genai") :]
     assert f'genai.draft_model("{folder.as_posix()}/draft", "CPU")' in program.encode().decode("unicode_escape")
     exec(program.replace("=config", "=config, max_new_tokens=8"))

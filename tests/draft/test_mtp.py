@@ -34,6 +34,7 @@ def test_a_text_model_drafts_with_the_head_beside_it(tmp_path, capsys):
     write_with_mtp(tmp_path / "mtp-model.gguf", "deepseek2", parts="head")
     summary = succeed("export", model, folder, "--draft", "auto").stdout
     assert "mtp-model.gguf, an MTP head" in summary
+    summary = succeed("inspect", folder).stdout
     exec(summary[summary.index("import openvino_genai") :].replace("=config", "=config, max_new_tokens=8"))
     assert capsys.readouterr().out.strip()
     assert_chat_is_unchanged(folder)

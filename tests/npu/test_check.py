@@ -15,8 +15,10 @@ def test_the_summary_states_the_prompt_limit_and_how_to_compile_once(tiny_gguf, 
     """It needs no properties, although its attention does not repeat often enough for the pipeline."""
     result = succeed("export", tiny_gguf, tmp_path, "-d", "NPU", "--context-length", "4096")
     assert "Trying the NPU pipeline" in result.stderr
-    for part in ("1,024 tokens", "MAX_PROMPT_LEN", "CACHE_DIR", "gguf2ir compile", '"NPU").generate'):
-        assert part in result.stdout
+    assert "1,024 tokens" in result.stdout
+    details = succeed("inspect", tmp_path).stdout
+    for part in ("MAX_PROMPT_LEN", "CACHE_DIR", "gguf2ir compile", '"NPU").generate'):
+        assert part in details
 
 
 def test_a_model_that_is_wrong_without_properties_is_refused(tiny_gguf, tmp_path, monkeypatch):

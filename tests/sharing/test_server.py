@@ -50,7 +50,8 @@ def test_a_new_template_changes_the_printed_command(tiny_gguf, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tools.jinja").write_text(template(f"<tool_call>{JSON}</tool_call>", thinks=True))
     assert "--tool_parser" not in gguf2ir.export(tiny_gguf, "my out", verify=False).serving["options"]
-    summary = succeed("export", tiny_gguf, "my out", "--tokenizer-only", "--overwrite", "--chat-template=tools.jinja")
+    succeed("export", tiny_gguf, "my out", "--tokenizer-only", "--overwrite", "--chat-template=tools.jinja")
+    summary = succeed("inspect", "my out")
     options = "--task text_generation --target_device CPU --tool_parser hermes3 --reasoning_parser qwen3"
     server = "ovms --rest_bind_address 127.0.0.1 --rest_port 8000"
     assert f'{server} --model_name model --model_path "my out" {options}\n' in summary.stdout

@@ -33,6 +33,7 @@ def test_the_summary_ends_in_a_program_that_runs(exported, monkeypatch, capsys):
     _, folder, summary = exported
     assert "mmproj-model.gguf (qwen3vl_merger)" in summary
     assert "Note" not in summary
+    summary = succeed("inspect", folder).stdout
     monkeypatch.chdir(folder.parent)
     exec(summary[summary.index("import ") :].replace("image=image", "image=image, max_new_tokens=4"))
     assert capsys.readouterr().out.strip()
