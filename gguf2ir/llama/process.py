@@ -44,8 +44,18 @@ class LlamaProcess:
         **kwargs: Arguments.kwargs,
     ) -> Result:
         """Run a module-level function in the child, with the loaded model as its first argument."""
+        return self.call_while(lambda: None, function, *args, **kwargs)
+
+    def call_while(
+        self,
+        meanwhile: Callable[[], None],
+        function: Callable[Concatenate["Session", Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """The same, and calls `meanwhile` now and then until it is done."""
         _explained(lambda: wait_for(self._loading))
-        return _explained(lambda: self._child.call(_with_session, function, args, kwargs))
+        return _explained(lambda: wait_for(self._child.start(_with_session, function, args, kwargs), meanwhile))
 
     def load_adapters(self, adapters: Sequence[tuple[str, float]]) -> set[str]:
         """See `Session.load_adapters`."""

@@ -47,7 +47,8 @@ def verification(
         if export.takes_images:
             recorded = Path(export.manifest["projector"]["source"]).name
             projector = stack.enter_context(open_projector(opened, options.mmproj or "auto", recorded))
-        check = FullCheck(Subject(opened, export, projector, text=content), tokens, options.device or export.device)
+        subject = Subject(opened, export, projector, text=content, reports_runs=False)  # It counts passages instead.
+        check = FullCheck(subject, tokens, options.device or export.device)
         result = check.result(with_layers=layers or report_path is not None)
     if report_path:
         write_report(report_path, result, describe_source(opened.model)["origin"], check.points())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gguf2ir.reference.images import Image
 from gguf2ir.reference.observer import Observer, Products
 from gguf2ir.reference.pairs import document_start
 from gguf2ir.reference.rounding import EXACT, Arithmetic, Rounding, Substitute
+from gguf2ir.system.gauge import Gauge
 from gguf2ir.system.resources import usable_cores
 
 if TYPE_CHECKING:
@@ -46,16 +48,18 @@ class Evaluation:
     peaks: dict[str, float]  # the largest magnitude in each node, if run in f32
 
 
-def evaluate(session: "Session", request: Request) -> Evaluation:
+def evaluate(session: "Session", request: Request, gauge: Gauge | None = None) -> Evaluation:
     ll = late.llama_cpp
     settings = _settings(request)
     if request.roundings is None:
         with session.context(**settings) as context:
             return Evaluation(_outputs(session, context, request), {}, {})
     settings |= {"type_k": F32, "type_v": F32, "flash_attn_type": ll.LLAMA_FLASH_ATTN_TYPE_DISABLED}
+    done, layers = count(), ll.llama_model_n_layer(session.model) * (3 if request.image else len(request.rows))
     # Unpacking takes as long as multiplying, so each thread does both, and BLAS starts none of its own.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(usable_cores()) as pool:
-        observer = Observer(Products(request.roundings, request.substitutes, request.arithmetic, pool), request.watched)
+        products = Products(request.roundings, request.substitutes, request.arithmetic, pool)
+        observer = Observer(products, request.watched, lambda: gauge.set(next(done), layers) if gauge else None)
         # One thread, as idle ones would spin while others do the products.
         with session.context(observer, threads=1, **settings) as context:
             return Evaluation(_outputs(session, context, request, observer), observer.inputs, observer.peaks)

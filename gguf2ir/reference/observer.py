@@ -20,6 +20,7 @@ from gguf2ir.ggml.compute import values_of
 from gguf2ir.ggml.types import F32, type_traits
 from gguf2ir.reference.pairs import give_document_its_type
 from gguf2ir.reference.rounding import EXACT, F32_BITS, LOOKED_UP, Arithmetic, Rounding, Substitute, shorten
+from gguf2ir.source.layers import layer_of
 
 _WEIGHTS_AT_A_TIME = 1 << 18  # as many as stay in a core's cache
 _LEAST_ROWS = 128  # Fewer would make BLAS spend its time on arranging the activations.
@@ -119,7 +120,7 @@ def _rows(matrix: Tensor, start: int, count: int) -> np.ndarray:
 class Observer(EvalCallback):
     """Has `products` compute what it can, rounds as `arithmetic` says, and notes what passes by."""
 
-    def __init__(self, products: Products, watched: int) -> None:
+    def __init__(self, products: Products, watched: int, on_layer: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self.inputs: dict[str, list[np.ndarray]] = {}
         self.peaks: dict[str, float] = {}
@@ -128,6 +129,8 @@ class Observer(EvalCallback):
         self._watched = watched
         self._arithmetic = products.arithmetic
         self._taken = False
+        self._on_layer = on_layer
+        self._layer: int | None = None
 
     def before(self, node: int) -> bool:
         if 0 in tensor_at(node).ne:
@@ -160,6 +163,9 @@ class Observer(EvalCallback):
 
     def _note(self, node: int) -> None:
         weight, operand = _weight_of(node), tensor_at(node).src[1]
+        if weight and (layer := layer_of(weight)) not in (None, self._layer):
+            self._layer = layer
+            self._on_layer()
         if weight and op_name(node) == "MUL_MAT" and tensor_at(operand).type == F32:
             x = values_of(operand)
             self._note_peak(f"the input of {weight}", x)

@@ -14,7 +14,7 @@ from gguf2ir.reference.drafts import Weights, head_logits, last_states, layer_in
 from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.recipe import LoadRecipe
 from gguf2ir.system import worker
-from gguf2ir.verification import report, runners
+from gguf2ir.verification import pieces, report, runners
 from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.driver import Problem
 from gguf2ir.verification.inputs import Embedder
@@ -133,8 +133,9 @@ def _last_states(export: Export, tokens: np.ndarray) -> np.ndarray:
 
 
 def _plain_outputs(export: Export, model: ov.Model, tokens: np.ndarray) -> Any:
-    embedder, request = Embedder(export, model), runners.compiled(model, Backend("sdpa")).create_infer_request()
-    return runners.step_through(request, embedder, Passage((tokens,)), 0, len(tokens))
+    call = runners.call(Embedder(export, model), Passage((tokens,)), 0, len(tokens))
+    [outputs] = pieces.results(model, export.tensors, [call], lambda done, total: None)
+    return outputs
 
 
 def _head_outputs(export: Export, tokens: np.ndarray, **rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -24,11 +24,13 @@ class Check:
     memory: int = 0  # in bytes; an estimate that needs none of the folder's files
 
 
-def require_memory(checks: Sequence[Check], advice: str) -> None:
+def require_memory(checks: Sequence[Check], advice: str) -> int:
+    """Returns the bytes that they take."""
     needed, free = max(check.memory for check in checks) + _SPARE_BYTES, free_memory()
     if needed > free:
         cause = f"Checking this export takes {format_bytes(needed)} of memory, and {format_bytes(free)} is free"
         raise OptionError(cause, f"close other programs, or {advice}")
+    return needed
 
 
 def problems_found(checks: Sequence[Check], reporter: Reporter, advice: str) -> Iterator[Problem]:

@@ -12,6 +12,7 @@ from gguf2ir.reference.rounding import EXACT, Arithmetic
 from gguf2ir.results import BrokenRule, Continuation, ErrorAndLimit, Figures, RunRecord, TokenizerCounts, Verification
 from gguf2ir.system import worker
 from gguf2ir.system.arguments import is_present
+from gguf2ir.system.resources import format_bytes
 from gguf2ir.tokenizer import compare_tokenizer
 from gguf2ir.verification import backends, drafts, report, rules, runners
 from gguf2ir.verification.backends import Backend
@@ -94,7 +95,8 @@ class FullCheck:
         if "draft" in self._export.manifest:
             memory = self._subject.memory + self._export.manifest["draft"]["size_bytes"]
             checks.append(Check("Generating with the draft", partial(drafts.trial, self._subject), memory))
-        require_memory(checks, _FEWER_TOKENS)
+        needed = require_memory(checks, _FEWER_TOKENS)
+        self._reporter.progress(f"This takes about {format_bytes(needed)} of memory.")
         broken_rules = self._broken_rules()
         found = problems_found(checks, self._reporter, _FEWER_TOKENS)
         problems = [f"The export fails, as {'; '.join(filter(None, problem))}." for problem in found]

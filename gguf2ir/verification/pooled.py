@@ -1,6 +1,8 @@
 """The outputs of an embedder or a reranker. This runs in the worker."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import openvino as ov
@@ -8,6 +10,8 @@ import openvino as ov
 from gguf2ir.npu.properties import DEFAULT_PROMPT
 from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.recipe import LoadRecipe
+from gguf2ir.system.gauge import Gauge
+from gguf2ir.verification import pieces
 from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.passages import Passage
 
@@ -19,19 +23,29 @@ def outputs(export: Export, backend: Backend, passages: Sequence[Passage]) -> li
     if backend.name == "pipeline":
         return (_pipeline_scores if export.task == "rerank" else _pipeline_embeddings)(export, backend, passages)
     request = ov.Core().compile_model(export.model_path, backend.plugin, backend.properties).create_infer_request()
-    return [_pooled(request, passage, export) for passage in passages]
+    return [_pooled(_run(passage, request)[0], passage, export) for passage in passages]
 
 
-def _pooled(request: ov.InferRequest, passage: Passage, export: Export) -> np.ndarray:
+def outputs_in_pieces(export: Export, passages: Sequence[Passage], gauge: Gauge) -> list[np.ndarray]:
+    calls = [partial(_run, passage) for passage in passages]
+    results = pieces.results(ov.Core().read_model(export.model_path), export.tensors, calls, gauge.set)
+    return [_pooled(each[0], passage, export) for each, passage in zip(results, passages, strict=True)]
+
+
+def _run(passage: Passage, request: ov.InferRequest, **carried: np.ndarray) -> Any:
     lengths = np.array([len(row) for row in passage.rows])
     mask = np.arange(lengths.max()) < lengths[:, None]
     ids = np.zeros(mask.shape, np.int64)
     ids[mask] = np.concatenate(passage.rows)
-    result = request.infer({"input_ids": ids, "attention_mask": mask.astype(np.int64)})[0]
+    inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64), **carried}
+    return request.infer({port.any_name: inputs[port.any_name] for port in request.model_inputs})
+
+
+def _pooled(result: np.ndarray, passage: Passage, export: Export) -> np.ndarray:
     if export.task == "rerank":
         return result
     # Each position holds the pooled vector, except in a folder from release 0.1.0.
-    states = [rows[:length] for rows, length in zip(result, lengths, strict=True)]
+    states = [rows[: len(tokens)] for rows, tokens in zip(result, passage.rows, strict=True)]
     place = {"CLS": slice(1), "LAST_TOKEN": slice(-1, None)}.get(export.pooling or "", slice(None))
     return np.array([rows[place].mean(0) for rows in states])
 

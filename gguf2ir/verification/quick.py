@@ -12,8 +12,8 @@ from gguf2ir.draft.choice import WITHOUT_DRAFT
 from gguf2ir.errors import VerificationError
 from gguf2ir.results import MeasuredLoss
 from gguf2ir.system import worker
+from gguf2ir.system.gauge import new_gauge
 from gguf2ir.verification import drafts, npu, report, runners
-from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.driver import Check, Problem, problems_found
 from gguf2ir.verification.metrics import Comparison, figures, mean_error, step_error
 from gguf2ir.verification.passages import Passage
@@ -24,7 +24,23 @@ WITHOUT_CHECKS = "pass --no-verify to export it unchecked"
 _LENGTH, _PASSAGES = 64, 4
 # By the fewest bits that a tensor is rounded to: an error below this needs no control run to explain it.
 _USUAL_ERRORS = {4: 0.2, 8: 0.003}
-_Outputs = dict[Passage, np.ndarray]  # the export's, so that it runs once on a passage for both references
+
+
+class _Outputs(dict[Passage, np.ndarray]):
+    """The export's, so that it runs once on a passage for both references."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._export, self._reporter = subject.export, subject.source.reporter
+
+    def add(self, passages: Sequence[Passage], reference: Reference) -> None:
+        if not (new := [passage for passage in passages if passage not in self]):
+            return
+        for passage in new if reference.cache_bytes else ():  # Not beside the worker, as its cache is large.
+            reference.expected(passage)
+        with new_gauge() as gauge, worker.started(runners.outputs_in_pieces, self._export, new, gauge) as found:
+            for passage in new:
+                reference.expected(passage)
+            self.update(zip(new, found(partial(gauge.report, self._reporter, "Running the export")), strict=True))
 
 
 def export_checks(subject: Subject) -> list[Check]:
@@ -32,13 +48,13 @@ def export_checks(subject: Subject) -> list[Check]:
     if not (draft := subject.draft):
         return checks
     kind = subject.export.manifest["draft"]["kind"]
-    memory = subject.memory + draft.memory
+    memory = max(subject.memory_in_pieces, draft.memory)
     if kind == "model":
         own = _model_checks(draft, is_draft=True)
     else:
         compare = drafts.check_mtp if kind == "mtp" else drafts.check_eagle3
         own = [*draft.first_checks(), Check("Comparing with llama.cpp", partial(compare, subject, draft), memory)]
-    own.append(Check("Generating", partial(drafts.trial, subject), memory))
+    own.append(Check("Generating", partial(drafts.trial, subject), subject.export.weight_bytes + draft.memory))
     return checks + [replace(each, stage=f"{each.stage} (draft)", run=partial(_of_draft, each)) for each in own]
 
 
@@ -49,7 +65,7 @@ def require_passing(subject: Subject) -> None:
 
 
 def _model_checks(subject: Subject, is_draft: bool = False) -> list[Check]:
-    outputs = Check("Comparing with llama.cpp", partial(_outputs, subject, is_draft), subject.memory)
+    outputs = Check("Comparing with llama.cpp", partial(_outputs, subject, is_draft), subject.memory_in_pieces)
     return [*subject.first_checks(), outputs, *npu.checks(subject)]
 
 
@@ -58,11 +74,11 @@ def _of_draft(check: Check) -> Iterator[Problem]:
 
 
 def _outputs(subject: Subject, is_draft: bool) -> Iterator[Problem]:
-    export, reference, outputs = subject.export, subject.reference, _Outputs()
+    export, reference, outputs = subject.export, subject.reference, _Outputs(subject)
     texts = subject.builder.ordinary(_LENGTH * _PASSAGES, _LENGTH)[:_PASSAGES]
     kinds = list(filter(None, (texts, subject.image_passages(_PASSAGES))))
     bits = min((rounding.bits for rounding in export.roundings.values()), default=32)
-    _run([kind[0] for kind in kinds], reference, outputs)
+    outputs.add([kind[0] for kind in kinds], reference)
     for against, kind in product(filter(None, (reference, reference.same_weights)), kinds):
         usual_error = _USUAL_ERRORS.get(bits, LEAST_TOLERANCE) if against is reference else LEAST_TOLERANCE
         if cause := _judge(kind, against, outputs, usual_error):
@@ -95,14 +111,6 @@ def _judge(passages: Sequence[Passage], reference: Reference, outputs: _Outputs,
     return reference.judge(comparisons).problem if all(each.is_finite for each in comparisons) else report.NOT_FINITE
 
 
-def _run(passages: Sequence[Passage], reference: Reference, outputs: _Outputs) -> None:
-    if new := [passage for passage in passages if passage not in outputs]:
-        with worker.started(runners.outputs, reference.export, Backend.plain(reference.export), new) as found:
-            for passage in new:  # while the worker compiles
-                reference.expected(passage)
-            outputs.update(zip(new, found(), strict=True))
-
-
 def _compare(passages: Sequence[Passage], reference: Reference, outputs: _Outputs) -> list[Comparison]:
-    _run(passages, reference, outputs)
+    outputs.add(passages, reference)
     return [reference.compare(passage, outputs[passage]) for passage in passages]

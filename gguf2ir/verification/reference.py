@@ -7,7 +7,7 @@ as the export's, or its activations as coarsely as a device's.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -15,11 +15,13 @@ from gguf2ir.calibrate.peaks import scaled_peaks
 from gguf2ir.errors import VerificationError
 from gguf2ir.folder.config import model_sizes
 from gguf2ir.llama.process import LlamaProcess
+from gguf2ir.progress import Reporter
 from gguf2ir.reference.evaluation import Evaluation, Request, evaluate
 from gguf2ir.reference.rounding import EXACT, Arithmetic, Rounding, Substitute
 from gguf2ir.results import BrokenRule
 from gguf2ir.runtime.export import Export
 from gguf2ir.source import GgufModel
+from gguf2ir.system.gauge import new_gauge
 from gguf2ir.trace.model import LONG_FACTORS, ORIGINAL_CONTEXT
 from gguf2ir.verification.metrics import FORBIDDEN, Comparison, compare, mean_error, step_error
 from gguf2ir.verification.passages import SINGLE_STEPS, Passage
@@ -63,7 +65,7 @@ class Verdict:
 
 
 class Reference:
-    """`weights` replace the source's tensors of the same names."""
+    """`weights` replace the source's tensors of the same names. A `reporter` hears how far each run has got."""
 
     def __init__(
         self,
@@ -71,7 +73,9 @@ class Reference:
         llama: LlamaProcess,
         export: Export,
         weights: Mapping[str, Substitute] | None = None,
+        reporter: Reporter | None = None,
     ) -> None:
+        self._reporter = reporter or Reporter()
         self.export, self._model, self._llama, self._weights = export, model, llama, weights or {}
         # llama.cpp chooses LongRoPE's factors by the size of its cache, and the export by its context length.
         original = model.integer(f"{model.architecture}.{ORIGINAL_CONTEXT}") or export.context_length
@@ -88,7 +92,7 @@ class Reference:
     def same_weights(self) -> "Reference | None":
         """llama.cpp with the export's rounded weights. Against it, the loss from rounding cannot hide a fault."""
         tensors = not self._weights and self.export.roundings and stored_tensors(self._model, self.export)
-        return Reference(self._model, self._llama, self.export, tensors) if tensors else None
+        return Reference(self._model, self._llama, self.export, tensors, self._reporter) if tensors else None
 
     def mismatched_tensors(self) -> list[str]:
         """Those whose rows the export does not hold. Outputs may not show it: an expert can go unused."""
@@ -175,9 +179,10 @@ class Reference:
         arithmetic: Arithmetic = EXACT,
     ) -> Evaluation:
         inputs = self.export.task, self.export.pooling, passage.rows, passage.scored, self.least_context
-        return self._llama.call(
-            evaluate, Request(*inputs, roundings, watched, self._weights, arithmetic, passage.image)
-        )
+        request = Request(*inputs, roundings, watched, self._weights, arithmetic, passage.image)
+        stage = "Running llama.cpp" + " with the export's weights" * bool(self._weights) + ", rounded" * bool(roundings)
+        with new_gauge() as gauge:
+            return self._llama.call_while(partial(gauge.report, self._reporter, stage), evaluate, request, gauge)
 
 
 def _best_of_each_kind(verdicts: Sequence[Verdict]) -> list[Verdict]:

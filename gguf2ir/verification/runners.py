@@ -1,6 +1,7 @@
 """The export's outputs on each of GenAI's backends. This runs in the worker."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +15,8 @@ from gguf2ir.reference.images import cuts_outside
 from gguf2ir.runtime.drafting import accepted_tokens
 from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.recipe import LoadRecipe
-from gguf2ir.verification import pooled
+from gguf2ir.system.gauge import Gauge
+from gguf2ir.verification import pieces, pooled
 from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.inputs import Embedder
 from gguf2ir.verification.passages import SINGLE_STEPS, Passage
@@ -31,8 +33,7 @@ def outputs(export: Export, backend: Backend, passages: Sequence[Passage]) -> li
     if not export.generates:
         return pooled.outputs(export, backend, passages)
     model = ov.Core().read_model(export.model_path)
-    # Other text runs first, so that a recurrent state which is not reset spoils every passage, even the first.
-    earlier = [Passage((passages[0].rows[0][::-1].copy(),), 1)] if has_recurrent_state(model) else []
+    earlier = _earlier(model, passages)
     embedder, longest = Embedder(export, model), max(passage.size for passage in passages)
     if backend.name == "npu":
         properties = pipeline(rounded_limit(longest), SIZE_STEP) | export.npu_properties
@@ -40,6 +41,22 @@ def outputs(export: Export, backend: Backend, passages: Sequence[Passage]) -> li
     is_paged = backend.name == "pa"
     feed = _paged_feed(model, embedder, backend, longest) if is_paged else _feed(compiled(model, backend), embedder)
     return [_logits(feed, passage, _cuts(passage.size)) for passage in (*earlier, *passages)][len(earlier) :]
+
+
+def outputs_in_pieces(export: Export, passages: Sequence[Passage], gauge: Gauge) -> list[np.ndarray]:
+    """The same for the plain backend, in the memory of a few layers."""
+    if not export.generates:
+        return pooled.outputs_in_pieces(export, passages, gauge)
+    model = ov.Core().read_model(export.model_path)
+    embedder, every = Embedder(export, model), [*_earlier(model, passages), *passages]
+    calls = [call(embedder, each, *span) for each in every for span in _spans(each, _cuts(each.size))]
+    results = pieces.results(model, export.tensors, calls, gauge.set)
+    return [_logits(lambda *_: next(results)[0][0], each, _cuts(each.size)) for each in every][-len(passages) :]
+
+
+def _earlier(model: ov.Model, passages: Sequence[Passage]) -> list[Passage]:
+    """Other text to run first, so that a recurrent state which is not reset spoils every passage, even the first."""
+    return [Passage((passages[0].rows[0][::-1].copy(),), 1)] if has_recurrent_state(model) else []
 
 
 def written(
@@ -86,7 +103,11 @@ def step(request: ov.InferRequest, tokens: np.ndarray, past: int, **embedded: np
 
 
 def step_through(request: ov.InferRequest, embedder: Embedder, passage: Passage, start: int, end: int) -> Any:
-    return step(request, passage.rows[0][start:end], start, **embedder.stateful(passage, start, end))
+    return call(embedder, passage, start, end)(request)
+
+
+def call(embedder: Embedder, passage: Passage, start: int, end: int) -> pieces.Call:
+    return partial(step, tokens=passage.rows[0][start:end], past=start, **embedder.stateful(passage, start, end))
 
 
 def compiled(model: ov.Model, backend: Backend, **more: Any) -> ov.CompiledModel:
@@ -143,9 +164,13 @@ def _cuts(length: int) -> Iterator[int]:
     yield from range(max(length - SINGLE_STEPS, length * 2 // 3), length + 1)
 
 
+def _spans(passage: Passage, cuts: Iterable[int]) -> Iterator[tuple[int, int]]:
+    return pairwise(cuts_outside(passage.image, cuts))
+
+
 def _logits(feed: Feed, passage: Passage, cuts: Iterable[int]) -> np.ndarray:
     parts = []
-    for start, end in pairwise(cuts_outside(passage.image, cuts)):
+    for start, end in _spans(passage, cuts):
         logits = feed(passage, start, end)
         if (wanted := end - passage.size + passage.scored) > 0:
             parts.append(logits[-wanted:].copy())

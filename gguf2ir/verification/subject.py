@@ -8,7 +8,7 @@ from gguf2ir.opened import Opened
 from gguf2ir.reference.images import lay_out
 from gguf2ir.results import Figures
 from gguf2ir.runtime.export import Export
-from gguf2ir.verification import report
+from gguf2ir.verification import pieces, report
 from gguf2ir.verification.driver import Check, Problem
 from gguf2ir.verification.embeddings import EmbeddingCheck, compare_embeddings, memory_needed
 from gguf2ir.verification.passages import Passage, PassageBuilder, read_text
@@ -25,10 +25,12 @@ class Subject:
     layers: Sequence[int] = ()  # of an EAGLE-3 head: those of its model whose inputs it reads
     text: str = ""  # to compare on, in place of the built-in one
     encoder: EmbeddingCheck | None = None  # once it is checked
+    reports_runs: bool = True  # of llama.cpp, layer by layer
 
     @cached_property
     def reference(self) -> Reference:
-        return Reference(self.source.model, self.source.llama, self.export)
+        reporter = self.source.reporter if self.reports_runs else None
+        return Reference(self.source.model, self.source.llama, self.export, reporter=reporter)
 
     @cached_property
     def builder(self) -> PassageBuilder:
@@ -36,13 +38,18 @@ class Subject:
 
     @property
     def memory(self) -> int:
-        """For a run of the export beside llama.cpp, whose weights are mapped."""
+        """For a run of the whole export beside llama.cpp, whose weights are mapped."""
         return self.export.weight_bytes + self.reference.cache_bytes
+
+    @property
+    def memory_in_pieces(self) -> int:
+        """For the export a piece at a time. llama.cpp runs beside it only if it needs no large cache."""
+        return max(pieces.memory(self.export.tensors), self.reference.cache_bytes)
 
     def first_checks(self) -> list[Check]:
         checks = [Check("Comparing the matrices", self._weights)]
         if self.projector:
-            memory = self.memory + memory_needed(self.projector)
+            memory = memory_needed(self.projector) + sum(each["bytes"] for each in self.export.encoder_tensors)
             checks.append(Check("Comparing an image with llama.cpp", self._encoder, memory))
         return checks
 

@@ -12,7 +12,7 @@ def in_process(monkeypatch):
 
     @contextlib.contextmanager
     def started(function, *args):
-        yield lambda: function(*args)
+        yield lambda meanwhile=None: function(*args)
 
     monkeypatch.setattr(worker, "started", started)
 

@@ -82,7 +82,7 @@ def test_activations_beyond_f16_are_refused_for_a_gpu_unless_they_are_scaled(tmp
 
 
 def test_an_export_whose_check_would_not_fit_is_refused_before_it_is_written(tiny_gguf, tmp_path, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**28))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**28, total=2**34))
     stages = []
     with pytest.raises(gguf2ir.OptionError, match=r"takes .* of memory, and 268.4 MB is free; .*--no-verify"):
         gguf2ir.export(tiny_gguf, tmp_path / "out", progress=lambda progress: stages.append(progress.stage))
