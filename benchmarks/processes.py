@@ -22,6 +22,11 @@ Command = Callable[[Path], Sequence[str | Path]]
 class Cost:
     seconds: float
     peak_bytes: int
+    processor_seconds: float = 0  # if it was watched
+
+
+class CommandError(RuntimeError):
+    pass
 
 
 def compare(commands: Sequence[Command], scratch: Path, rounds: int) -> list[Cost]:
@@ -31,27 +36,29 @@ def compare(commands: Sequence[Command], scratch: Path, rounds: int) -> list[Cos
     return [Cost(statistics.median(each), peak) for peak, *each in zip(peaks, *times, strict=True)]
 
 
-def run(command: Command, scratch: Path, watch: bool) -> Cost:
-    folder, peak = Path(tempfile.mkdtemp(dir=scratch)), 0
+def run(command: Command, scratch: Path, watch: bool, interval: float = 0.01) -> Cost:
+    folder, peak, times = Path(tempfile.mkdtemp(dir=scratch)), 0, dict[int, float]()
     arguments = command(folder)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         start = time.perf_counter()
         process = subprocess.Popen(arguments, stdout=log, stderr=log)
         while watch and process.poll() is None:
-            peak = max(peak, _anonymous_bytes(process.pid))
-            time.sleep(0.01)
+            peak = max(peak, _look(process.pid, times))
+            time.sleep(interval)
         status, seconds = process.wait(), time.perf_counter() - start
         if status:
             log.seek(0)
-            raise RuntimeError(f"{arguments} failed:\n{log.read()}")
+            raise CommandError(f"{arguments} failed:\n{log.read()}")
     shutil.rmtree(folder)
-    return Cost(seconds, peak)
+    return Cost(seconds, peak, sum(times.values()))
 
 
-def _anonymous_bytes(pid: int) -> int:
+def _look(pid: int, times: dict[int, float]) -> int:
+    """Returns the anonymous bytes of all its processes, and notes the processor time of each."""
     total = 0
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         for process in (parent, *parent.children(recursive=True)):
             total += private_memory(process.pid)
+            times[process.pid] = sum(process.cpu_times()[:2])
     return total

@@ -1,6 +1,6 @@
 """What the benchmarks share: each takes a `Setup` and yields a table's rows, the heading first."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,5 +15,11 @@ class Setup:
 
 
 def markdown(rows: Iterable[Row]) -> str:
-    heading, *body = ("| " + " | ".join(row) + " |" for row in rows)
-    return "\n".join([heading, "|" + "---|" * (heading.count("|") - 1), *body])
+    return "\n".join(lines(rows))
+
+
+def lines(rows: Iterable[Row]) -> Iterator[str]:
+    for number, row in enumerate(rows):
+        yield "| " + " | ".join(row) + " |"
+        if not number:
+            yield "|" + "---|" * len(row)
