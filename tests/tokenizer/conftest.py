@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 
 from gguf2ir.llama.process import LlamaProcess
 from tests.tokenizer.harness import Exported, Oracle
+from tests.tokenizer.reply_templates import FAMILIES, STOPS
 from tests.tokenizer.vocabularies import bpe, write_vocabulary
 
 
@@ -26,3 +29,11 @@ def oracle(llama_process, tmp_path_factory):
 def export(tmp_path_factory):
     """`export(oracle(...), task=...)` writes the tokenizer files."""
     return lambda llama, **options: Exported(llama, tmp_path_factory.mktemp("tokenizer"), **options)
+
+
+@pytest.fixture(scope="package")
+def model(tmp_path_factory):
+    """`model("harmony")` is that family's template, and the format that is learnt from it."""
+    from tests.tokenizer.round_trip import Model
+
+    return functools.cache(lambda family: Model.of(FAMILIES[family][0], STOPS, tmp_path_factory.mktemp("empty")))

@@ -66,6 +66,7 @@ def read(reply_format, text, prompt="", tools=TOOLS, cut_off=False, sizes=None):
 class Model:
     """It writes what its template does for a message."""
 
+    form: str
     engine: GenAI
     format: ReplyFormat
     stops: tuple[str, ...]
@@ -75,7 +76,7 @@ class Model:
         outcome = check_template(Request(source, _TOKENS, False, stops), empty_folder)
         fault = outcome.failures or outcome.unusable or outcome.unchecked or outcome.tool_failure
         assert not fault, f"the template is refused: {fault}"
-        return cls(GenAI(outcome.form, _TOKENS, empty_folder), ReplyFormat(outcome.syntax), stops)
+        return cls(outcome.form, GenAI(outcome.form, _TOKENS, empty_folder), ReplyFormat(outcome.syntax), stops)
 
     def prompt(self, messages, is_open=True):
         return self.engine.render(Conversation("", messages, (), TOOLS, THINKING["on"], is_open))

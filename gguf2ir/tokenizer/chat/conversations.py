@@ -131,9 +131,10 @@ def tool_conversations(arguments_as_text: bool, names_ids: bool) -> tuple[Conver
     """Most templates take a call's arguments as an object, and a few as JSON text."""
     first, second = (0, len(_ONE_CALL)) if names_ids else (None, None)
     one, two = _tool_turns(_ONE_CALL, arguments_as_text, first), _tool_turns(_TWO_CALLS, arguments_as_text, second)
+    with_text = [_QUESTION, *_tool_turns(_ONE_CALL, True, first)]
     return (
-        Conversation(TEXT_ARGUMENTS, tool_turns(as_text=True), _CALLED, parsed=[_QUESTION, *one]),
-        Conversation(TEXT_ARGUMENTS, tool_turns(as_text=True), ("get_time", *_CALLED), TOOLS, parsed=[_QUESTION, *one]),
+        Conversation(TEXT_ARGUMENTS, with_text, _CALLED, parsed=[_QUESTION, *one]),
+        Conversation(TEXT_ARGUMENTS, with_text, ("get_time", *_CALLED), TOOLS, parsed=[_QUESTION, *one]),
         _as_from_openai(Conversation("", [_QUESTION, *one], _CALLED)),
         Conversation(TOOL_CALLS, [_QUESTION, *one], _CALLED),
         Conversation(TOOL_CALLS, [_QUESTION, *one], ("get_time", *_CALLED), TOOLS),

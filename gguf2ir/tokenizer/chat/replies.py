@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gguf2ir.tokenizer.chat.markup import grammar, schemas
 from gguf2ir.tokenizer.chat.markup.calls import CallReader
-from gguf2ir.tokenizer.chat.markup.scanner import MismatchError, Scanner, Step, markup
+from gguf2ir.tokenizer.chat.markup.scanner import MismatchError, Scanner, Step, markup, unusual_letters
 from gguf2ir.tokenizer.chat.markup.syntax import PLACEHOLDER, Around, Syntax
 
 
@@ -59,9 +59,8 @@ class ReplyReader:
     def __init__(self, syntax: Syntax, prompt: str, tools: Tools) -> None:
         self._syntax, self._tools, self._scanner, self._out = syntax, tools, Scanner(), _Output()
         known = schemas.parameters_by_name(tools)
-        words = "".join(word for name, each in known.items() for word in (name, *schemas.properties(each)))
-        self._letters = "".join(sorted(set(re.sub(r"\w", "", words))))
-        readers = [CallReader(each, known, self._letters) for each in syntax.calls if known]
+        self._letters = unusual_letters(known)
+        readers = [CallReader(each, known) for each in syntax.calls if known]
         self._first_calls = {start: each for each in reversed(readers) for start in each.starts}
         self._later_calls = {start: each for start, each in self._first_calls.items() if not each.syntax.is_bare}
         self._steps = self._read(syntax.open_reasoning(prompt))
@@ -87,7 +86,7 @@ class ReplyReader:
         closers = [each.end for each in syntax.reasoning]
         openers = [*self._first_calls, *reasoning, *syntax.text_starts, *syntax.breaks, *closers]
         breaks = [*self._later_calls, *syntax.breaks]
-        openers, breaks = (sorted(dict.fromkeys(texts), key=_fixed_length, reverse=True) for texts in (openers, breaks))
+        openers, breaks = _by_preference(openers), _by_preference(breaks)
         is_at_start = True
         while True:
             wanted = markup(*(texts := openers if is_at_start else breaks), letters=self._letters)
@@ -117,8 +116,8 @@ class ReplyReader:
         self._out.end()
 
     def _is_markup(self, unfinished: str) -> bool:
-        """Of the end of a reply that might have become markup."""
-        return self._scanner.is_cut_off and len(unfinished) > 1
+        """Of the end of a reply that might have become markup. A word or a lone bracket may as well be text."""
+        return self._scanner.is_cut_off and bool(re.search(r"(?s)[<\[{=].", unfinished))
 
     def _reasoning(self, marks: Around) -> Step[None]:
         """A call in it is only a draft, unless the model ends the reply there, forgetting to end its reasoning."""
@@ -132,8 +131,8 @@ class ReplyReader:
         if found:
             scanner.take(found.length)
         elif held and not scanner.is_cut_off:
-            pieces = (reader := ReplyReader(self._syntax, "", self._tools)).feed("".join(held) + rest)
-            pieces += reader.finish(cut_off=False)
+            reader = ReplyReader(replace(self._syntax, reasoning=()), "", self._tools)
+            pieces = reader.feed("".join(held) + rest) + reader.finish(cut_off=False)
             if all(isinstance(piece, Call) for piece in pieces):
                 out.calls(*pieces)
                 return
@@ -143,17 +142,18 @@ class ReplyReader:
     def _calls(self, reader: CallReader) -> Step[None]:
         scanner = self._scanner
         scanner.taken = taken = list[str]()
+        is_first = True
         try:
             self._out.calls(Call(*(yield from reader.first(scanner))))
             while True:
                 space = yield from scanner.run()
                 if not (yield from reader.has_next(scanner)):
                     break
-                taken[:] = [space]
+                taken[:], is_first = [space], False
                 self._out.calls(Call(*(yield from reader.next(scanner))))
         except MismatchError:
             is_unfinished = not (yield from scanner.ahead()) and scanner.is_cut_off
-            if is_unfinished and reader.has_begun("".join(taken)):
+            if is_unfinished and (not is_first or reader.has_begun("".join(taken))):
                 self._out.markup()
             else:
                 self._out.text("".join(taken))
@@ -161,9 +161,9 @@ class ReplyReader:
             scanner.taken = None
 
 
-def _fixed_length(text: str) -> int:
+def _by_preference(texts: list[str]) -> list[str]:
     """Of two markups that fit, the one that says more is meant."""
-    return len(re.sub(PLACEHOLDER, "", text))
+    return sorted(filter(str.strip, dict.fromkeys(texts)), key=lambda text: -len(re.sub(PLACEHOLDER, "", text)))
 
 
 class _Output:

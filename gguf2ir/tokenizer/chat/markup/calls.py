@@ -7,17 +7,16 @@ from typing import Any
 
 from gguf2ir.tokenizer.chat.markup import schemas
 from gguf2ir.tokenizer.chat.markup.literals import literal, parse_literal
-from gguf2ir.tokenizer.chat.markup.scanner import Found, Markup, MismatchError, Scanner, Step, markup
+from gguf2ir.tokenizer.chat.markup.scanner import Found, Markup, MismatchError, Scanner, Step, markup, unusual_letters
 from gguf2ir.tokenizer.chat.markup.syntax import NAME, TAG, Argument, CallSyntax
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # Models mix them up.
 
 
 class CallReader:
-    """`letters` are the unusual characters in the tools' names and keys."""
-
-    def __init__(self, syntax: CallSyntax, tools: Mapping[str, schemas.Schema], letters: str) -> None:
-        self.syntax, self._tools, self._letters = syntax, tools, letters
+    def __init__(self, syntax: CallSyntax, tools: Mapping[str, schemas.Schema]) -> None:
+        self.syntax, self._tools = syntax, tools
+        self._letters = unusual_letters(tools)
         self._head, self._tail = syntax.head, syntax.tail
         # Where the name and the arguments are members of one JSON object, a model may write them in any order.
         self._keys = _member_keys(syntax)
@@ -41,10 +40,8 @@ class CallReader:
         closing = self._markup(self.syntax.closing)
         if self.syntax.closing.strip() and (found := (yield from scanner.peek(closing))):
             scanner.take(found.length)
-        elif scanner.is_over and (
-            scanner.ends_in(closing) or (scanner.is_cut_off and scanner.ends_in(self._markup(*following)))
-        ):
-            scanner.rest()
+        elif not scanner.skip_last(closing) and scanner.is_cut_off:
+            scanner.skip_last(self._markup(*following))
         return False
 
     def next(self, scanner: Scanner) -> Step[tuple[str, dict[str, Any]]]:
@@ -52,7 +49,7 @@ class CallReader:
 
     def has_begun(self, text: str) -> bool:
         """Whether an unfinished text is a call, and no other JSON."""
-        return not self.syntax.is_bare or any(name in text for name in self._tools)
+        return not self.syntax.is_bare or bool(self.syntax.opening) or any(name in text for name in self._tools)
 
     @property
     def _separated(self) -> str:
@@ -76,11 +73,9 @@ class CallReader:
         if not isinstance(arguments, dict):
             raise MismatchError
         if self._tail.strip() and not (yield from scanner.accept(tail := self._markup(self._tail))):
-            if scanner.is_cut_off or not (scanner.is_over and scanner.ends_in(tail)):
-                if scanner.is_over and scanner.ends_in(tail):
-                    scanner.rest()
+            has_ended = scanner.skip_last(tail)  # A model may end its reply without it.
+            if scanner.is_cut_off or not has_ended:
                 raise MismatchError
-            scanner.rest()
         if self.syntax.style == "tags":
             return name, arguments
         return name, {key: schemas.typed(value, self._types(name, key)) for key, value in arguments.items()}
@@ -100,46 +95,47 @@ class CallReader:
     def _arguments(self, scanner: Scanner, name: str) -> Step[dict[str, Any]]:
         """Leaves the tail to read, but not unless it has begun: more arguments might have been meant."""
         syntax, arguments = self.syntax, {}
+        letters = unusual_letters(schemas.properties(self._tools[name]))
         forms = sorted(syntax.arguments, key=lambda form: -len(form.start))
         starts = [form.start for form in forms]
-        ending = first_mark(self._tail)
+        ending = _first_mark(self._tail)
         followers = (*dict.fromkeys(syntax.comma + start for start in starts), ending)
         if syntax.style == "literals":
             after = (syntax.separator, syntax.closing) if self._tail.strip() == ending else ("",)
-            ends = [ending + first_mark(each) for each in after if each is not None]
+            ends = [ending + _first_mark(each) for each in after if each is not None]
             followers = (*followers[:-1], *ends, *(syntax.comma + end for end in ends))
-        while found := (yield from scanner.accept(self._markup(*starts))):
+        while found := (yield from scanner.accept(markup(*starts, letters=letters))):
             form = forms[found.which]
             if syntax.style == "literals":
                 arguments[found.word] = yield from literal(scanner, syntax.quote, followers)
             else:
-                text = yield from self._bare_text(scanner, form, followers)
+                text = yield from _bare_text(scanner, form, followers, letters)
                 said = {each.type for each in forms if each.start == form.start}
                 arguments[found.word] = schemas.from_text(text, _narrowed(self._types(name, found.word), said))
             if syntax.comma.strip():
                 yield from scanner.accept(self._markup(syntax.comma))
         if not (yield from scanner.peek(self._markup(ending))):
-            if scanner.is_over and scanner.ends_in(self._markup(*starts, ending)):
-                scanner.rest()
+            scanner.skip_last(markup(*starts, ending, letters=letters))
             raise MismatchError
         return arguments
-
-    def _bare_text(self, scanner: Scanner, form: Argument, followers: tuple[str, ...]) -> Step[str]:
-        """A closing tag is part of the text, unless the call goes on after it as it should."""
-        parts: list[str] = []
-        if not (yield from scanner.until(self._markup(*(f"{form.end} {x}" for x in followers)), parts.append)):
-            scanner.rest()
-            raise MismatchError
-        yield from scanner.accept(self._markup(form.end))
-        before, after = form.start[len(form.start.rstrip()) :], form.end[: -len(form.end.lstrip())]
-        return "".join(parts).removeprefix(before).removesuffix(after)
 
     def _types(self, name: str, key: str) -> set[str]:
         parameters = self._tools[name]
         return schemas.allowed_types(schemas.properties(parameters).get(key, {}), parameters)
 
 
-def first_mark(text: str) -> str:
+def _bare_text(scanner: Scanner, form: Argument, followers: tuple[str, ...], letters: str) -> Step[str]:
+    """A closing tag is part of the text, unless the call goes on after it as it should."""
+    parts: list[str] = []
+    if not (yield from scanner.until(markup(*(f"{form.end} {x}" for x in followers), letters=letters), parts.append)):
+        scanner.rest()
+        raise MismatchError
+    yield from scanner.accept(markup(form.end, letters=letters))
+    before, after = form.start[len(form.start.rstrip()) :], form.end[: -len(form.end.lstrip())]
+    return "".join(parts).removeprefix(before).removesuffix(after)
+
+
+def _first_mark(text: str) -> str:
     """The first tag, or else the first character."""
     return found[0] if (found := re.match(rf"{TAG}|.", text.strip())) else ""
 

@@ -12,7 +12,9 @@ from gguf2ir.tokenizer.chat.markup.syntax import ID, INDEX, KEY, NAME, PLACEHOLD
 _Format = dict[str, Any]
 _PATTERNS = {ID: {"type": "regex", "pattern": "[a-zA-Z0-9]{9}"}, INDEX: {"type": "regex", "pattern": "[0-9]{1,3}"}}
 _NOTHING: _Format = {"type": "grammar", "grammar": 'root ::= ""'}
-_SPACE: _Format = {"type": "regex", "pattern": r"[ \n]{0,2}"}
+_SPACE: _Format = {"type": "regex", "pattern": r"[ \n]{0,4}"}
+_PYTHON_STRING: _Format = {"type": "regex", "pattern": r"'([^'\\]|\\['\\nrt])*'"}
+_DEEP, _WIDE = 2, 16  # Beyond these a value is JSON, since references can make a short schema endless.
 
 
 def call_grammar(
@@ -32,6 +34,8 @@ def call_grammar(
     if form.is_bare or (form.separator is not None and form.opening and not form.closing):
         return None
     start = re.split(PLACEHOLDER, form.opening + form.head)[0].lstrip()
+    if any(start in text for text in syntax.text_starts):
+        return None
     free = _sequence({"type": "any_text", "excludes": [start]}, _calls(form, tools, required))
     return _tag(_after_reasoning(syntax, prompt, free))
 
@@ -70,52 +74,78 @@ def _calls(syntax: CallSyntax, tools: Mapping[str, schemas.Schema], required: bo
     if syntax.separator is None:
         calls = _sequence(_text(syntax.opening), one, _text(syntax.closing))
     else:
-        tags = [_between("", one, "")]
-        several = {"type": "tags_with_separator", "tags": tags, "separator": syntax.separator, "at_least_one": True}
         if not syntax.closing:
-            return _sequence(_text(syntax.opening), several | {"at_least_one": required})
-        calls = _sequence(_text(syntax.opening), _between("", several, syntax.closing))
+            return _sequence(_text(syntax.opening), _repeated(one, syntax.separator, required))
+        calls = _sequence(_text(syntax.opening), _between("", _repeated(one, syntax.separator, True), syntax.closing))
     return calls if required else _optional(calls)
 
 
 def _arguments(syntax: CallSyntax, parameters: schemas.Schema) -> _Format:
-    """In the order of the schema, as in xgrammar's JSON, or sorted where the model has learnt so."""
     if syntax.style == "json":
         return _json({"properties": {}, **parameters, "type": "object"})
-    named, required = schemas.properties(parameters), schemas.required(parameters)
+    return _members(syntax, schemas.only_part_with("properties", parameters, parameters) or parameters, parameters, 0)
+
+
+def _members(syntax: CallSyntax, schema: schemas.Schema, root: schemas.Schema, depth: int) -> _Format:
+    """In the order of the schema, as in xgrammar's JSON, or sorted where the model has learnt so."""
+    named, required = schemas.properties(schema), schemas.required(schema)
     keys = sorted(named, key=str.lower) if syntax.sorts_keys else list(named)
-    written = {key: _argument(syntax, key, named[key], parameters) for key in keys}
+    written = {key: _member(syntax, key, named[key], root, depth) for key in keys}
 
     def following(keys: list[str]) -> Iterator[_Format]:
         for key in keys:
-            argument = _sequence(_const(syntax.comma), written[key])
-            yield argument if key in required else _optional(argument)
+            member = _sequence(_const(syntax.comma), written[key])
+            yield member if key in required else _optional(member)
 
-    if not syntax.comma:
+    def at_least_one(keys: list[str]) -> _Format:
+        """The first has no comma before it. Halving keeps the grammar small."""
+        if len(keys) == 1:
+            return written[keys[0]]
+        early, late = keys[: len(keys) // 2], keys[len(keys) // 2 :]
+        from_early = _sequence(at_least_one(early), *following(late))
+        return from_early if any(key in required for key in early) else _any_of(from_early, at_least_one(late))
+
+    if not (syntax.comma and keys):
         return _sequence(*following(keys))
-    choices = []  # by the first that is given, which has no comma before it
-    for at, key in enumerate(keys):
-        choices.append(_sequence(written[key], *following(keys[at + 1 :])))
-        if key in required:
-            return _any_of(*choices)
-    return _any_of(*choices, _NOTHING)
+    return at_least_one(keys) if any(key in required for key in keys) else _optional(at_least_one(keys))
 
 
-def _argument(syntax: CallSyntax, key: str, schema: schemas.Schema, root: schemas.Schema) -> _Format:
-    """A string that is not JSON is held only to its choices, and not to a pattern or a length."""
+def _member(syntax: CallSyntax, key: str, schema: schemas.Schema, root: schemas.Schema, depth: int) -> _Format:
     types = schemas.allowed_types(schema, root) or {"string"}
     kind = "string" if "string" in types else min(types, key=lambda kind: (kind == "null", kind))
     form = next((each for each in syntax.arguments if each.type == kind), syntax.arguments[0])
     start, end = (text.replace(KEY, key) for text in (form.start, form.end))
-    if kind == "string" and (syntax.style == "tags" or syntax.quote):
-        start, end = start + syntax.quote, syntax.quote + end
-        if choices := schemas.string_choices(schema, root):
-            return _any_of(*(_const(start + choice + end) for choice in choices))
-        return _sequence(_free_text(start, end.strip()), _const(end[len(end.rstrip()) :]))
+    if kind == "string" and syntax.style == "tags":
+        return _bare_string(start, end, schema, root)
+    return _sequence(_const(start), _literal(syntax, schema, root, depth), _const(end))
+
+
+def _bare_string(start: str, end: str, schema: schemas.Schema, root: schemas.Schema) -> _Format:
+    """It is held to its choices, but not to a pattern or a length."""
+    if choices := schemas.string_choices(schema, root):
+        return _any_of(*(_const(start + choice + end) for choice in choices))
+    return _sequence(_free_text(start, end.strip()), _const(end[len(end.rstrip()) :]))
+
+
+def _literal(syntax: CallSyntax, schema: schemas.Schema, root: schemas.Schema, depth: int) -> _Format:
+    """JSON, or the model's own spelling where it has one: denied that, it might rather leave a list empty."""
+    as_json = _json({name: root[name] for name in ("$defs", "definitions") if name in root} | dict(schema))
+    types = schemas.allowed_types(schema, root) - {"null"}
     if types == {"boolean"} and syntax.true == "True" and not schema.keys() & {"enum", "const"}:
-        return _any_of(*(_const(start + word + end) for word in ("True", "False")))
-    definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
-    return _sequence(_const(start), _json({**definitions, **schema}), _const(end))
+        return _any_of(_const("True"), _const("False"))
+    if syntax.style != "literals":
+        return as_json
+    if types == {"string"} and syntax.quote:
+        return _bare_string(syntax.quote, syntax.quote, schema, root)
+    if types == {"string"} and schema.keys() <= {"type", "title", "description", "default"}:
+        return _any_of(as_json, _PYTHON_STRING)
+    if types == {"array"} and depth < 2 * _DEEP and (array := schemas.only_part_with("items", schema, root)):
+        item = _literal(syntax, array["items"], root, depth + 1)
+        return _between("[", _repeated(item, syntax.comma, bool(array.get("minItems"))), "]")
+    members = schemas.only_part_with("properties", schema, root)
+    if types == {"object"} and syntax.quote and depth < _DEEP and 0 < len(schemas.properties(members)) <= _WIDE:
+        return _sequence(_const("{"), _members(syntax, members, root, _DEEP), _const("}"))
+    return as_json
 
 
 def _text(text: str, name: str = "") -> _Format:
@@ -137,6 +167,12 @@ def _free_text(start: str, end: str) -> _Format:
 
 def _between(start: str, content: _Format, end: str) -> _Format:
     return {"type": "tag", "begin": start, "content": content, "end": end}
+
+
+def _repeated(element: _Format, separator: str, at_least_one: bool) -> _Format:
+    """It must be the last of all, or lie directly between two texts."""
+    tags = [_between("", element, "")]
+    return {"type": "tags_with_separator", "tags": tags, "separator": separator, "at_least_one": at_least_one}
 
 
 def _sequence(*elements: _Format) -> _Format:

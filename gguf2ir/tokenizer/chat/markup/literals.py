@@ -37,6 +37,8 @@ def literal(scanner: Scanner, quote: str = "", followers: tuple[str, ...] = (), 
             raise MismatchError
         scanner.take(found.length)
         return "".join(parts)
+    if quote and scanner.skip_last(markup(quote)):
+        raise MismatchError
     if first in _PLAIN:
         return (yield from _string(scanner, followers))
     if first in ("{", "[") and depth < _DEEPEST:

@@ -5,7 +5,7 @@ so the time is linear.
 """
 
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -46,7 +46,11 @@ class Markup:
         if not match:
             return None
         which = int((match.lastgroup or "")[1:])
-        return Found(which, match.groupdict().get(f"w{which}") or "", len(match[0]))
+        return Found(which, (match.groupdict().get(f"w{which}") or "").strip(), len(match[0]))
+
+
+def unusual_letters(words: Iterable[str]) -> str:
+    return "".join(sorted(set(re.sub(r"\w", "", "".join(words)))))
 
 
 @lru_cache(256)
@@ -130,6 +134,12 @@ class Scanner:
         """Whether all that is left to read may be the start of the markup."""
         begun = wanted.begun.match(self._text, self._at)
         return begun is not None and begun.end() == len(self._text)
+
+    def skip_last(self, wanted: Markup) -> bool:
+        """Reads to the end, if the text has ended before or within the markup."""
+        if has_ended := self.is_over and self.ends_in(wanted):
+            self.rest()
+        return has_ended
 
     def rest(self) -> str:
         return self.take(len(self._text))

@@ -21,8 +21,14 @@ def properties(parameters: Schema) -> dict[str, Schema]:
     return {key: _mapping(schema) for each in found for key, schema in each.items()}
 
 
-def required(parameters: Schema) -> list[Any]:
-    return _list(parameters.get("required"))
+def required(schema: Schema) -> list[Any]:
+    return _list(schema.get("required"))
+
+
+def only_part_with(keyword: str, schema: Schema, root: Schema) -> Schema:
+    """Empty if there is none, or a choice among several."""
+    found = [part for part in _parts(schema, root) if _mapping(part.get(keyword))]
+    return found[0] if len(found) == 1 else {}
 
 
 def string_choices(schema: Schema, root: Schema) -> list[str]:
