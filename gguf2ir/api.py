@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import openvino as ov
 
     from gguf2ir.parts.plan import Parts
+    from gguf2ir.pipeline.advice import Purpose
 
 __all__ = ["Compilation", "compile", "convert", "export", "inspect", "load", "verify"]
 _Keywords = ParamSpec("_Keywords")
@@ -72,19 +73,19 @@ def export(source: PathLike, output: PathLike, options: Options) -> ExportResult
     return run_export(source, output, options)
 
 
-def run_export(source: PathLike, output: PathLike, options: Options, runs_here: bool = False) -> ExportResult:
-    """`runs_here` refuses, before the download, a model that this machine could not run."""
+def run_export(source: PathLike, output: PathLike, options: Options, purpose: "Purpose" = "export") -> ExportResult:
+    """For `chat` and `serve`, a model that they could not run here is refused before the download."""
 
     def advise(parts: "Parts") -> None:
         if not is_advised:
-            late.advice.advise(parts, options, runs_here)
+            late.advice.advise(parts, options, purpose)
 
     with staging_for(output, options.overwrite) as staging:
         require_replaceable(staging, options)
         options = _with_device(source, options)
         is_advised = False
         if is_remote(source) and not options.tokenizer_only:
-            is_advised = late.advice.advise_before_download(os.fspath(source), options, staging, runs_here)
+            is_advised = late.advice.advise_before_download(os.fspath(source), options, staging, purpose)
         with open_source(source, options, vocab_only=options.tokenizer_only, scratch=staging) as opened:
             result = late.export.write(opened, options, staging, advise)
         staging.publish()  # Nothing is mapped or open any more, which Windows requires of a folder that is renamed.

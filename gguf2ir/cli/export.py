@@ -153,7 +153,7 @@ def _loss_advice(result: ExportResult) -> Iterator[str]:
 def _npu_limit(recipe: LoadRecipe) -> tuple[str, str]:
     longest = min(recipe.max_prompt or 0, recipe.export.context_length)
     if recipe.export.generates:
-        return "Prompts", f"up to {longest:,} tokens on the NPU, including the chat history"
+        return "Prompts", f"up to {longest:,} tokens on the NPU, with the chat history; --max-prompt allows more"
     return "Texts", f"one at a time on the NPU, of up to {longest:,} tokens"
 
 

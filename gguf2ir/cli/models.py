@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gguf2ir import late
 from gguf2ir.cli.terminal import ProgressDisplay
-from gguf2ir.errors import Gguf2irError, OutputError, UnsupportedModelError, VerificationError
+from gguf2ir.errors import Gguf2irError, OutputError, SourceError, UnsupportedModelError, VerificationError
 from gguf2ir.folder.manifest import MAIN_MODEL_NAMES, MANIFEST_NAME, read_stored
-from gguf2ir.folder.store import Entry, entries
+from gguf2ir.folder.store import Entry, entries, entries_of
 from gguf2ir.options import Options
 from gguf2ir.progress import Progress, Reporter
 from gguf2ir.runtime.devices import require_present, survey
@@ -24,18 +24,23 @@ from gguf2ir.system.installation import check_installation
 from gguf2ir.system.resources import format_bytes
 from gguf2ir.version import __version__
 
+if TYPE_CHECKING:
+    from gguf2ir.pipeline.advice import Purpose
+
 _OPTION_OF_EXPORT = re.compile(r" --(?!device|compare)[a-z]")
 _WHERE_OPTIONS_GO = "For the options named here, run `gguf2ir export`, and then give its folder."
 
 
-def open_model(name: str, device: str | None, properties: Mapping[str, Any] = {}) -> tuple[Export, str | None]:
+def open_model(
+    name: str, device: str | None, properties: Mapping[str, Any] = {}, purpose: "Purpose" = "serve"
+) -> tuple[Export, str | None]:
     """The export, and the device to run it on, where None is the export's own, or the CPU if that is absent.
 
     `properties` are those that it will be loaded with, which may let the NPU's pipeline run without an NPU.
     """
     asked = None if device is None or is_auto(device) else parse_device(device)
     path = user_path(name)
-    if name and any(os.path.lexists(path / each) for each in (MANIFEST_NAME, *MAIN_MODEL_NAMES)):
+    if is_export(name):
         return Export.open(path), asked
     if not os.path.lexists(path) and (named := [entry for entry in entries() if entry.name == name]):
         return Export.open(named[0].folder), asked
@@ -43,13 +48,25 @@ def open_model(name: str, device: str | None, properties: Mapping[str, Any] = {}
     if asked and "NPUW_DEVICES" not in properties:
         require_present(asked)
     with ProgressDisplay() as display:
-        return _Request(name, asked, display).stored(), asked
+        try:
+            return _Request(name, asked, purpose, display).stored(), asked
+        except SourceError:
+            for entry in entries_of(name):
+                if entry.is_finished:
+                    display(Progress(f"An earlier export of it is stored; to use that, give its name, {entry.name}."))
+            raise
+
+
+def is_export(name: str) -> bool:
+    """Also true of an OpenVINO folder that gguf2ir did not write, so that the error says so."""
+    return bool(name) and any(os.path.lexists(user_path(name) / each) for each in (MANIFEST_NAME, *MAIN_MODEL_NAMES))
 
 
 @dataclass(frozen=True)
 class _Request:
     source: str
     device: str | None  # None: the best
+    purpose: "Purpose"
     display: Callable[[Progress], None]
 
     def stored(self) -> Export:
@@ -83,7 +100,7 @@ class _Request:
 
     def _stored_offline(self) -> Export | None:
         """The last that this name led to, unless the Hub's cache has a different file by now."""
-        meant = [entry for entry in entries() if self.source in (entry.record.origin, *entry.record.aliases)]
+        meant = entries_of(self.source)
         for entry in sorted(meant, key=lambda entry: not self.device and entry.record.chosen_among != self._devices):
             is_suitable = self.device in (None, entry.record.device)
             if is_suitable and (export := self._reused(entry, identify_cached(entry.record.origin))):
@@ -140,7 +157,7 @@ class _Request:
         self._tell(f"Exporting {entry.record.origin} for the {entry.record.device}. This happens only once.")
         options = Options(device=entry.record.device, overwrite=True, progress=self.display)
         try:
-            result = late.api.run_export(self.source, entry.folder, options, runs_here=True)
+            result = late.api.run_export(self.source, entry.folder, options, self.purpose)
         except BaseException as error:
             if not entry.size():
                 with suppress(OutputError):
@@ -152,8 +169,9 @@ class _Request:
             self._tell(f"{notice.rstrip('.')}.")
         if any(map(_OPTION_OF_EXPORT.search, result.notices)):
             self._tell(_WHERE_OPTIONS_GO)
-        loss = f" Its loss is {result.verification['summary']}." if result.verification else ""
-        self._tell(f"Stored as {entry.name}, {format_bytes(result.size_bytes)}.{loss}")
+        if result.verification:
+            self._tell(f"Its loss is {result.verification['summary']}.")
+        self._tell(f"Stored as {entry.name}, {format_bytes(result.size_bytes)}; see `gguf2ir list`.")
         return Export.open(entry.folder)
 
     def _wait(self) -> None:

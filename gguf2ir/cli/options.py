@@ -44,7 +44,8 @@ max_prompt_option = click.option(
     "--max-prompt",
     type=int,
     metavar="N",
-    help="The maximum prompt length on the NPU, in tokens, including the chat history. Default: 1024.",
+    help="The maximum prompt length on the NPU, in tokens, including the chat history. "
+    "Default: 1024, or when loading, more if the model and the memory allow.",
 )
 running_device_option = click.option(
     "-d",

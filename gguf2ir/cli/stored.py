@@ -1,16 +1,13 @@
 """`gguf2ir list` and `gguf2ir remove`."""
 
-import os
 import time
-from pathlib import Path
 
 import click
 
 from gguf2ir.cli import options
 from gguf2ir.cli.terminal import echo, echo_json, echo_table
 from gguf2ir.errors import OptionError, OutputError
-from gguf2ir.folder.store import Entry, entries, store_folder
-from gguf2ir.source import ollama
+from gguf2ir.folder.store import Entry, entries, entries_of, store_folder
 from gguf2ir.source.identity import plain_path
 from gguf2ir.source.resolution import is_remote
 from gguf2ir.system.arguments import user_path
@@ -55,17 +52,10 @@ def remove_command(names: tuple[str, ...]) -> None:
 
 
 def _meant_by(name: str) -> list[Entry]:
-    stored = entries()
-    if named := [entry for entry in stored if name == entry.name or _path(name) == entry.folder]:
-        return named
-    spellings = {name, os.fspath(_path(name)), ollama.full_name(name) if name.startswith(ollama.PREFIX) else name}
-    if found := [entry for entry in stored if name and spellings & {entry.record.origin, *entry.record.aliases}]:
+    named = [entry for entry in entries() if name == entry.name or plain_path(user_path(name)) == entry.folder]
+    if found := named or entries_of(name):
         return found
     raise OptionError(f"Nothing is stored as {name!r}", "`gguf2ir list` shows the names")
-
-
-def _path(name: str) -> Path:
-    return plain_path(user_path(name))
 
 
 def _refuse_busy(name: str) -> None:

@@ -44,6 +44,11 @@ def echo(text: str = "", *, err: bool = False, newline: bool = True) -> None:
     _write(as_text(text) + "\n" * newline, err)
 
 
+def echo_faintly(text: str) -> None:
+    """To the standard error, and without a line's end. click leaves the style out where that is no terminal."""
+    _write(click.style(as_text(text), dim=True), err=True)
+
+
 def _write(text: str, err: bool = False) -> None:
     """A reader that has gone, as `more` may, ends the command quietly. click does that only for EPIPE."""
     try:
@@ -82,8 +87,8 @@ class ProgressDisplay:
     A sentence, such as an estimate of the time, stays to be read. A stage that reports nothing shows its seconds.
     """
 
-    def __init__(self) -> None:
-        self._is_terminal = sys.stderr.isatty()
+    def __init__(self, only_if_slow: bool = False) -> None:
+        self._is_terminal, self._only_if_slow = sys.stderr.isatty(), only_if_slow
         self._starts: dict[str, tuple[float, int]] = {}
         self._current: Progress | None = None
         self._last_shown = 0.0
@@ -129,9 +134,11 @@ class ProgressDisplay:
         now, (started, done_at_start) = time.monotonic(), self._starts[progress.stage]
         if not is_new and now - self._last_shown < (0.1 if self._is_terminal else _SECONDS_BETWEEN_LOG_LINES):
             return
+        is_slow = now - started > _SECONDS_BEFORE_ESTIMATE
+        if self._only_if_slow and not is_slow:
+            return
         self._last_shown = now
         line = " ".join(as_text(progress.stage).split())
-        is_slow = now - started > _SECONDS_BEFORE_ESTIMATE
         if progress.total and not is_new:
             line += f" {progress.done / progress.total:.0%}"
         if is_slow and progress.total and done_at_start < progress.done < progress.total:

@@ -17,6 +17,8 @@ from gguf2ir import late
 from gguf2ir.errors import OutputError
 from gguf2ir.folder.held_files import remove_patiently, replace_patiently
 from gguf2ir.folder.manifest import MANIFEST_NAME
+from gguf2ir.source import ollama
+from gguf2ir.source.identity import plain_path
 from gguf2ir.source.names import model_stem
 from gguf2ir.system.arguments import user_path
 
@@ -141,6 +143,13 @@ def entries() -> list[Entry]:
     """The last used first."""
     names = (path.name.removesuffix(_RECORD_SUFFIX) for path in store_folder().glob(f"*{_RECORD_SUFFIX}"))
     return sorted(map(Entry.named, filter(_NAME.fullmatch, names)), key=lambda entry: -entry.last_used)
+
+
+def entries_of(source: str) -> list[Entry]:
+    """Those that this name has led to. The source is not looked for."""
+    is_ollama = source.startswith(ollama.PREFIX)
+    spellings = {source, ollama.full_name(source) if is_ollama else os.fspath(plain_path(user_path(source)))} - {""}
+    return [entry for entry in entries() if spellings & {entry.record.origin, *entry.record.aliases}]
 
 
 def _is_own(path: Path) -> bool:

@@ -2,24 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Literal, cast
 
 from attrs import evolve
 
 from gguf2ir.errors import OptionError, SourceError, UnsupportedModelError
+from gguf2ir.folder.manifest import ModelManifest
 from gguf2ir.folder.scratch import Scratch, temporary_scratch
 from gguf2ir.npu.properties import DEFAULT_PROMPT, DEFAULT_RESPONSE, npu_obstacle
 from gguf2ir.opened import Opened, open_source
 from gguf2ir.options import Options
-from gguf2ir.parts.plan import Parts, open_companions, plan_parts
-from gguf2ir.progress import Reporter
+from gguf2ir.parts.plan import Companions, Parts, open_companions, plan_parts
+from gguf2ir.progress import Progress, Reporter
 from gguf2ir.runtime.devices import survey
+from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.memory import RUNTIME_BYTES, Cache
 from gguf2ir.source.identity import identify
 from gguf2ir.system.arguments import PathLike, is_present
 from gguf2ir.system.resources import format_bytes, free_memory, total_memory
+from gguf2ir.verification.driver import require_memory
+from gguf2ir.verification.quick import WITHOUT_CHECKS, export_checks
+from gguf2ir.verification.subject import Subject
 
+Purpose = Literal["export", "chat", "serve"]  # the command
 _CHAT_TOKENS = 4096  # A model fits if a conversation of this length does.
-_SECONDS_A_WEIGHT = 1e-8  # to write and check it, as docs/performance.md has it for two cores
+_SECONDS_A_WEIGHT = 1.3e-8  # to write and check it, on two cores
 _LONG = 20  # seconds. After less, the summary is soon enough.
 _CODES = ("file-chosen", "foreign-profile", "projector-left-out", "slow-graph")  # of notices that may change the plan
 
@@ -27,35 +34,43 @@ _CODES = ("file-chosen", "foreign-profile", "projector-left-out", "slow-graph") 
 @contextmanager
 def previewed(source: PathLike, options: Options) -> Iterator[Opened]:
     """The model without its matrices. Its notices are kept apart from the export's."""
-    reporter = Reporter(options.progress)
-    with open_source(source, options, preview=True, reporter=reporter) as opened:
+
+    def tell(progress: Progress) -> None:
+        Reporter(options.progress).progress(progress.stage if progress.stage.endswith(".") else "Reading the header")
+
+    with open_source(source, options, preview=True, reporter=Reporter(tell)) as opened:
         yield opened
 
 
 @contextmanager
-def planned(opened: Opened, options: Options) -> Iterator[Parts]:
+def planned(opened: Opened, options: Options) -> Iterator[tuple[Parts, Companions]]:
     """Without what needs the weights."""
     options = evolve(options, lora=(), draft=None, max_size=None)
     with temporary_scratch() as scratch, open_companions(opened, options, scratch) as companions:
-        yield plan_parts(opened, options, companions, scale_for_f16=False)
+        yield plan_parts(opened, options, companions, scale_for_f16=False), companions
 
 
-def advise_before_download(source: str, options: Options, scratch: Scratch, runs_here: bool) -> bool:
+def advise_before_download(source: str, options: Options, scratch: Scratch, purpose: Purpose) -> bool:
     """Whether it has. Raises what the export would raise after the download; a failure of the Hub is left to that."""
     with suppress(SourceError):
         identity = identify(source, options.revision)
         if identity and (download := identity.download_bytes):
-            with previewed(source, options) as opened, planned(opened, options) as parts:
+            with previewed(source, options) as opened, planned(opened, options) as (parts, companions):
                 scratch.require_room(min(parts.size(), options.max_size or parts.size()))
-                advise(parts, options, runs_here, download)
+                advise(parts, options, purpose, download)
+                if options.verify and not options.max_size:
+                    export = Export(scratch.new_folder(), cast(ModelManifest, parts.facts() | {"files": []}))
+                    require_memory(export_checks(Subject(opened, export, companions.projector)), WITHOUT_CHECKS)
             return True
     return False
 
 
-def advise(parts: Parts, options: Options, runs_here: bool, download: int = 0) -> None:
-    """An export may be meant for another machine. For one that `runs_here`, what would stop it is an error."""
+def advise(parts: Parts, options: Options, purpose: Purpose, download: int = 0) -> None:
+    """An export may be meant for another machine. For one that runs here, what would stop it is an error."""
     language, reporter = parts.language, parts.language.translation.source.reporter
-    sentences = []
+    sentences, runs_here = [], purpose != "export"
+    if purpose == "chat" and (task := language.graph.task) != "text-generation":
+        raise OptionError(f"This is a model for the task {task!r}, which cannot chat", "`gguf2ir serve` serves it")
     if obstacle := device_obstacle(parts):
         if runs_here:
             raise UnsupportedModelError(f"The NPU cannot run this model: {obstacle}", "leave out --device")

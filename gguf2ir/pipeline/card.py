@@ -52,7 +52,8 @@ def model_card(model: GgufModel, description: Description) -> str:
     ]
     if result.serving and (command := description.serve_command(_FOLDER)):
         note = f" Note that {result.serving['note']}." if result.serving["note"] else ""
-        blocks += ["## Serve it", f"This command is for OpenVINO Model Server.{note}", _fenced("sh", [command])]
+        text = f"Run `{description.command('serve', _FOLDER)}`, or this command of OpenVINO Model Server.{note}"
+        blocks += ["## Serve it", text, _fenced("sh", [command])]
     blocks += [
         "## Make it again",
         _fenced("sh", [description.export_command(_FOLDER)]),

@@ -45,7 +45,7 @@ def choose_device(source: PathLike, options: Options) -> Choice:
         bits = 8 * sum(tensor.nbytes for tensor in tensors) / weights
         for device in candidates:
             try:
-                with planned(opened, evolve(options, device=device.device)) as parts:
+                with planned(opened, evolve(options, device=device.device)) as (parts, _):
                     needed = needed_memory(parts)
                     objection = _objection(device, parts, needed, weights, bits)
             except UnsupportedModelError:

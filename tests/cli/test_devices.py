@@ -178,11 +178,11 @@ def test_export_takes_auto_and_keeps_its_default(machine, tiny_gguf, tmp_path, m
 def test_the_store_falls_back_and_chooses_again_for_new_devices(machine, tiny_counts_as_large, tiny_gguf, monkeypatch):
     tried = []
 
-    def run_export(source, output, options, runs_here, run=api.run_export):
+    def run_export(source, output, options, purpose, run=api.run_export):
         tried.append(options.device)
         if options.device == "GPU":
             raise gguf2ir.UnsupportedModelError("It overflows f16")
-        return run(source, output, Options(device=options.device, verify=False), runs_here)
+        return run(source, output, Options(device=options.device, verify=False), purpose)
 
     monkeypatch.setattr(api, "run_export", run_export)
     machine({"GPU": IRIS})
@@ -223,10 +223,14 @@ def test_advice_comes_before_the_download_and_before_the_calibration(hub, tmp_pa
 
 def test_refusals_come_before_the_download(hub, machine, tiny_gguf, tmp_path, monkeypatch):
     files = {"new.gguf": edited(tiny_gguf, {"general.architecture": "llama9"}), "m.gguf": tiny_gguf.read_bytes()}
-    hub.add("org/repo", files | {"mamba.gguf": write_tiny_model(tmp_path / "m.gguf", "mamba").read_bytes()})
+    files |= {f"{kind}.gguf": write_tiny_model(tmp_path / "m.gguf", kind).read_bytes() for kind in ("mamba", "bert")}
+    hub.add("org/repo", files)
     machine({"NPU": NPU})
     assert "llama9" in refuse("export", "org/repo/new.gguf", tmp_path / "out")
     assert "The NPU cannot run this model" in refuse("chat", "org/repo/mamba.gguf", "--device", "NPU")
+    with monkeypatch.context() as patch:
+        patch.setattr("gguf2ir.verification.driver.free_memory", lambda: 10**6)
+        assert "Checking this export takes" in refuse("export", "org/repo/m.gguf", tmp_path / "out")
     monkeypatch.setattr(advice, "total_memory", lambda: 10**6)
     assert "and this machine has 1.0 MB" in refuse("chat", "org/repo/m.gguf", "--device", "CPU")
     assert not downloaded()

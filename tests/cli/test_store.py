@@ -34,7 +34,7 @@ def exports(monkeypatch, tiny_export):
     """The sources that were exported. Each is fetched and hashed, and gets a copy of one folder, which is quick."""
     sources = []
 
-    def run_export(source, output, options, runs_here):
+    def run_export(source, output, options, purpose):
         with resolve(source) as model:
             record = {"name": model.name, "sha256": identity._of_files("", model).read_digests(Reporter())}
         sources.append(source)
@@ -120,7 +120,9 @@ def test_a_stored_name_outlives_its_source(exports, named):
     name_of("m.gguf")
     Path("m.gguf").unlink()
     assert name_of(listed()[0]["name"]) == "one"
-    assert "no file or folder" in refuse("chat", "m.gguf")
+    *_, hint, error = invoke(("chat", "m.gguf"), None).stderr.splitlines()
+    assert listed()[0]["name"] in hint
+    assert "no file or folder" in error
     succeed("remove", "m.gguf")
     assert not listed()
 
