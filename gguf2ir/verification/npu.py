@@ -57,7 +57,7 @@ def _find_properties(subject: Subject) -> list[Problem]:
         settings = [pipeline(_LENGTH, _LENGTH) | ON_THE_CPU | each | needed for each in _PREFILLS]
         try:
             error = _error(export, passage, expected, settings)
-            if export.has_experts and _TOLERANCE < error <= _OTHER_EXPERTS:
+            if (export.has_experts or abridged.is_narrowed(export)) and _TOLERANCE < error <= _OTHER_EXPERTS:
                 # In a deep model, f16 tips some near tie between experts for most tokens. A fault stays without it.
                 error = _error(export, passage, expected, [each | _UNROUNDED for each in settings])
         except worker.RunError as failure:
