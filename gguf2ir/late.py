@@ -19,9 +19,11 @@ if TYPE_CHECKING:
 
     from gguf2ir import api, cli, weights
     from gguf2ir.calibrate import network, sensitivity, text, walk
+    from gguf2ir.generation import host
     from gguf2ir.llama import mtmd, session
     from gguf2ir.pipeline import advice, bench, export, inspect, placement, verify
-    from gguf2ir.runtime import conversation, pipelines
+    from gguf2ir.runtime import pipelines
+    from gguf2ir.server import listening
     from gguf2ir.source import hub
     from gguf2ir.tokenizer import supplied
     from gguf2ir.tokenizer.chat import check
@@ -32,9 +34,11 @@ else:
         "llama_cpp.": ("mtmd_cpp",),
         "gguf2ir.": ("api", "cli", "weights"),
         "gguf2ir.calibrate.": ("network", "sensitivity", "text", "walk"),
+        "gguf2ir.generation.": ("host",),
         "gguf2ir.llama.": ("mtmd", "session"),
         "gguf2ir.pipeline.": ("advice", "bench", "export", "inspect", "placement", "verify"),
-        "gguf2ir.runtime.": ("conversation", "pipelines"),
+        "gguf2ir.runtime.": ("pipelines",),
+        "gguf2ir.server.": ("listening",),
         "gguf2ir.source.": ("hub",),
         "gguf2ir.tokenizer.": ("supplied",),
         "gguf2ir.tokenizer.chat.": ("check",),

@@ -11,6 +11,7 @@ from gguf2ir.cli.devices import devices_command
 from gguf2ir.cli.export import export_command
 from gguf2ir.cli.failures import failures_explained
 from gguf2ir.cli.inspect import inspect_command
+from gguf2ir.cli.serve import serve_command
 from gguf2ir.cli.stored import list_command, remove_command
 from gguf2ir.cli.terminal import use_utf8_for_pipes
 from gguf2ir.cli.verify import verify_command
@@ -34,7 +35,9 @@ def main() -> None:
     """Export GGUF models to OpenVINO, for Intel CPUs, GPUs and NPUs."""
 
 
-for command in (export_command, inspect_command, verify_command, compile_command, chat_command, bench_command):
-    main.add_command(command)
-for command in (devices_command, list_command, remove_command):
+for command in (
+    *(export_command, inspect_command, verify_command, compile_command),
+    *(chat_command, serve_command, bench_command),
+    *(devices_command, list_command, remove_command),
+):
     main.add_command(command)

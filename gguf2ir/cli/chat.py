@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import numpy as np
@@ -15,17 +15,15 @@ from gguf2ir.cli import options
 from gguf2ir.cli.models import open_model
 from gguf2ir.cli.terminal import ProgressDisplay, echo
 from gguf2ir.errors import OptionError, OutputError
+from gguf2ir.generation.conversation import ChatOptions, Conversation
 from gguf2ir.progress import Progress
-from gguf2ir.runtime.drafting import accepted_tokens
 from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.images import read_image
-from gguf2ir.runtime.machine import choose_device, recipe_here
+from gguf2ir.runtime.machine import choose_device, largest_npu_prompt, recipe_here
+from gguf2ir.runtime.recipe import LoadRecipe
 from gguf2ir.system.arguments import existing_file
 from gguf2ir.system.resources import format_bytes, peak_memory
 from gguf2ir.vision.projector import most_tokens
-
-if TYPE_CHECKING:
-    from gguf2ir.runtime.conversation import Conversation
 
 _HELP = """\
 /image FILE  Add an image to the next message
@@ -91,30 +89,38 @@ def chat_command(
         cause = f"{export.folder} holds a model for the task {export.task!r}, which cannot chat"
         raise OutputError(cause, "export a chat model")
     images = [_image(name, export) for name in image_names]
-    chat, tokens = late.conversation.ChatOptions(**choices), 0
+    chat, tokens = ChatOptions(**choices), 0
     if choose_device(export, device, properties)[0] == "NPU":  # It is sized for the first prompt.
-        tokens = chat.count_tokens(late.pipelines.load_tokenizer(export), chat.messages([], prompt or "Hello"))
+        text = f"{chat.system or ''} {prompt or ''}".encode(errors="replace").decode()
+        tokens = late.pipelines.load_tokenizer(export).encode(text).input_ids.size
         tokens += sum(most_tokens(export.manifest["projector"], *image.shape[:2]) for image in images)
-    recipe = recipe_here(
-        export, device, properties, drafting="lookup" if prompt_lookup else None if no_draft else "draft",
-        generation=chat.generation, max_prompt=max_prompt, prompt_tokens=tokens, new_tokens=chat.max_new_tokens,
-    )  # fmt: skip
+
+    def sized_for(tokens: int) -> LoadRecipe:
+        return recipe_here(
+            export, device, properties, drafting="lookup" if prompt_lookup else None if no_draft else "draft",
+            generation=chat.generation(export), max_prompt=max_prompt, prompt_tokens=tokens,
+            new_tokens=chat.max_new_tokens,
+        )  # fmt: skip
+
+    recipe = sized_for(tokens)
+    largest = largest_npu_prompt(export) if recipe.max_prompt else 0
     for remark in recipe.remarks:
         _tell(remark)
     start = time.perf_counter()
     with ProgressDisplay() as display:
         display(Progress(recipe.stage))
-        conversation = late.conversation.Conversation(recipe, chat, _tell)
-    conversation.images += images
-    if stats:
-        _tell(f"Loaded on the {recipe.device} in {time.perf_counter() - start:.1f} s")
-    if prompt is None:
-        _converse(conversation, stats)
-    else:
-        _answer(conversation, prompt, stats)
+        conversation = Conversation(recipe, chat, _tell, lambda tokens: sized_for(min(tokens, largest)))
+    with conversation:
+        conversation.images += images
+        if stats:
+            _tell(f"Loaded on the {recipe.device} in {time.perf_counter() - start:.1f} s")
+        if prompt is None:
+            _converse(conversation, stats)
+        else:
+            _answer(conversation, prompt, stats)
 
 
-def _converse(conversation: "Conversation", stats: bool) -> None:
+def _converse(conversation: Conversation, stats: bool) -> None:
     failures = 0
     while (line := _read_line()) not in (None, "/exit"):
         if line == "/clear":
@@ -141,17 +147,16 @@ def _converse(conversation: "Conversation", stats: bool) -> None:
         raise OptionError(f"{failures} of the prompts got no answer; the cause is printed above.")
 
 
-def _answer(conversation: "Conversation", text: str, stats: bool) -> None:
-    result = conversation.answer(text, lambda piece: echo(piece.replace("\r", ""), newline=False))
+def _answer(conversation: Conversation, text: str, stats: bool) -> None:
+    result = conversation.answer(text, lambda piece: echo(piece.text.replace("\r", ""), newline=False))
     if stats:
-        metrics = result.perf_metrics
-        count = metrics.get_num_generated_tokens()
-        has_draft = conversation.recipe.drafting == "draft"
-        drafted = f", {accepted_tokens(result):,} of them accepted from the draft" if has_draft else ""
-        speed = f" at {1000 / metrics.get_tpot().mean:.1f} tokens/s" if count > 1 else ""
+        count, has_draft = result.new_tokens, conversation.recipe.drafting == "draft"
+        drafted = f", {result.drafted_tokens:,} of them accepted from the draft" if has_draft else ""
+        speed = f" at {(count - 1) / result.seconds_after_first:.1f} tokens/s" if count > 1 else ""
+        memory = format_bytes(peak_memory() + result.peak_memory)
         _tell(
-            f"Prompt: {metrics.get_num_input_tokens():,} tokens. First token: {metrics.get_ttft().mean / 1000:.2f} s. "
-            f"Answer: {count:,} tokens{speed}{drafted}. Peak memory: {format_bytes(peak_memory())}."
+            f"Prompt: {result.prompt_tokens:,} tokens. First token: {result.seconds_to_first:.2f} s. "
+            f"Answer: {count:,} tokens{speed}{drafted}. Peak memory: {memory}."
         )
 
 

@@ -5,8 +5,10 @@ backend of GenAI keeps the keys and values that have left it.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import openvino as ov
 
@@ -16,6 +18,7 @@ from gguf2ir.weights import Profile
 
 RUNTIME_BYTES = 250_000_000  # Python, OpenVINO, the tokenizer and the activations of a short prompt
 _BYTES = {"f32": 4, "f16": 2, "bf16": 2, "u8": 1.25, "i8": 1.25, "u4": 0.75}  # of a number, with scales and zero points
+_PRECISION = ["runtime_options", "KV_CACHE_PRECISION"]
 _DEFAULT_PRECISION = "u8"  # A GPU's own is i8, or less.
 # Measured: the CPU keeps the cache of an attention that it does not fuse in f32, and copies it several times.
 _UNFUSED_BYTES = 21
@@ -29,14 +32,7 @@ class Cache:
 
     @classmethod
     def of(cls, model: ov.Model, graph: Graph, profile: Profile, is_paged: bool) -> Self:
-        growing = fixed = 0
-        for variable in model.get_variables():
-            _batch, *sizes = variable.get_info().data_shape
-            numbers = math.prod(size.get_length() for size in sizes if size.is_static)
-            if all(size.is_static for size in sizes):
-                fixed += numbers
-            else:
-                growing += numbers
+        growing, fixed = _state_numbers(model)
         return cls(math.ceil(growing * _bytes_per_number(graph, profile, is_paged)), fixed * _STATE_BYTES)
 
     def bytes_at(self, tokens: int) -> int:
@@ -46,6 +42,25 @@ class Cache:
         if room < self.fixed_bytes:
             return 0
         return min((room - self.fixed_bytes) // self.bytes_per_token, most) if self.bytes_per_token else most
+
+
+def paged_bytes_per_token(model_path: Path, properties: Mapping[str, Any]) -> int:
+    model = ov.Core().read_model(model_path)
+    own = model.get_rt_info(_PRECISION).astype(str) if model.has_rt_info(_PRECISION) else _DEFAULT_PRECISION
+    return max(math.ceil(_state_numbers(model)[0] * _BYTES[properties.get(_PRECISION[1], own)]), 1)
+
+
+def _state_numbers(model: ov.Model) -> tuple[int, int]:
+    """Those that each token adds, and those of a fixed count."""
+    growing = fixed = 0
+    for variable in model.get_variables():
+        _batch, *sizes = variable.get_info().data_shape
+        numbers = math.prod(size.get_length() for size in sizes if size.is_static)
+        if all(size.is_static for size in sizes):
+            fixed += numbers
+        else:
+            growing += numbers
+    return growing, fixed
 
 
 def _bytes_per_number(graph: Graph, profile: Profile, is_paged: bool) -> float:

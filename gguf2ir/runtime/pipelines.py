@@ -1,6 +1,7 @@
 """The one place that builds GenAI's pipelines."""
 
 import re
+from collections.abc import Callable
 from contextlib import ExitStack, chdir
 from dataclasses import replace
 from pathlib import Path
@@ -22,21 +23,37 @@ _TEMPLATE_ERROR = re.compile(r"Minja's error: (.*?)(?: at row \d+, column \d+:|\
 
 
 def load(recipe: LoadRecipe) -> Any:
-    export = recipe.export
     recipe.require_draft()
+    return _loaded(recipe, _build)
+
+
+def load_batching(recipe: LoadRecipe, scheduler: dict[str, Any]) -> Any:
+    """Without drafting."""
+    arguments = recipe.export.folder, _scheduler_config(scheduler), recipe.device, recipe.properties
+    return _loaded(recipe, lambda _: genai.ContinuousBatchingPipeline(*arguments))
+
+
+def _build(recipe: LoadRecipe) -> Any:
+    folder = recipe.export.folder
+    with ExitStack() as stack:
+        blob = recipe.properties.get("BLOB_PATH")
+        if blob and not blob.isascii():  # On Windows, GenAI does not find it by such a path.
+            stack.enter_context(chdir(Path(blob).parent))
+            recipe = replace(recipe, properties=recipe.properties | {"BLOB_PATH": Path(blob).name})
+        pipeline = _class_for(recipe)(folder, recipe.device, **recipe.keywords, **_objects(recipe))
+    if recipe.generation:
+        # With a draft or prompt lookup, GenAI forgets the folder's settings.
+        config = genai.GenerationConfig(folder / GENERATION_NAME)
+        config.update_generation_config(**recipe.generation)
+        pipeline.set_generation_config(config)
+    return pipeline
+
+
+def _loaded(recipe: LoadRecipe, build: Callable[[LoadRecipe], Any]) -> Any:
+    export = recipe.export
     template = _template(export)
     try:
-        with ExitStack() as stack:
-            blob = recipe.properties.get("BLOB_PATH")
-            if blob and not blob.isascii():  # On Windows, GenAI does not find it by such a path.
-                stack.enter_context(chdir(Path(blob).parent))
-                recipe = replace(recipe, properties=recipe.properties | {"BLOB_PATH": Path(blob).name})
-            pipeline = _class_for(recipe)(export.folder, recipe.device, **recipe.keywords, **_objects(recipe))
-        if recipe.generation:
-            # With a draft or prompt lookup, GenAI forgets the folder's settings.
-            config = genai.GenerationConfig(export.folder / GENERATION_NAME)
-            config.update_generation_config(**recipe.generation)
-            pipeline.set_generation_config(config)
+        pipeline = build(recipe)
     except RuntimeError as error:
         raise OutputError(f"OpenVINO cannot load {export.folder} on the {recipe.device}: {cause_of(error)}.") from error
     if template and export.generates:
@@ -82,10 +99,15 @@ def _objects(recipe: LoadRecipe) -> dict[str, Any]:
     if recipe.drafting == "draft":
         objects["draft_model"] = genai.draft_model(recipe.export.draft.folder, recipe.device)
     if recipe.scheduler is not None:
-        objects["scheduler_config"] = genai.SchedulerConfig()
-        for name, value in recipe.scheduler.items():
-            setattr(objects["scheduler_config"], name, value)
+        objects["scheduler_config"] = _scheduler_config(recipe.scheduler)
     return objects
+
+
+def _scheduler_config(settings: dict[str, Any]) -> genai.SchedulerConfig:
+    config = genai.SchedulerConfig()
+    for name, value in settings.items():
+        setattr(config, name, value)
+    return config
 
 
 def _class_for(recipe: LoadRecipe) -> Any:

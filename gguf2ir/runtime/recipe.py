@@ -77,6 +77,11 @@ class LoadRecipe:
         return min(room, self.export.context_length)
 
     @property
+    def longest_prompt(self) -> int:
+        """That leaves room for one token of an answer."""
+        return min(self.max_prompt or self.max_total, self.max_total - 1)
+
+    @property
     def has_mtp(self) -> bool:
         return self.drafting == "draft" and self.export.manifest["draft"]["kind"] == "mtp"
 

@@ -6,6 +6,7 @@ memory that it takes, stays in the child.
 
 import contextlib
 import ctypes
+import io
 import os
 import pickle
 import queue
@@ -17,7 +18,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import IO, Any, ParamSpec, Self, TypeVar, cast
+from typing import IO, Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, cast
 
 from gguf2ir.errors import Gguf2irError
 from gguf2ir.system.code_page import use_utf8_in_libraries
@@ -42,6 +43,50 @@ class ChildDiedError(Exception):
     def was_killed(self) -> bool:
         """Which is how Linux ends a process when memory runs out."""
         return self.status == -9
+
+
+class _Message(NamedTuple):
+    content: Any
+
+
+class Channel:
+    """How a function that `Child.converse` has started talks with the parent. Any thread may send or post."""
+
+    def __init__(self, incoming: "io.BufferedReader", replies: IO[bytes]) -> None:
+        self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._replies, self._sending, self._reading = replies, threading.Lock(), threading.Lock()
+        _in_background(self._read_until_parent_leaves, incoming)
+
+    def send(self, message: object) -> None:
+        self._write(_Message(message))
+
+    def post(self, message: object) -> None:
+        """As if the parent had sent it."""
+        self._inbox.put(pickle.dumps(message))
+
+    def receive(self, wait: bool) -> list[Any]:
+        """All that has come."""
+        # A caller that holds the interpreter's lock for long would let a large message in only a pipeful at a time.
+        with self._reading:
+            count = self._inbox.qsize()
+        return [pickle.loads(self._inbox.get()) for _ in range(max(count, wait))]
+
+    def serve(self) -> None:
+        while True:
+            self._write(_run(self._inbox.get(), self))
+
+    def _write(self, reply: object) -> None:
+        with self._sending:
+            pickle.dump(reply, self._replies, pickle.HIGHEST_PROTOCOL)
+            self._replies.flush()
+
+    def _read_until_parent_leaves(self, incoming: "io.BufferedReader") -> None:
+        try:
+            while incoming.peek(1):
+                with self._reading:
+                    self._inbox.put(pickle.load(incoming))
+        finally:
+            os._exit(0)
 
 
 class Child:
@@ -69,7 +114,21 @@ class Child:
         self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Future[Result]:
         """Queue a module-level function. The result is its own, or its exception, or `ChildDiedError`."""
-        return self._calls.submit(self._exchange, pickle.dumps((function, args, kwargs), pickle.HIGHEST_PROTOCOL))
+        return self._calls.submit(self._exchange, _pickled((function, args, kwargs, False)))
+
+    def converse(
+        self,
+        hear: Callable[[Any], None],
+        function: Callable[Concatenate[Channel, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Future[Result]:
+        """As `start`, but the function gets a channel first, and `hear` gets what it sends, on another thread."""
+        return self._calls.submit(self._exchange, _pickled((function, args, kwargs, True)), hear)
+
+    def send(self, message: object) -> None:
+        """To such a function, once it has been heard from. From one thread only, which waits while the pipe is full."""
+        self._write(_pickled(message))
 
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return wait_for(self.start(function, *args, **kwargs))
@@ -90,14 +149,19 @@ class Child:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _exchange(self, request: bytes) -> Any:
+    def _write(self, request: bytes) -> None:
         with contextlib.suppress(OSError, ValueError):  # A dead child is noticed when its reply is read.
             pickle.dump(request, self._requests, pickle.HIGHEST_PROTOCOL)
             self._requests.flush()
+
+    def _exchange(self, request: bytes, hear: Callable[[Any], object] = id) -> Any:
+        self._write(request)
         try:
-            result, error = pickle.load(self._replies)
+            while isinstance(reply := pickle.load(self._replies), _Message):
+                hear(reply.content)
         except (EOFError, pickle.UnpicklingError):
             raise self._cause_of_death() from None
+        result, error = reply
         if error is not None:
             raise error
         return result
@@ -112,6 +176,10 @@ class Child:
             self._exceeded = limit(self._process.pid)
             self._listener.join(0 if self._exceeded else _POLL_SECONDS)
         self._process.kill()
+
+
+def _pickled(content: object) -> bytes:
+    return pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
 
 
 def _spawn(environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
@@ -153,11 +221,7 @@ def serve(parent: int) -> None:
     # Windows stalls the loading of some libraries while a thread reads standard input, so the pipe moves elsewhere.
     incoming = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
-    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    _in_background(_receive_until_parent_leaves, incoming, requests)
-    while True:
-        pickle.dump(_run(requests.get()), replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
+    Channel(incoming, replies).serve()
 
 
 def _end_with(parent: int) -> None:
@@ -173,18 +237,10 @@ def _end_with(parent: int) -> None:
         kernel.RegisterWaitForSingleObject(registration, handle, kernel.ExitProcess, None, forever, _WT_EXECUTEONLYONCE)
 
 
-def _receive_until_parent_leaves(incoming: IO[bytes], requests: "queue.SimpleQueue[bytes]") -> None:
+def _run(request: bytes, channel: Channel) -> tuple[Any, Exception | None]:
     try:
-        while True:
-            requests.put(pickle.load(incoming))
-    finally:
-        os._exit(0)
-
-
-def _run(request: bytes) -> tuple[Any, Exception | None]:
-    try:
-        function, args, kwargs = pickle.loads(request)
-        return function(*args, **kwargs), None
+        function, args, kwargs, converses = pickle.loads(request)
+        return function(*[channel] * converses, *args, **kwargs), None
     except Exception as error:
         if not isinstance(error, Gguf2irError):
             error.add_note(f"In a child process:\n{traceback.format_exc()}")

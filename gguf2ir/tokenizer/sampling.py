@@ -23,7 +23,7 @@ _LEAST_WINDOW = 256
 
 
 def sampling(model: GgufModel, reporter: Reporter) -> dict[str, Any]:
-    """Greedy if nothing asks for sampling. GenAI refuses to load the values that turn a sampler off in llama.cpp."""
+    """Without `do_sample` where nothing chooses. GenAI refuses the values that turn a sampler off in llama.cpp."""
     metadata = model.metadata
     if lacking := [name for name in ("mirostat", "xtc_probability") if _number(metadata, name)]:
         reporter.notice(
@@ -34,12 +34,20 @@ def sampling(model: GgufModel, reporter: Reporter) -> dict[str, Any]:
     given = model.sampling_defaults | stored | model.generation_overrides
     settings = _SAMPLERS | given
     leaves_a_choice = settings["temperature"] > 0 and settings["top_p"] > 0 and settings["min_p"] < 1
-    config: dict[str, Any] = {"do_sample": leaves_a_choice and not given.keys().isdisjoint(_SAMPLERS)}
-    if config["do_sample"]:
+    config: dict[str, Any] = {} if given.keys().isdisjoint(_SAMPLERS) else {"do_sample": leaves_a_choice}
+    if config.get("do_sample"):
         config |= {"temperature": settings["temperature"], "top_p": min(settings["top_p"], 1.0)}
         config |= {"top_k": int(settings["top_k"])} if settings["top_k"] >= 1 else {}
         config |= {"min_p": settings["min_p"]} if settings["min_p"] > 0 else {}
     return config | _penalties(settings, reporter)
+
+
+def at_temperature(config: Mapping[str, Any], temperature: float | None) -> dict[str, Any]:
+    """What a request adds to generation_config.json. Where neither chooses, it samples as llama.cpp's server does."""
+    if temperature == 0 or (temperature is None and not config.get("do_sample", True)):
+        return {"do_sample": False}
+    defaults = {} if config.get("do_sample") else {key: config.get(key, value) for key, value in _SAMPLERS.items()}
+    return defaults | {"do_sample": True} | ({"temperature": temperature} if temperature else {})
 
 
 def _penalties(settings: Mapping[str, Any], reporter: Reporter) -> dict[str, float]:

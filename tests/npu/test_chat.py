@@ -77,6 +77,12 @@ def test_a_conversation_outlives_a_turn_that_is_too_long(folder, limit):
     assert result.exit_code == 1
 
 
+def test_the_limit_grows_with_the_conversation(folder):
+    result = succeed("chat", folder, "--max-new-tokens", "4", "--stats", typed=("x" * 600 + "\n") * 2)
+    assert "The NPU is being set up for 3,072 tokens" in result.stderr
+    assert "Prompt: 1,2" in result.stderr
+
+
 def test_an_answer_that_fills_the_cache_is_said_to_be_cut_off(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": 287, "ignore_eos": true}', encoding="ascii")
     options = ("--prompt", "Hello", "--max-prompt", "64", "--max-new-tokens")

@@ -175,4 +175,4 @@ def test_a_harmony_model_answers_two_turns(tmp_path, monkeypatch):
         assert pipeline.generate(history, max_new_tokens=20).texts == [text]
         history.append({"role": "assistant", "content": text})
     result = CliRunner().invoke(main, ["chat", str(folder), "--max-new-tokens", "20"], input="Ping\nAgain\n")
-    assert result.stdout.split() == expected
+    assert result.stdout.split() == ["OK", "OK"]

@@ -7,6 +7,7 @@ import pytest
 
 import gguf2ir
 from gguf2ir.llama.vocabulary import token_roles
+from gguf2ir.tokenizer.sampling import at_temperature
 from tests.support.tiny_architectures import WIDTH
 from tests.support.tiny_models import VOCABULARY, write_tiny_model
 from tests.tokenizer.vocabularies import END_OF_TURN, EOS, NORMAL, SPECIAL_TOKENS, bpe, wordpiece
@@ -26,27 +27,26 @@ def test_every_end_of_generation_token_stops(oracle, export):
 
 
 SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}  # llama.cpp's defaults
-GREEDY = {"do_sample": False}
 
 
 @pytest.mark.parametrize(
     ("settings", "overrides", "expected"),
     [
-        ({}, {}, GREEDY),
+        ({}, {}, {}),
         ({"temp": 0.6}, {}, SAMPLED | {"temperature": 0.6}),
         ({"top_k": np.int32(20), "top_p": float("nan")}, {}, SAMPLED | {"top_k": 20}),
         ({"top_k": np.int32(-1), "min_p": 0.0}, {}, {"do_sample": True, "temperature": 0.8, "top_p": 0.95}),
-        ({"temp": 0.0, "top_k": 5}, {}, GREEDY),
+        ({"temp": 0.0, "top_k": 5}, {}, {"do_sample": False}),
         (
             {"temp": 0.7},
             {"temperature": 0.2, "stop_strings": ["x"]},
             SAMPLED | {"temperature": 0.2, "stop_strings": ["x"]},
         ),
-        ({"penalty_repeat": 1.1}, {}, GREEDY),
-        ({"penalty_repeat": 1.1, "penalty_last_n": 256}, {}, GREEDY | {"repetition_penalty": 1.1}),
-        ({"penalty_repeat": 1.1}, {"penalty_last_n": -1}, GREEDY | {"repetition_penalty": 1.1}),
-        ({"penalty_repeat": 1.1, "penalty_last_n": 0}, {"presence_penalty": 1.5}, GREEDY),
-        ({}, {"presence_penalty": 1.5, "max_new_tokens": 9}, GREEDY | {"presence_penalty": 1.5, "max_new_tokens": 9}),
+        ({"penalty_repeat": 1.1}, {}, {}),
+        ({"penalty_repeat": 1.1, "penalty_last_n": 256}, {}, {"repetition_penalty": 1.1}),
+        ({"penalty_repeat": 1.1}, {"penalty_last_n": -1}, {"repetition_penalty": 1.1}),
+        ({"penalty_repeat": 1.1, "penalty_last_n": 0}, {"presence_penalty": 1.5}, {}),
+        ({}, {"presence_penalty": 1.5, "max_new_tokens": 9}, {"presence_penalty": 1.5, "max_new_tokens": 9}),
     ],
 )
 def test_sampling_defaults(settings, overrides, expected, oracle, export):
@@ -56,6 +56,20 @@ def test_sampling_defaults(settings, overrides, expected, oracle, export):
     written = json.loads((exported.folder / "generation_config.json").read_text())
     assert {key: x for key, x in written.items() if not key.endswith(("token_id", "max_length"))} == expected
     loaded(exported).validate()
+
+
+@pytest.mark.parametrize(
+    ("config", "temperature", "added"),
+    [
+        ({}, None, SAMPLED),
+        ({}, 0, {"do_sample": False}),
+        ({"do_sample": False}, None, {"do_sample": False}),
+        ({"do_sample": False, "top_k": 5}, 2, SAMPLED | {"temperature": 2, "top_k": 5}),
+        ({"do_sample": True, "temperature": 0.6}, None, {"do_sample": True}),
+    ],
+)
+def test_a_request_samples_as_llama_server_unless_the_folder_chooses(config, temperature, added):
+    assert at_temperature(config, temperature) == added
 
 
 def test_a_sampler_that_genai_lacks_gives_a_notice(oracle, export):

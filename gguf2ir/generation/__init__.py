@@ -1,0 +1,1 @@
+"""A loaded export that answers requests, for `chat` and `serve`. The model runs in a child process."""

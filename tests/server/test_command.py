@@ -1,0 +1,64 @@
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+from markdown_it import MarkdownIt
+
+from tests.server.harness import COUNTED, Server
+from tests.support.command import refuse
+
+PAGE = Path(__file__).parents[2] / "docs" / "serving.md"
+
+
+def test_it_answers_logs_no_prompt_and_stops_cleanly_on_ctrl_c(scripted):
+    # Windows can send only Ctrl-Break to one process group.
+    interrupt, flags = (
+        (signal.CTRL_BREAK_EVENT, subprocess.CREATE_NEW_PROCESS_GROUP) if os.name == "nt" else (signal.SIGINT, 0)
+    )
+    command = [sys.executable, "-m", "gguf2ir", "serve", scripted, "--port", "0"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, creationflags=flags
+    ) as process:
+        try:
+            server = Server(re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0], None, "none")
+            assert server.says([{"role": "user", "content": "Confidential"}]) == COUNTED
+            assert server.http.post("/v1/chat/completions", json={"messages": "Confidential"}).status_code == 400
+            children = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(interrupt)
+            printed = "".join(process.communicate(timeout=60))
+        finally:
+            process.kill()
+    assert "Confidential" not in printed
+    assert "Traceback" not in printed
+    assert process.returncode == (130 if os.name == "nt" else 0)
+    assert children
+    assert not psutil.wait_procs(children, 10)[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [(["--host", "0.0.0.0"], "give an --api-key"), (["--api-key", "two words"], "without spaces")]
+)
+def test_a_bad_option(scripted, options, cause):
+    assert cause in refuse("serve", scripted, *options)
+
+
+def test_a_busy_port_is_named(scripted):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = str(other.getsockname()[1])
+        assert f"Another program uses port {port}" in refuse("serve", scripted, "--port", port)
+
+
+def test_the_manuals_example_calls_a_tool(server, monkeypatch, capsys):
+    blocks = MarkdownIt().parse(PAGE.read_text("utf-8"))
+    program = next(block.content for block in blocks if "tool_calls" in block.content and block.info == "python")
+    client = server.openai
+    monkeypatch.setattr(openai, "OpenAI", lambda base_url, api_key: client)
+    exec(program, {})
+    assert capsys.readouterr().out == "Sun!\n"
