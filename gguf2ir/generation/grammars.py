@@ -43,7 +43,13 @@ def grammar_for(job: Generate, prompt: str, replies: ReplyFormat) -> Json | None
             raise RefusalError(Failed("this model cannot be made to call a tool; let it choose"))
         return json.loads(calls)
     if job.schema is None:
-        return None
+        if not (isinstance(job.prompt, Chat) and job.prompt.is_strict):
+            return None
+        if not (calls := replies.grammar(prompt, tools, required=False, parallel=job.parallel_calls)):
+            raise RefusalError(
+                Failed("this model's calls cannot be held to a schema unless required; leave strict out")
+            )
+        return json.loads(calls)
     if keyword := next(_ignored_keywords(job.schema), None):
         raise RefusalError(Failed(f"the JSON schema cannot be used: {keyword} would not be enforced"))
     tag = json.loads(replies.json_grammar(prompt, job.schema))

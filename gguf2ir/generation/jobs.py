@@ -31,6 +31,7 @@ class Chat:
     tools: Sequence[Json] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
     images: Sequence[np.ndarray] = ()
+    is_strict: bool = False  # A call must follow its tool's schema.
 
 
 @dataclass(frozen=True)

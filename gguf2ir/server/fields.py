@@ -84,10 +84,11 @@ class Function(Shape):
     name: Annotated[str, Field(min_length=1)]
     description: str = ""
     parameters: Json = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
+    strict: bool = False
 
     @property
     def as_tool(self) -> Json:
-        return {"type": "function", "function": self.model_dump(include=set(Function.model_fields))}
+        return {"type": "function", "function": self.model_dump(include={"name", "description", "parameters"})}
 
 
 class _Schema(Shape):
@@ -150,7 +151,9 @@ class History:
             raise ApiError("The request has no message.")
         if reserved := _RESERVED_VARIABLES & variables.keys():
             raise ApiError(f"chat_template_kwargs cannot set {min(reserved)}.", param="chat_template_kwargs")
-        return Chat(self.messages, [tool.as_tool for tool in tools], variables, self._images)
+        return Chat(
+            self.messages, [tool.as_tool for tool in tools], variables, self._images, any(x.strict for x in tools)
+        )
 
 
 def text_as_part(content: Any) -> Any:

@@ -26,8 +26,10 @@ _ONE_THREAD = {"INFERENCE_NUM_THREADS": 1}  # Tiny steps only wait for a second 
 
 # The prompt's last character chooses the script: A to call a tool, B after its result, ~ for an endless answer.
 _TEMPLATE = """\
-{%- macro cue(last) %}{{ 'B' if last.role == 'tool' else '~' if last.content == 'More' else 'A' if tools else ':' }}\
-{% endmacro %}
+{%- macro cue(last) %}
+{{- 'B' if last.role == 'tool' else '~' if last.content == 'More' else 'J' if last.content == 'JSON'
+    else 'A' if tools and tools[0].function.description == 'Weather' else ':' }}
+{%- endmacro %}
 {%- if tools %}Tools {% for tool in tools %}{{ tool.function.name }} {% endfor %}{% endif %}
 {%- for m in messages %}
 {%- if m.role == 'assistant' %}assistant{{ cue(messages[loop.index0 - 1]) }}
@@ -45,7 +47,7 @@ _WORDS += ["</tool_call>"]
 def export_scripted(place, **options):
     first = END - 2 - len(_WORDS)
     think, thought, *call = range(first, first + len(_WORDS))
-    scripts = [*b":", *COUNTED.encode(), END], ["A", think, *"Hm", thought, *call, END], [*"BSun!", END]
+    scripts = [*b":", *COUNTED.encode(), END], ["A", think, *"Hm", thought, *call, END], [*"BSun!", END], "J{"
     source = write_scripted(place / "m.gguf", *scripts, special=_WORDS, settings={"context_length": CONTEXT})
     types = gguf.GGUFReader(source, "r+").fields["tokenizer.ggml.token_type"]
     for token in range(first, first + len(_WORDS)):

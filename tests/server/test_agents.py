@@ -50,7 +50,10 @@ def test_a_response_that_is_cut_off_is_incomplete_and_none_is_stored(server):
 
 
 def test_messages_call_a_tool_and_answer(server):
-    tools = [{"type": "web_search_20250305", "name": "web_search"}, {"name": "get_weather", "input_schema": CITY}]
+    tools = [
+        {"type": "web_search_20250305", "name": "web_search"},
+        {"name": "get_weather", "description": "Weather", "input_schema": CITY},
+    ]
     system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: 1", "Be brief.\n\nBe kind.")]
     asked, messages = {"model": "any", "tools": tools, "system": system}, server.anthropic.messages
     with messages.stream(messages=HELLO, max_tokens=99, **asked) as stream:

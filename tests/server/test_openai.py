@@ -6,7 +6,7 @@ import re
 import openai
 import pytest
 
-from tests.server.harness import COUNTED, HELLO, TOOLS
+from tests.server.harness import COUNTED, FUNCTION, HELLO, TOOLS
 
 MORE = [{"role": "user", "content": "More"}]
 
@@ -73,6 +73,13 @@ def test_tool_choice(server):
     assert [call.function.name for call in forced.choices[0].message.tool_calls] == ["now"]
 
 
+def test_a_strict_tools_schema_is_enforced(server):
+    parameters = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+    function = FUNCTION | {"parameters": parameters | {"additionalProperties": False}, "strict": True}
+    called = server.chat(tools=[{"type": "function", "function": function}], seed=1, max_tokens=200)
+    assert json.loads(called.choices[0].message.tool_calls[0].function.arguments) == {"city": "Oslo"}
+
+
 def test_a_tool_that_is_no_function_is_left_out(server):
     others = [{"type": "web_search"}, {"type": "custom", "custom": {"name": "shell"}}]
     assert server.chat(tools=[*others, *TOOLS]).usage == server.chat(tools=TOOLS).usage
@@ -94,7 +101,9 @@ def test_a_schema_is_followed(each_server):
         "additionalProperties": False,
     }
     wanted = {"type": "json_schema", "json_schema": {"name": "state", "schema": schema}}
-    assert json.loads(each_server.says(response_format=wanted, max_tokens=200, seed=1)) == {"is": "up"}
+    assert json.loads(
+        each_server.says([{"role": "user", "content": "JSON"}], response_format=wanted, seed=1, max_tokens=200)
+    ) == {"is": "up"}
 
 
 def test_a_long_prompt_is_refused_with_both_lengths_and_an_answer_ends_with_the_room(each_server):
