@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,11 +12,9 @@ import psutil
 if sys.platform != "win32":
     import resource
 
-# For versions 2 and 1 of Linux's control groups: the folder, the limit's file, and the counter of unreclaimable memory.
-_CONTROL_GROUPS = (
-    (Path("/sys/fs/cgroup"), "memory.max", "anon"),
-    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "total_rss"),
-)
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For versions 2 and 1 of Linux's control groups, by controller: the limit's file, and the counter of private memory.
+_CONTROLLERS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 def usable_cores() -> int:
@@ -31,7 +30,7 @@ def physical_cores() -> int:
 def free_memory() -> int:
     """In bytes: the machine's, or less in a container with a limit."""
     free = psutil.virtual_memory().available
-    for folder, limit, counter in _CONTROL_GROUPS:
+    for folder, limit, counter in _control_groups():
         with suppress(OSError, ValueError, KeyError):  # There is no such group, or its limit is "max".
             counts = dict(map(str.split, (folder / "memory.stat").read_text("ascii").splitlines()))
             free = min(free, int((folder / limit).read_text("ascii")) - int(counts[counter]))
@@ -41,10 +40,20 @@ def free_memory() -> int:
 def total_memory() -> int:
     """In bytes: the machine's, or less in a container with a limit."""
     total = psutil.virtual_memory().total
-    for folder, limit, _ in _CONTROL_GROUPS:
+    for folder, limit, _ in _control_groups():
         with suppress(OSError, ValueError):
             total = min(total, int((folder / limit).read_text("ascii")))
     return total
+
+
+def _control_groups() -> Iterator[tuple[Path, str, str]]:
+    """This process's own, and those above it. A container may see its own at the root, under another name."""
+    with suppress(OSError):
+        for line in _OWN_GROUPS.read_text("utf-8", "surrogateescape").splitlines():
+            _, controller, name = line.split(":", 2)
+            if controller in _CONTROLLERS:
+                own = Path(name.lstrip("/"))
+                yield from ((_GROUPS / controller / each, *_CONTROLLERS[controller]) for each in (own, *own.parents))
 
 
 def peak_memory() -> int:
