@@ -1,7 +1,10 @@
 """Where an export is run: one of GenAI's backends, on a device, at a precision; and what that precision rounds."""
 
+import math
 import platform
 import sys
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,9 +12,11 @@ import openvino as ov
 
 from gguf2ir.npu.properties import ON_THE_CPU, SIZE_STEP, rounded_limit
 from gguf2ir.reference.rounding import BF16_BITS, F16_BITS, F32_BITS, Arithmetic, Rounding
+from gguf2ir.results import TensorRecord
 from gguf2ir.runtime.drafting import GREEDY, Drafting
 from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.recipe import LoadRecipe
+from gguf2ir.source.layers import layer_of
 
 HAS_NPU_PLUGIN = sys.platform != "darwin" and platform.machine().lower() in ("x86_64", "amd64")
 _FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
@@ -86,6 +91,15 @@ def backends_for(export: Export, device: str, is_present: bool) -> list[Backend]
     if device.startswith("GPU") and is_present:
         return backends + [Backend(name, device, False) for name in ("sdpa", "pa") if name in export.backends]
     return [*backends, Backend("pa" if has_paging else "sdpa", "CPU", False)]  # as GenAI would choose
+
+
+def npu_pipeline_memory(tensors: Sequence[TensorRecord]) -> int:
+    """On the CPU, as measured. It has the weights several times, and one matrix and a few layers' experts as floats."""
+    experts = Counter[int | None]()
+    for each in tensors:
+        experts[layer_of(each["name"])] += math.prod(each["shape"]) * ("expert" in each["roles"])
+    expanded = 6 * max(math.prod(each["shape"]) for each in tensors) + 8 * sum(n for _, n in experts.most_common(4))
+    return 3 * sum(each["bytes"] for each in tensors) + expanded
 
 
 def arithmetic_of(export: Export, backend: Backend) -> Arithmetic:

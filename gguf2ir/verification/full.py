@@ -95,8 +95,7 @@ class FullCheck:
         if "draft" in self._export.manifest:
             memory = self._subject.memory + self._export.manifest["draft"]["size_bytes"]
             checks.append(Check("Generating with the draft", partial(drafts.trial, self._subject), memory))
-        needed = require_memory(checks, _FEWER_TOKENS)
-        self._reporter.progress(f"This takes about {format_bytes(needed)} of memory.")
+        self._tell_memory(require_memory(checks, _FEWER_TOKENS))
         broken_rules = self._broken_rules()
         found = problems_found(checks, self._reporter, _FEWER_TOKENS)
         problems = [f"The export fails, as {'; '.join(filter(None, problem))}." for problem in found]
@@ -136,6 +135,13 @@ class FullCheck:
             values = comparison.details.get("kl", comparison.errors**0.5)
             points += [report.TokenPoint(labels[n], float(value), is_first=not n) for n, value in enumerate(values)]
         return points
+
+    def _tell_memory(self, needed: int) -> None:
+        text = f"This takes about {format_bytes(needed)} of memory"
+        if Backend("npu") in backends.backends_for(self._export, self._device, is_present=False):
+            most = needed - self._export.weight_bytes + backends.npu_pipeline_memory(self._export.tensors)
+            text += f", and {format_bytes(most)} to run the NPU pipeline without an NPU"
+        self._reporter.progress(text + ".")
 
     def _past_window(self, tokens: int) -> list[Passage]:
         window = self._llama.facts.window

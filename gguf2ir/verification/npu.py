@@ -13,7 +13,7 @@ from gguf2ir.reference.images import Image
 from gguf2ir.runtime.export import Export
 from gguf2ir.system import worker
 from gguf2ir.verification import abridged, runners
-from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend
+from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend, npu_pipeline_memory
 from gguf2ir.verification.driver import Check, Problem
 from gguf2ir.verification.inputs import Embedder, image_row_width
 from gguf2ir.verification.metrics import compare, counted_errors
@@ -37,9 +37,7 @@ def checks(subject: Subject) -> list[Check]:
     export = subject.export
     if "npu" not in export.backends:
         return []
-    # The pipeline has the weights several times, and on the CPU it expands one matrix at a time.
-    tensors = abridged.tensors_kept(export.tensors)
-    memory = 3 * sum(each["bytes"] for each in tensors) + 6 * max(math.prod(each["shape"]) for each in tensors)
+    memory = npu_pipeline_memory(abridged.tensors_kept(export.tensors))
     return [Check("Trying the NPU pipeline", partial(_find_properties, subject), memory * HAS_NPU_PLUGIN)]
 
 

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 
 import gguf2ir
 from gguf2ir.llama.process import LlamaProcess
@@ -26,8 +27,14 @@ def test_llama_cpp_tells_the_layer_that_it_has_reached(tmp_path):
     assert [(each.done, each.total) for each in heard] == [(75, 100)]
 
 
-def test_verify_says_how_much_memory_it_takes_before_it_runs_anything(tiny_gguf, tiny_export, in_process):
-    stages = []
-    gguf2ir.verify(tiny_gguf, tiny_export, tokens=32, progress=lambda each: stages.append(each.stage))
-    before = stages[: next(number for number, stage in enumerate(stages) if stage.startswith("Checking"))]
-    assert re.fullmatch(r"This takes about [\d.]+ MB of memory\.", before[-1])
+@pytest.mark.parametrize(("device", "more"), [("CPU", ""), ("NPU", r", and [\d.]+ MB to run the NPU pipeline .*")])
+def test_verify_says_how_much_memory_it_takes_before_it_runs_anything(tiny_gguf, tmp_path, device, more):
+    def until_it_runs(progress):
+        if progress.stage.startswith("Checking"):
+            raise KeyboardInterrupt
+        stages.append(progress.stage)
+
+    stages, result = [], gguf2ir.export(tiny_gguf, tmp_path / "out", device=device, quality="fast", verify=False)
+    with pytest.raises(KeyboardInterrupt):
+        gguf2ir.verify(tiny_gguf, result.output, progress=until_it_runs)
+    assert re.fullmatch(rf"This takes about [\d.]+ MB of memory{more}\.", stages[-1])
