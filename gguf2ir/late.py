@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from gguf2ir import api, cli, weights
     from gguf2ir.calibrate import network, sensitivity, text, walk
+    from gguf2ir.cli import editor
     from gguf2ir.generation import host
     from gguf2ir.llama import mtmd, session
     from gguf2ir.pipeline import advice, bench, export, inspect, placement, verify
@@ -33,6 +34,7 @@ else:
         "": ("llama_cpp", "pydantic", "transformers"),
         "llama_cpp.": ("mtmd_cpp",),
         "gguf2ir.": ("api", "cli", "weights"),
+        "gguf2ir.cli.": ("editor",),
         "gguf2ir.calibrate.": ("network", "sensitivity", "text", "walk"),
         "gguf2ir.generation.": ("host",),
         "gguf2ir.llama.": ("mtmd", "session"),

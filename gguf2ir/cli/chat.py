@@ -4,6 +4,7 @@ import math
 import re
 import sys
 import time
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,11 @@ import numpy as np
 
 from gguf2ir import late
 from gguf2ir.cli import options
-from gguf2ir.cli.models import open_model
-from gguf2ir.cli.terminal import ProgressDisplay, echo
+from gguf2ir.cli.models import is_export, open_model
+from gguf2ir.cli.terminal import echo
+from gguf2ir.cli.transcript import Transcript
 from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.generation.conversation import ChatOptions, Conversation
-from gguf2ir.progress import Progress
 from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.images import read_image
 from gguf2ir.runtime.machine import choose_device, largest_npu_prompt, recipe_here
@@ -25,12 +26,20 @@ from gguf2ir.system.arguments import existing_file
 from gguf2ir.system.resources import format_bytes, peak_memory
 from gguf2ir.vision.projector import most_tokens
 
-_HELP = """\
-/image FILE  Add an image to the next message
-/clear       Start a new conversation
-/exit        Quit, as the end of input does
-/help        Show this list
-Ctrl-C       Stop the answer"""
+_COMMANDS = {
+    "/system TEXT": "Set the system prompt. Alone, show it; /system off removes it",
+    "/image FILE": "Add an image to the next message",
+    "/clear": "Start a new conversation",
+    "/exit": "Quit, as Ctrl-D does",
+    "/help": "Show this list",
+}
+_KEYS = {
+    "Esc, Enter": "Start a new line. Pasted lines stay one message",
+    "Up, Ctrl-R": "Recall or search what you have typed",
+    "Ctrl-C": "Stop the answer, or clear the line",
+}
+_HELP = "\n".join(f"{name:14}{effect}" for name, effect in (_COMMANDS | _KEYS).items())
+_FOR_IMAGES = "for images, run `gguf2ir export` with --mmproj auto, and chat with its folder"
 _tell = partial(echo, err=True)
 
 
@@ -84,7 +93,9 @@ def chat_command(
         raise OptionError("The standard input is closed", "open it, or give --prompt")
     if not 0 <= (temperature := choices["temperature"] or 0) < math.inf:
         raise OptionError(f"The temperature cannot be {temperature:g}; give a number from 0 up, such as 0.7.")
-    export, device = open_model(model, device, properties)
+    if image_names and not is_export(model):
+        raise OptionError(f"{model} is not an exported folder, and a stored export takes text only", _FOR_IMAGES)
+    export, device = open_model(model, device, properties, "chat")
     if not export.generates:
         cause = f"{export.folder} holds a model for the task {export.task!r}, which cannot chat"
         raise OutputError(cause, "export a chat model")
@@ -106,49 +117,74 @@ def chat_command(
     largest = largest_npu_prompt(export) if recipe.max_prompt else 0
     for remark in recipe.remarks:
         _tell(remark)
-    start = time.perf_counter()
-    with ProgressDisplay() as display:
-        display(Progress(recipe.stage))
-        conversation = Conversation(recipe, chat, _tell, lambda tokens: sized_for(min(tokens, largest)))
+    start, transcript = time.perf_counter(), Transcript()
+    with transcript.waiting(recipe.stage, is_brief=False):
+        conversation = Conversation(recipe, chat, transcript.tell, lambda tokens: sized_for(min(tokens, largest)))
     with conversation:
         conversation.images += images
         if stats:
             _tell(f"Loaded on the {recipe.device} in {time.perf_counter() - start:.1f} s")
         if prompt is None:
-            _converse(conversation, stats)
+            _converse(conversation, transcript, stats)
         else:
-            _answer(conversation, prompt, stats)
+            _answer(conversation, transcript, prompt, stats)
 
 
-def _converse(conversation: Conversation, stats: bool) -> None:
-    failures = 0
-    while (line := _read_line()) not in (None, "/exit"):
-        if line == "/clear":
-            conversation.clear()
-        elif line and line.split()[0] == "/image":
-            try:  # A terminal puts quotes around a file that is dropped on it.
-                name = line.removeprefix("/image").strip().strip("\"'")
-                conversation.images.append(_image(name, conversation.recipe.export))
-            except OptionError as error:
-                if not sys.stdin.isatty():  # The question that follows would be answered without it.
-                    raise
-                _tell(str(error))
-        elif line and re.fullmatch(r"/[a-z?]*", line):
-            _tell(_HELP if line == "/help" else f"There is no command {line}. These are the commands:\n{_HELP}")
-        elif line:
-            try:
-                _answer(conversation, line, stats)
-            except KeyboardInterrupt:
-                _tell("Stopped.")
-            except OptionError as error:
-                failures += 1
-                _tell(str(error))
-    if failures and not sys.stdin.isatty():
+def _converse(conversation: Conversation, transcript: Transcript, stats: bool) -> None:
+    is_typed, failures = sys.stdin.isatty(), 0
+    if is_typed:
+        name = " ".join(conversation.recipe.export.manifest["source"]["name"].split())
+        _tell(f"{name} is ready on the {conversation.recipe.device}. /help lists the commands, and Ctrl-D quits.\n")
+    for line in filter(None, _typed_lines() if is_typed and (sys.stdout.isatty() or sys.stderr.isatty()) else _lines()):
+        if line == "/exit":
+            break
+        try:
+            if not _obey(line, conversation):
+                _answer(conversation, transcript, line, stats)
+        except KeyboardInterrupt:
+            _tell("Stopped.")
+        except OptionError as error:
+            if line.startswith("/image") and not is_typed:  # The question that follows would be answered without it.
+                raise
+            failures += 1
+            _tell(str(error))
+        if is_typed:
+            _tell()
+    if failures and not is_typed:
         raise OptionError(f"{failures} of the prompts got no answer; the cause is printed above.")
 
 
-def _answer(conversation: Conversation, text: str, stats: bool) -> None:
-    result = conversation.answer(text, lambda piece: echo(piece.text.replace("\r", ""), newline=False))
+def _obey(line: str, conversation: Conversation) -> bool:
+    """False if the line is no command."""
+    match line.split(maxsplit=1):
+        case ["/clear"]:
+            conversation.clear()
+            _confirm("The conversation is forgotten.")
+        case ["/system"]:
+            _tell(conversation.system or "There is no system prompt, other than any that the model's template adds.")
+        case ["/system", text]:
+            conversation.system = None if text == "off" else text
+            _confirm(f"The system prompt is {'set' if conversation.system else 'removed'}.")
+        case ["/image", *name]:  # A terminal puts quotes around a file that is dropped on it.
+            conversation.images.append(_image("".join(name).strip("\"'"), conversation.recipe.export))
+            _confirm("The image goes with your next message.")
+        case ["/help" | "/?"]:
+            _tell(_HELP)
+        case [word] if re.fullmatch(r"/[a-z]*", word):
+            _tell(f"There is no command {word}. These are the commands:\n{_HELP}")
+        case _:
+            return False
+    return True
+
+
+def _confirm(sentence: str) -> None:
+    if sys.stdin.isatty():
+        _tell(sentence)
+
+
+def _answer(conversation: Conversation, transcript: Transcript, text: str, stats: bool) -> None:
+    with transcript.waiting("Reading the prompt"):
+        result = conversation.answer(text, transcript.write)
     if stats:
         count, has_draft = result.new_tokens, conversation.recipe.drafting == "draft"
         drafted = f", {result.drafted_tokens:,} of them accepted from the draft" if has_draft else ""
@@ -162,17 +198,32 @@ def _answer(conversation: Conversation, text: str, stats: bool) -> None:
 
 def _image(name: str, export: Export) -> np.ndarray:
     if not export.takes_images:
-        raise OptionError("This export takes text only; for images, export the model with --mmproj auto.")
+        raise OptionError("This export takes text only", _FOR_IMAGES)
     path = existing_file(name, "an image")
     assert path
     return read_image(path)
 
 
-def _read_line() -> str | None:
+def _typed_lines() -> Iterator[str]:
+    editor, is_warned = late.editor.Editor(name.split()[0] for name in _COMMANDS), False
+    while True:
+        try:
+            line, is_warned = editor.read(), False
+        except EOFError:
+            return
+        except KeyboardInterrupt:  # It may have been meant for an answer that has just ended.
+            if is_warned:
+                raise
+            is_warned = True
+            _tell("To quit, press Ctrl-C again, or Ctrl-D.")
+        else:
+            yield line.strip()
+
+
+def _lines() -> Iterator[str]:
     try:
-        return input("> " if sys.stdin.isatty() else "").strip().removeprefix("\ufeff")
-    except EOFError:
-        return None
+        for line in iter(sys.stdin.readline, ""):
+            yield line.strip().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise OptionError(
             f"The input is not {error.encoding.upper()}; save it so, or name its encoding in PYTHONIOENCODING."

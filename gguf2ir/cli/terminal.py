@@ -93,7 +93,7 @@ class ProgressDisplay:
         self._current: Progress | None = None
         self._last_shown = 0.0
         self._width = 0
-        self._lock, self._ended = threading.Lock(), threading.Event()
+        self._lock, self._ended = threading.RLock(), threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True)
 
     def __call__(self, progress: Progress) -> None:
@@ -102,12 +102,18 @@ class ProgressDisplay:
             if progress.stage.endswith("."):
                 if is_new:
                     self._starts[progress.stage] = start
-                    self._say(" ".join(as_text(progress.stage).split()))
+                    self.say(" ".join(progress.stage.split()))
                 return
             if is_new or not (progress.total or progress == self._current):  # A stage may come round again.
                 self._starts[progress.stage] = start
             self._current = progress
             self._show(progress, is_new)
+
+    def say(self, sentence: str) -> None:
+        with self._lock:
+            if self._width:
+                self._redraw("")
+            echo(sentence, err=True)
 
     def __enter__(self) -> Self:
         self._clock.start()
@@ -124,11 +130,6 @@ class ProgressDisplay:
             with self._lock, suppress(OSError):  # The terminal may be gone.
                 if self._current:
                     self._show(self._current, is_new=False)
-
-    def _say(self, sentence: str) -> None:
-        if self._width:
-            self._redraw("")
-        click.echo(sentence, err=True)
 
     def _show(self, progress: Progress, is_new: bool) -> None:
         now, (started, done_at_start) = time.monotonic(), self._starts[progress.stage]

@@ -1,6 +1,5 @@
 """How `chat` shows an answer. Only the answer itself goes to the standard output."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -11,20 +10,18 @@ from gguf2ir.tokenizer.chat.replies import Reasoning, Text
 
 class Transcript:
     def __init__(self) -> None:
-        self._waiting, self._stage = ExitStack(), ""
+        self._waiting = ExitStack()
+        self._display: ProgressDisplay | None = None
         self._is_reasoning = False
 
     def tell(self, sentence: str) -> None:
-        stage = self._stage
-        self._stop_waiting()
-        echo(sentence, err=True)
-        if stage:
-            self._wait(stage)
+        self._display.say(sentence) if self._display else echo(sentence, err=True)
 
     @contextmanager
-    def waiting(self, stage: str) -> Iterator[None]:
-        """The stage is shown if it takes long, until the first piece is written."""
-        self._wait(stage)
+    def waiting(self, stage: str, is_brief: bool = True) -> Iterator[None]:
+        """The stage is shown until the first piece is written; one that `is_brief` as a rule, only if it is not."""
+        self._display = self._waiting.enter_context(ProgressDisplay(only_if_slow=is_brief))
+        self._display(Progress(stage))
         try:
             yield
         finally:
@@ -42,11 +39,6 @@ class Transcript:
             echo(text, newline=False)
         self._is_reasoning = isinstance(piece, Reasoning)
 
-    def _wait(self, stage: str) -> None:
-        if sys.stderr.isatty():
-            self._stage = stage
-            self._waiting.enter_context(ProgressDisplay(only_if_slow=True))(Progress(stage))
-
     def _stop_waiting(self) -> None:
-        self._stage = ""
+        self._display = None
         self._waiting.close()

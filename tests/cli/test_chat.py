@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import gguf2ir
+from tests.server import harness
 from tests.support.command import invoke, refuse, succeed
 from tests.support.scripted import write_scripted
 
@@ -83,6 +84,22 @@ def test_no_think_reaches_the_template_and_stats_count_the_tokens(templated, tin
 
     assert prompt_tokens("--no-think") == prompt_tokens() + 10
     assert "--no-think changes nothing" in succeed("chat", tiny_export, "--no-think", typed="").stderr
+
+
+def test_the_system_prompt_can_be_changed(templated):
+    typed = "Hi\n/clear\n/system Be brief\n/system\nHi\n/clear\n/system off\nHi\n"
+    told = succeed("chat", templated, "--stats", *BRIEFLY, typed=typed).stderr
+    plain, with_system, again = map(int, re.findall(r"Prompt: (\d+) tokens", told))
+    assert plain == again < with_system
+    assert "\nBe brief\n" in told
+
+
+def test_reasoning_is_set_apart_and_stays_out_of_the_output(tmp_path, monkeypatch):
+    monkeypatch.setattr(harness, "_TEMPLATE", harness._TEMPLATE.replace("else ':'", "else 'A'"))
+    result = succeed("chat", harness.export_scripted(tmp_path), typed="Hello\nHello\n")
+    assert result.stderr.count("[reasoning]\nHm\n[end of reasoning]\n") == 2
+    assert "Bern" in result.stdout
+    assert "Hm" not in result.stdout
 
 
 def test_a_seed_repeats_sampled_answers_and_commands_are_not_sent(tiny_export):

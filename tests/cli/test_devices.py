@@ -227,6 +227,8 @@ def test_refusals_come_before_the_download(hub, machine, tiny_gguf, tmp_path, mo
     hub.add("org/repo", files)
     machine({"NPU": NPU})
     assert "llama9" in refuse("export", "org/repo/new.gguf", tmp_path / "out")
+    assert "cannot chat" in refuse("chat", "org/repo/bert.gguf", "--device", "CPU")
+    assert "--mmproj auto" in refuse("chat", "org/repo/m.gguf", "--image", "photo.jpg")
     assert "The NPU cannot run this model" in refuse("chat", "org/repo/mamba.gguf", "--device", "NPU")
     with monkeypatch.context() as patch:
         patch.setattr("gguf2ir.verification.driver.free_memory", lambda: 10**6)
