@@ -7,7 +7,7 @@ import click
 import openvino as ov
 import psutil
 
-from benchmarks import drafts, exporting, inference, matmul, models, npu, vision
+from benchmarks import drafts, exporting, inference, matmul, models, npu, serving, vision
 from benchmarks.report import Setup, markdown
 from gguf2ir.system.installation import library_versions
 
@@ -24,6 +24,8 @@ BENCHMARKS = {
     "mixture": ("Mixture of experts", inference.mixture_speed),
     "sparsity": ("Experts in use", inference.sparsity),
     "drafts": ("Drafts, with the plot in benchmarks/drafts.svg", drafts.draft_speed),
+    "serving": ("Serving", serving.speed),
+    "serving-memory": ("Memory while serving", serving.memory),
     "vision": ("Image encoder", vision.encoder_speed),
 }
 
