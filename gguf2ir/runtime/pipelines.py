@@ -88,6 +88,11 @@ def _template(export: Export) -> str | None:
     for name in export.manifest["files"]:
         if name.endswith("config.json") and name != MANIFEST_NAME:
             export.json(name)
+    if (path := export.folder / GENERATION_NAME).exists():
+        try:
+            genai.GenerationConfig(path)
+        except RuntimeError as error:
+            raise OutputError(f"GenAI cannot read {path} ({cause_of(error)})", "correct it") from error
     return export.text(TEMPLATE_NAME)
 
 

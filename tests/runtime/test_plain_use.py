@@ -107,6 +107,7 @@ def test_a_template_from_notepad_gives_the_same_prompt(folder):
         ("chat_template.jinja", lambda text: text.encode("utf-16"), "chat_template.jinja is not UTF-8"),
         ("generation_config.json", lambda text: text.encode("utf-16-le"), "generation_config.json is not UTF-8"),
         ("generation_config.json", lambda text: text.replace("\n}", ",\n}").encode(), "config.json is not a JSON"),
+        ("generation_config.json", lambda text: b'{"temperature": "0.7"}', "generation_config.json ([json.exception"),
         ("openvino_detokenizer.xml", None, "lacks openvino_detokenizer.xml"),
         ("gguf2ir.json", lambda text: text.replace('"backends"', '"b"').encode(), "backends: field required"),
         ("gguf2ir.json", lambda text: text.replace('"pa"', '"p"').encode(), "backends.pa is missing"),

@@ -18,6 +18,7 @@ from gguf2ir.source import open_gguf, resolve
 from gguf2ir.source.names import with_quantization
 from tests.support.gguf_bytes import LLAMA, gguf_bytes, split_files, write_files
 from tests.support.mock_hub import TOKEN
+from tests.support.mock_socks import socks_proxy
 
 
 def named(name):
@@ -155,6 +156,17 @@ def test_no_telemetry_is_sent_even_if_huggingface_hub_was_imported_first(hub):
     environment = {key: value for key, value in os.environ.items() if "TELEMETRY" not in key}
     subprocess.run([sys.executable, "-c", program], env=environment | {"AI_AGENT": "pi"}, check=True)
     assert {"agent/" in client for _, client in hub.requests} == {False}
+
+
+def test_a_model_is_downloaded_through_a_socks_proxy(hub, monkeypatch, request):
+    for name in [name for name in os.environ if name.upper().endswith("_PROXY")]:
+        monkeypatch.delenv(name)
+    with socks_proxy(hub.server_port) as (url, passed):
+        monkeypatch.setenv("ALL_PROXY", url)
+        close_session()
+        request.addfinalizer(close_session)
+        assert resolve("org/repo:Q8_0").name == "split"
+    assert passed
 
 
 @pytest.mark.parametrize(
