@@ -91,7 +91,7 @@ class ProgressDisplay:
         self._is_terminal, self._only_if_slow = sys.stderr.isatty(), only_if_slow
         self._starts: dict[str, tuple[float, int]] = {}
         self._current: Progress | None = None
-        self._last_shown = 0.0
+        self._last_shown = time.monotonic()
         self._width = 0
         self._lock, self._ended = threading.RLock(), threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True)
