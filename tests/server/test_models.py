@@ -77,6 +77,13 @@ def test_a_history_that_is_resent_edited_or_repeated_gets_the_answer_of_an_empty
             assert server.says(history, **BRIEFLY) == expected
 
 
+def alike_to_genai(pair):
+    """Two images that differ everywhere but in the bytes by which GenAI knows an image of this size."""
+    first, second = (np.array(Image.fromarray(pair.image(number)).resize((192, 192))) for number in (0, 1))
+    second.reshape(-1, 64)[:, :8], second.reshape(-1)[-8:] = first.reshape(-1, 64)[:, :8], first.reshape(-1)[-8:]
+    return [first, second]
+
+
 def as_part(image):
     Image.fromarray(image).save(file := io.BytesIO(), "PNG")
     return {
@@ -89,7 +96,7 @@ def as_part(image):
 def test_images_reach_the_model_in_their_places(tmp_path, family, properties):
     pair = write_pair(tmp_path, family)
     folder = pair.export(verify=False).output
-    alone, images = genai.VLMPipeline(folder, "CPU", **EXACT, **STATEFUL), [pair.image(0), pair.image(1)]
+    alone, images = genai.VLMPipeline(folder, "CPU", **EXACT, **STATEFUL), alike_to_genai(pair)
     cases = [images, images[::-1], images[:1], []]
     expected = [
         alone.generate(
