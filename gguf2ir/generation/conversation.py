@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from gguf2ir.errors import OptionError
+from gguf2ir.errors import OptionError, OutputError
 from gguf2ir.folder.manifest import TEMPLATE_NAME
 from gguf2ir.generation.generator import Generator
 from gguf2ir.generation.jobs import (
@@ -126,14 +126,25 @@ class Conversation:
             self._generator.close()
             raise
 
+    def _grow(self, larger: LoadRecipe) -> None:
+        """If that fails or is interrupted, the limit stays as it was from now on."""
+        earlier = self.recipe
+        self._generator.close()
+        try:
+            self._load(larger)
+        except BaseException as error:
+            self._generator, self._resize = Generator(earlier, self._replies), lambda _: earlier
+            if not isinstance(error, OutputError):
+                raise
+            self._tell(str(error))
+
     def _make_room(self, new: Turn) -> None:
         """Grows the NPU's limit, or else forgets the oldest turns, until the prompt fits with room for an answer."""
         turns, tokens = self.turns, self._count(self._prompt([*self.turns, new])).prompt_tokens
         is_too_small = self.recipe.max_prompt and tokens > self._wanted_tokens
         if is_too_small and (larger := self._resize(2 * tokens)).max_total > self.recipe.max_total:
             self._tell(f"The NPU is being set up for {larger.max_prompt:,} tokens, as the conversation has {tokens:,}.")
-            self._generator.close()
-            self._load(larger)
+            self._grow(larger)
         while tokens > self._wanted_tokens and turns:
             turns = turns[1:]
             tokens = self._count(self._prompt([*turns, new])).prompt_tokens

@@ -1,12 +1,13 @@
 """A job for as long as its client waits for it."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Self
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 
 from gguf2ir.generation.generator import Generator
 from gguf2ir.generation.jobs import Accepted, Computed, Event, Failed, Finished, Job, TooLong
@@ -44,7 +45,8 @@ class Exchange:
             while not isinstance(event := await self._next(), Finished):
                 if isinstance(event, Piece):
                     dialect.add(event)
-            return JSONResponse(dialect.whole(event))
+            # In ASCII, since a model may write half of a surrogate pair into a call.
+            return Response(json.dumps(dialect.whole(event)), media_type="application/json")
 
     async def streamed(self, dialect: Dialect) -> Response:
         """A refusal gets its status, unless the model takes so long to load that the stream has begun."""

@@ -3,13 +3,13 @@
 import base64
 import binascii
 import itertools
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import from_json
 
 from gguf2ir.errors import OptionError
 from gguf2ir.generation.jobs import IMAGE_TAG, Chat, Continuation, Generate, Json, image_tag, thinking
@@ -167,7 +167,7 @@ def _listed(parts: str | Iterable[str]) -> list[str]:
 def earlier_call(call_id: str, name: str, arguments: str | Json) -> Json:
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments or "{}")
+            arguments = from_json(arguments or "{}", allow_inf_nan=False)
         except ValueError:
             arguments = ""
     if not isinstance(arguments, dict):

@@ -1,10 +1,14 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from PIL import Image
 
 import gguf2ir
+from gguf2ir.generation.conversation import ChatOptions, Conversation
+from gguf2ir.runtime.export import Export
+from gguf2ir.runtime.machine import recipe_here
 from tests.support.command import invoke, refuse, succeed
 from tests.support.tiny_models import write_tiny_model
 from tests.vision.pairs import write_pair
@@ -81,6 +85,15 @@ def test_the_limit_grows_with_the_conversation(folder):
     result = succeed("chat", folder, "--max-new-tokens", "4", "--stats", typed=("x" * 600 + "\n") * 2)
     assert "The NPU is being set up for 3,072 tokens" in result.stderr
     assert "Prompt: 1,2" in result.stderr
+
+
+def test_a_limit_that_cannot_grow_stays(folder):
+    small, told = recipe_here(Export.open(folder), None, {}, max_prompt=64), []
+    broken = replace(small, max_prompt=128, properties=small.properties | {"MAX_PROMPT_LEN": "many"})
+    with Conversation(small, ChatOptions(max_new_tokens=4), told.append, lambda tokens: broken) as conversation:
+        assert [conversation.answer("x" * 30, id).new_tokens for _ in range(3)] == [4] * 3
+    assert sum("cannot load" in sentence for sentence in told) == 1
+    assert "oldest turn was dropped" in told[-1]
 
 
 def test_an_answer_that_fills_the_cache_is_said_to_be_cut_off(folder):

@@ -56,7 +56,7 @@ def test_a_schema_and_a_required_call(served):
 @pytest.mark.parametrize("device", ["CPU", "NPU"])
 def test_from_a_gguf_to_an_answer(sample, exported, device):
     """The NPU's export is made beforehand, without the calibration that the command would spend a minute on."""
-    on_npu = "--property", "NPUW_DEVICES=CPU", "--max-prompt", "128"
+    on_npu = "--property", "NPUW_DEVICES=CPU", "--property", "CACHE_DIR=", "--max-prompt", "128"
     arguments = (sample("Q8_0"),) if device == "CPU" else (exported("Q8_0", "NPU"), *on_npu)
     with servers.ours(*arguments) as (url, _):
         assert "Paris" in Server(url, None, "none").says(CAPITAL, temperature=0, max_tokens=12)
