@@ -12,7 +12,7 @@ from gguf2ir.calibrate.dataset import read_dataset
 from gguf2ir.calibrate.imatrix import read_imatrix
 from gguf2ir.calibrate.importance import Importance, Rounded, is_coarse, round_by_importance
 from gguf2ir.calibrate.levels import level_for, needed_bytes, needed_seconds
-from gguf2ir.errors import Gguf2irError, OutputError
+from gguf2ir.errors import Gguf2irError, OutputError, UnsupportedModelError
 from gguf2ir.folder.kept import Keeping
 from gguf2ir.progress import Reporter
 from gguf2ir.system.resources import format_bytes, free_memory
@@ -48,6 +48,7 @@ class Calibrator:
         self._imatrix: Mapping[str, Importance] = {} if imatrix is None else read_imatrix(imatrix, store.model)
         self._keeping = keeping
         self.has_fallen_back = False
+        self.must_repeat = False  # Where no option could repeat a fallback, only the model may cause one.
         self.findings = self._new_findings()  # They are told in the end, as a fallback takes them back.
 
     def inputs(self) -> object:
@@ -62,6 +63,8 @@ class Calibrator:
             yield from self._rounded(jobs)
         except (Gguf2irError, MemoryError) as error:
             if self._is_required or self.quality == "fast" or isinstance(error, OutputError):
+                raise
+            if self.must_repeat and not isinstance(error, UnsupportedModelError):
                 raise
             self._fall_back(error)
             yield None  # No command could repeat a mixture of the two.
@@ -99,7 +102,7 @@ class Calibrator:
     def _on_text(self, jobs: Sequence[Job]) -> Iterator[Rounded]:
         level = level_for(self.quality, jobs)
         needed = needed_bytes(level, jobs, len(self._model.metadata.get("tokenizer.ggml.tokens", ())))
-        if not self._is_required and needed > free_memory():
+        if not (self._is_required or self.must_repeat) and needed > free_memory():
             raise Gguf2irError(f"It needs {format_bytes(needed)} of free memory")
         journal, keeping = None, self._keeping
         if keeping:

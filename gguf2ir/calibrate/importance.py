@@ -1,19 +1,20 @@
 """How much each column of a matrix matters, and rounding that knows no more than that."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from gguf2ir.calibrate.rounding import round_nearest
+from gguf2ir.calibrate.workers import in_parallel
 from gguf2ir.progress import Reporter
 from gguf2ir.source import GgufModel
-from gguf2ir.weights import Job, Matrix, Quantized
+from gguf2ir.weights import Job, Matrix, Quantized, Rows
 
 Rounded = tuple[Job, int, Quantized]  # the rows of a job from some row on
 
-_PIECE_WEIGHTS = 1 << 24
+_PIECE_WEIGHTS = 1 << 21  # A thread takes a piece, which is to stay in the cache.
+_PIECE_ROWS = 256  # Products with fewer are slow.
 
 # With fewer tokens a matrix is rounded plainly. With more, this many of an even spread are mixed in.
 MIN_TOKENS = 32
@@ -25,6 +26,11 @@ _IMATRIX_OUTLIER = 4
 def sources(job: Job) -> tuple[Matrix, ...]:
     """The tensor that gives the job its rows, or the two that take turns."""
     return (job.matrix,) if job.second is None else (job.matrix, job.second)
+
+
+def bare_rows(model: GgufModel, job: Job, source: Matrix) -> Rows:
+    """Those of one of its sources, without the adapters."""
+    return Rows(model, source.tensor, source.rows, stacked=len(job.shape) == 3)
 
 
 def matrix_count(job: Job) -> int:
@@ -40,7 +46,8 @@ def is_coarse(job: Job) -> bool:
 def pieces(job: Job, matrix: int) -> Iterator[tuple[int, int]]:
     """The first row and the end of each piece of one matrix. Pairs of rows stay together: they may share a byte."""
     height, columns = job.shape[-2:]
-    step = max(1, _PIECE_WEIGHTS // columns // 2) * 2
+    count = -(-height // max(_PIECE_ROWS, _PIECE_WEIGHTS // columns))
+    step = -(-height // (2 * count)) * 2
     for start in range(0, height, step):
         yield matrix * height + start, matrix * height + min(start + step, height)
 
@@ -80,13 +87,17 @@ def round_by_importance(
     model: GgufModel, jobs: Sequence[Job], imatrix: Mapping[str, Importance], reporter: Reporter
 ) -> Iterator[Rounded]:
     """Without running the model."""
-    done, total = 0, sum(math.prod(job.shape) for job in jobs)
-    for job in jobs:
-        rows = job.read(model)
-        for matrix in range(matrix_count(job)):
-            importance = known_importance(imatrix, job, matrix)
-            for start, stop in pieces(job, matrix):
-                reporter.progress("Fitting scales", done, total)
-                done += (stop - start) * rows.columns
-                if importance is not None:
-                    yield job, start, round_nearest(rows.values(start, stop), importance, job.layout)
+
+    def rounded(task: tuple[Job, int, int, int]) -> Rounded | None:
+        job, matrix, start, stop = task
+        if (importance := known_importance(imatrix, job, matrix)) is None:
+            return None
+        return job, start, round_nearest(job.read(model).values(start, stop), importance, job.layout)
+
+    tasks = [
+        (job, matrix, *piece) for job in jobs for matrix in range(matrix_count(job)) for piece in pieces(job, matrix)
+    ]
+    for done, result in enumerate(in_parallel(rounded, tasks)):
+        reporter.progress("Fitting scales", done, len(tasks))
+        if result:
+            yield result

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from threadpoolctl import threadpool_limits
+
 from gguf2ir import late
 from gguf2ir.calibrate.dataset import Passage
 from gguf2ir.calibrate.importance import Importance, Rounded
@@ -51,7 +53,9 @@ def round_model(
     with _opened(session, setup, level.tokens, WINDOW) as (network, model):
         if setup.passages and network.tokens < 0.9 * level.tokens:
             yield f"The dataset has only {network.tokens} tokens; calibration does better with {level.tokens}."
-        yield from late.walk.Walk(network, model, level, jobs, imatrix).run(journal)
+        walk = late.walk.Walk(network, model, level, jobs, imatrix)
+        with threadpool_limits(1, "blas"):  # `workers` shares out the work.
+            yield from walk.run(journal)
 
 
 def measure_losses(session: "Session", setup: Setup, groups: Mapping[str, Sequence[Job]]) -> Work[tuple[str, float]]:

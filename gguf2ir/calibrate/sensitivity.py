@@ -38,6 +38,7 @@ def _outputs(network: Network, model: GgufModel, jobs: Sequence[Job]) -> list[np
             for start, stop in (piece for matrix in range(matrix_count(job)) for piece in pieces(job, matrix)):
                 values = job.read(model).values(start, stop)
                 changed.follow(job, start, quantize(values, job.layout))
+        changed.finish()
     stream.advance(len(network.nodes))
     return [stream.tokens(network.nodes[-1], window) for window in stream.windows]
 

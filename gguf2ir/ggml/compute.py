@@ -47,6 +47,17 @@ class ReplacedWeight:
         base().ggml_quantize_chunk(self.tensor.type, values.ctypes.data, packed.ctypes.data, 0, *values.shape, None)
         self._rows[rows] = packed
 
+    def write_codes(self, rows: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
+        """Like `write`, for int8 codes times a scale for each group of a row. Q8_0 can mostly take them as they are."""
+        size, halves = types.type_traits(types.Q8_0).block_size, scales.clip(-65504, 65504).astype(np.float16)
+        group = codes.shape[1] // scales.shape[1]
+        if group % size or (halves != scales).any():
+            self.write(rows, codes * scales.repeat(group, 1))
+            return
+        blocks = np.empty((len(codes), codes.shape[1] // size), [("scale", "<f2"), ("codes", f"V{size}")])
+        blocks["scale"], blocks["codes"] = halves.repeat(group // size, 1), np.ascontiguousarray(codes).view(f"V{size}")
+        self._rows[rows] = blocks.view(np.uint8)
+
 
 class NodeRunner:
     def __init__(self, backend: int, graph: int) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import openvino as ov
 
+from gguf2ir.calibrate.calibrator import Calibrator
 from gguf2ir.draft import choice, eagle3, mtp
 from gguf2ir.errors import OptionError, UnsupportedModelError
 from gguf2ir.folder.manifest import (
@@ -82,6 +83,7 @@ class Draft(Part):
     store: WeightStore
     lowered: Lowered
     divisors: dict[str, float] = field(default_factory=dict)
+    calibrator: Calibrator | None = None  # A head cannot run on text by itself.
     follows_tokenizer = True
 
     def plans(self) -> list[Plan]:
@@ -117,6 +119,12 @@ class Draft(Part):
             shutil.copyfile(path, own / path.name)
         reporter.notice(*self.store.plan().notices, code="layout")
 
+    def calibrate(self, folder: Path) -> None:
+        """A draft that loses less is accepted more often."""
+        if self.calibrator and self.calibrator.quality != "fast":
+            path = folder / DRAFT_FOLDER / MODEL_NAME
+            self.store.save(self.lowered.model, path, self.file.source.reporter, self.calibrator)
+
 
 def plan_draft(file: DraftFile, target: LanguageModel, others: Sequence[Part]) -> tuple[LanguageModel, Draft]:
     """For an EAGLE-3 head, the model comes back with its states marked."""
@@ -132,7 +140,8 @@ def plan_draft(file: DraftFile, target: LanguageModel, others: Sequence[Part]) -
         small.graph.limit = None  # What it proposes beyond its own context is only rejected.
         small = small.for_profile(profile)
         _require_draftable(head.model.origin, small.graph, small.facts())
-        return target, Draft(file, small.store, small.lowered, small.divisors)
+        small.calibrator.must_repeat = True
+        return target, Draft(file, small.store, small.lowered, small.divisors, small.calibrator)
     head.reporter.progress("Translating the graph")
     store = WeightStore(head.model, profile)
     if file.kind == "eagle3":

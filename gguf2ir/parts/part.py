@@ -23,6 +23,9 @@ class Part(ABC):
     @abstractmethod
     def write(self, folder: Path, reporter: Reporter) -> None: ...
 
+    def calibrate(self, folder: Path) -> None:  # noqa: B027
+        """Write it again with less loss, if that can be done. It is called once the language model is calibrated."""
+
     def for_profile(self, profile: Profile) -> Self:
         """Lowered again, with all that was measured for it."""
         return self

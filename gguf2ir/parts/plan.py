@@ -63,6 +63,8 @@ class Parts:
             require_names([*list_files(folder), name.name, name.with_suffix(".bin").name])
             self.language.store.require_finite(reporter)
             self.language.write(folder, reporter)
+            for part in () if self.language.calibrator.has_fallen_back else self.others:
+                part.calibrate(folder)
         translation = self.language.translation
         config = model_config(translation.source.model, self.language.graph.task, translation.traced.context_length)
         write_json(folder / CONFIG_NAME, reduce(lambda so_far, part: part.config(so_far), self, config))

@@ -16,6 +16,7 @@ from tests.support.tiny_models import write_tiny_model
 
 _PROSE = (Path(__file__).parents[2] / "benchmarks" / "held_out.txt").read_text("utf-8")
 SEEN = _PROSE[:2000]
+MORE_SEEN = SEEN + _PROSE[2200:6200]  # more than `good` reads
 _UNSEEN = np.frombuffer(_PROSE[2000:2200].encode(), np.uint8).astype(np.int64)  # a tiny model's ids are bytes
 LOUD = np.where(np.arange(WIDTH) % 32, 0.3, 4).astype(np.float32)
 

@@ -119,3 +119,10 @@ def test_a_repository_gives_its_importance_matrix_and_the_name_of_its_q8_0_file(
     notices = convert("org/m:Q4_0")[1]
     assert "used the importance matrix m-imatrix.gguf" in notices
     assert "take org/m/m-Q8_0.gguf." in notices
+
+
+def test_a_draft_is_calibrated_where_its_model_is(uneven, tmp_path):
+    options = {"device": "NPU", "draft": shutil.copy(uneven, tmp_path), "verify": False}
+    folders = (gguf2ir.export(uneven, tmp_path / str(q), quality=q, **options).output for q in (None, "fast"))
+    ours, fast = losses(uneven, *(folder / "draft" / "openvino_model.xml" for folder in folders))
+    assert ours < 0.65 * fast

@@ -1,14 +1,22 @@
 """`--quality good` and `best`, from the file to the logits."""
 
+import os
+
 import numpy as np
 import pytest
 
 import gguf2ir
 from gguf2ir.errors import SourceError
-from tests.calibrate.models import convert, losses, weights, write_uneven_model
+from tests.calibrate.models import MORE_SEEN, convert, losses, weights, write_uneven_model
 from tests.support.tiny_architectures import EXPERTS, HIDDEN, WIDTH
 from tests.support.tiny_models import write_tiny_model
 from tests.weights.test_lora import pairs, write_adapter
+
+
+@pytest.fixture
+def long_dataset(tmp_path):
+    (path := tmp_path / "long.txt").write_text(MORE_SEEN, "utf-8")
+    return path
 
 
 def levels(source, profile="npu", **options):
@@ -40,18 +48,18 @@ def test_with_the_built_in_text_a_model_gets_the_same_layout_less_loss_and_the_s
     ("kind", "file_type", "profile"),
     [("phi3", "Q8_0", "npu-cw"), ("gpt-oss", "F32", "npu"), ("gemma3", "Q4_K_S", "gpu"), ("lfm2", "F32", "cpu-fast")],
 )
-def test_each_level_loses_less(tmp_path, dataset, kind, file_type, profile):
+def test_each_level_loses_less(tmp_path, long_dataset, kind, file_type, profile):
     # With all experts in use, no near tie in a router can decide the comparison.
     settings = {"expert_used_count": EXPERTS} if kind == "gpt-oss" else {}
     source = write_uneven_model(tmp_path / "model.gguf", kind, file_type, settings=settings)
-    fast, good, best = losses(source, *levels(source, profile, dataset=dataset))
+    fast, good, best = losses(source, *levels(source, profile, dataset=long_dataset))
     assert best < good < fast
 
 
-def test_calibration_sees_the_adapters(tmp_path, dataset):
+def test_calibration_sees_the_adapters(tmp_path, long_dataset):
     source = write_uneven_model(tmp_path / "model.gguf")
     adapter = write_adapter(tmp_path / "a.gguf", pairs(source, lambda name: "blk" in name), alpha=25.0)
-    fast, good, best = losses(source, *levels(source, dataset=dataset, lora=[adapter]), lora=adapter)
+    fast, good, best = losses(source, *levels(source, dataset=long_dataset, lora=[adapter]), lora=adapter)
     assert losses(source, convert(source, quality="fast")[0], lora=adapter)[0] > 5 * fast
     assert best < good < 0.8 * fast
 
@@ -85,3 +93,14 @@ def test_a_damaged_tensor_is_named(tmp_path, quality):
     damaged = {"blk.0.ffn_up.weight": np.full((HIDDEN, WIDTH), np.nan, np.float32)}
     with pytest.raises(SourceError, match=r"blk\.0\.ffn_up\.weight holds NaN"):
         convert(write_tiny_model(tmp_path / "model.gguf", tensors=damaged), quality=quality)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="Only here can a test take cores away")
+@pytest.mark.parametrize("quality", ["good", "best"])
+def test_the_bytes_do_not_depend_on_the_cores(uneven, dataset, quality):
+    cores, on_all = os.sched_getaffinity(0), weights(convert(uneven, quality=quality, dataset=dataset)[0])
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        assert weights(convert(uneven, quality=quality, dataset=dataset)[0]) == on_all
+    finally:
+        os.sched_setaffinity(0, cores)

@@ -121,10 +121,20 @@ def test_work_is_not_taken_for_other_inputs(stopped, change, options):
     shutil.copytree(stopped, Path(), dirs_exist_ok=True)
     if change:
         change()
-    stages = export("model.gguf", **INPUTS | options)
-    assert "Calibrating" in stages
-    assert "Resuming" not in stages
-    assert any("is removed" in stage for stage in stages)
+    with pytest.raises(KeyboardInterrupt):
+        gguf2ir.export("model.gguf", OUT, progress=stop_at_removal, **{"profile": "npu"} | INPUTS | options)
+    assert not list(WORK.rglob("weights.*"))
+
+
+def stop_at_removal(progress):
+    assert progress.stage not in ("Resuming", "Calibrating")
+    if progress.stage.startswith("The calibration that was kept is of another"):
+        raise KeyboardInterrupt
+
+
+def test_work_that_another_export_does_not_use_goes_when_that_is_published(stopped):
+    shutil.copytree(stopped, Path(), dirs_exist_ok=True)
+    export("model.gguf", quality="fast")
     assert not WORK.exists()
 
 
