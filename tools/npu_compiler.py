@@ -41,6 +41,7 @@ class Compiled:
     seconds: float  # of processor time, which other work on the machine hardly changes
     error: str = ""
     # For each distinct part: the estimate in microseconds, and how often it runs. Empty for a prompt in chunks.
+    # With routed experts, only the prefill is empty.
     step: tuple[tuple[float, int], ...] = ()
     prefill: tuple[tuple[float, int], ...] = ()
     head: float = 0.0
@@ -94,8 +95,11 @@ def compile_for_npu(
             cause = " ".join(" ".join([*logged, *done.stderr.strip().splitlines()[-1:]]).split())
             return Compiled(0, cause[:500] or f"exit status {done.returncode}")
         step, prefill = map(_calls, plans)
+        has_routed_experts = any(group.get("tag") == "expert" for group in ElementTree.parse(plans[1]).iter("group"))
     seconds = float(re.findall(r"Processor time: ([\d.]+)", done.stdout)[-1])
     estimates = [float(x) for x in re.findall(r"Estimated inference latency: ([\d.]+) ?us", done.stdout)]
+    if has_routed_experts:  # A prefill's experts are compiled for several counts of tokens, and run as often as chosen.
+        return Compiled(seconds, "", tuple(zip(estimates, step, strict=False)), (), estimates[-1])
     rest = estimates[len(step) + len(prefill) :]
     if len(estimates) < len(step) + len(prefill) or len(rest) > 1:
         return Compiled(seconds)

@@ -8,11 +8,12 @@ import numpy as np
 import openvino as ov
 
 from gguf2ir.errors import UnsupportedModelError
+from gguf2ir.npu import prompts
 from gguf2ir.npu.properties import COMPRESSED_WEIGHTS, ON_THE_CPU, Properties, pipeline
 from gguf2ir.reference.images import Image
 from gguf2ir.runtime.export import Export
 from gguf2ir.system import worker
-from gguf2ir.verification import abridged, runners
+from gguf2ir.verification import abridged, runners, unchosen
 from gguf2ir.verification.backends import HAS_NPU_PLUGIN, Backend, npu_pipeline_memory
 from gguf2ir.verification.driver import Check, Problem
 from gguf2ir.verification.inputs import Embedder, image_row_width
@@ -20,13 +21,11 @@ from gguf2ir.verification.metrics import compare, counted_errors
 from gguf2ir.verification.passages import Passage
 from gguf2ir.verification.subject import Subject
 
-_LENGTH, _PROMPT, _STEPS = 64, 41, 3
+_LENGTH, _CHUNK, _PROMPT, _STEPS = 64, 32, 41, 3
 _TOLERANCE = 1e-3  # squared; the pipeline's f16 cache and the f16 values between its parts cause about 1e-6
 _OTHER_EXPERTS = 0.1  # squared; the most that is put down to other choices of experts
 _EXACT_PRODUCTS: Properties = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} | COMPRESSED_WEIGHTS
 _UNROUNDED: Properties = {"NPUW_F16IC": "NO", "KV_CACHE_PRECISION": "f32"} | _EXACT_PRODUCTS
-# A long prompt is read in chunks by a graph of its own. Each prefill also tries one way of passing weights.
-_PREFILLS: tuple[Properties, ...] = ({"NPUW_LLM_PREFILL_CHUNK_SIZE": 32} | _EXACT_PRODUCTS, {})
 _PLAIN_ATTENTION: Properties = {"NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 # From the least cost to the most: the last compiles the whole model as one part.
 _WORKAROUNDS: tuple[Properties, ...] = ({}, _PLAIN_ATTENTION, _PLAIN_ATTENTION | {"NPUW_ONLINE_PIPELINE": "NONE"})
@@ -52,7 +51,7 @@ def _find_properties(subject: Subject) -> list[Problem]:
     [expected] = worker.run(_last_logits, export, passage, "CPU", [Backend("sdpa").properties])
     for workaround in _WORKAROUNDS:
         needed = export.npu_properties | workaround
-        settings = [pipeline(_LENGTH, _LENGTH) | ON_THE_CPU | each | needed for each in _PREFILLS]
+        settings = [pipeline(_LENGTH, _LENGTH) | ON_THE_CPU | each | needed for each in _prefills(export)]
         try:
             error = _error(export, passage, expected, settings)
             if (export.has_experts or abridged.is_narrowed(export)) and _TOLERANCE < error <= _OTHER_EXPERTS:
@@ -63,6 +62,9 @@ def _find_properties(subject: Subject) -> list[Problem]:
             continue
         if error <= _TOLERANCE:
             export.manifest["backends"]["npu"]["properties"] = needed
+            if export.has_experts and worker.run(_runs_unchosen_experts, export, passage, settings[0]):
+                notice = "The NPU pipeline runs all of this model's experts for every token, which is right but slow."
+                subject.source.reporter.notice(notice, code="slow-graph")
             return []
         faults.append(f"changes its logits by {math.sqrt(error):.0%}")
         break  # A folder cannot carry properties, so they may only mend a load that raises.
@@ -70,6 +72,14 @@ def _find_properties(subject: Subject) -> list[Problem]:
         f"This model cannot be exported for the NPU, as OpenVINO's NPU pipeline {faults[0]}",
         "export it with --device GPU or --device CPU",
     )
+
+
+def _prefills(export: Export) -> tuple[Properties, Properties]:
+    """A long prompt is read in chunks by a graph of its own. Each prefill also tries one way of passing weights."""
+    chunked = {"NPUW_LLM_PREFILL_CHUNK_SIZE": _CHUNK} | _EXACT_PRODUCTS
+    if prompts.can_reuse(export.manifest) and export.longest_npu_prompt >= (limit := 2 * _LENGTH):
+        chunked |= pipeline(limit, _LENGTH) | prompts.prefix_cache(limit, _CHUNK)
+    return chunked, {}
 
 
 def _error(export: Export, passage: Passage, expected: np.ndarray, settings: list[Properties]) -> float:
@@ -91,11 +101,24 @@ def _passage(export: Export) -> Passage:
 
 
 def _last_logits(export: Export, passage: Passage, device: str, settings: list[Properties]) -> list[np.ndarray]:
-    """After the prompt and after each further token, once for each setting. This runs in the worker."""
-    core, results, spans = ov.Core(), [], list(pairwise([0, *range(_PROMPT, passage.size + 1)]))
-    for properties in settings:
-        embedder = Embedder(export, model := abridged.read_model(export))
-        request = core.compile_model(model, device, properties).create_infer_request()
-        results.append(np.array([runners.step_through(request, embedder, passage, *span)[0][0, -1] for span in spans]))
-        del request
-    return results
+    """Once for each setting. This runs in the worker."""
+    return [_run(export, abridged.read_model(export), passage, device, properties) for properties in settings]
+
+
+def _runs_unchosen_experts(export: Export, passage: Passage, properties: Properties) -> bool:
+    """Although it is spelled not to. This runs in the worker."""
+    if not unchosen.has_known_routers(model := abridged.read_model(export)):
+        return False
+    unchosen.spoil_first_experts(model)
+    try:
+        return not np.isfinite(_run(export, model, passage, "NPU", properties)).all()
+    except RuntimeError:  # After a block that gave NaN, the next finds no expert chosen.
+        return True
+
+
+def _run(export: Export, model: ov.Model, passage: Passage, device: str, properties: Properties) -> np.ndarray:
+    """The logits after the prompt and after each further token. The prompt is read twice, for the prefix cache."""
+    embedder, spans = Embedder(export, model), pairwise([0, *range(_PROMPT, passage.size + 1)])
+    request = ov.Core().compile_model(model, device, properties).create_infer_request()
+    runners.step_through(request, embedder, passage, 0, _PROMPT)
+    return np.array([runners.step_through(request, embedder, passage, *span)[0][0, -1] for span in spans])

@@ -141,8 +141,7 @@ def suits_npu(layout: Layout, columns: int, stacked: bool) -> bool:
         return True
     if layout.shift is Shift.zero_point or (layout.bits == 4 and layout.group % NPU_INT4_RUN):
         return False
-    # It unpacks a stack of int4 only with one scale a row, and one of int8 only in groups.
-    return not stacked or (layout.group == columns) == (layout.bits == 4)
+    return not stacked or layout.group == columns or layout.bits == 8
 
 
 def source_format(rows: Rows) -> BlockFormat | None:

@@ -39,8 +39,6 @@ def mixed_profile(base: Profile, bits: Mapping[str, int | None], name: str) -> P
         if count is None:
             continue
         rule = _rule_for(base, f"int{count}")
-        if kind == _EXPERTS and count == 8 and Quirk.NPU_UNPACKS_FEW_STACKS.holds_for(base.device):
-            rule = replace(rule, group_size=_NPU_GROUP)
         rules.append(replace(rule, roles=(Role.expert,)) if kind == _EXPERTS else replace(rule, names=(kind,)))
     description = f"{base.name}, with int4 and int8 chosen by measured sensitivity"
     mixed = len(rules) + base.mixed_rules

@@ -36,10 +36,12 @@ class Quirk(Enum):
     ONE_KIND_OF_CLAMPED_SWISH = _F16, "The fused experts know gpt-oss's limits, and read only one of any others"
 
     NPU_UNPACKS_INT4_BY_64 = _NPU, "With an older driver, int4 in groups that are no multiple of 64 fails to load"
-    NPU_UNPACKS_FEW_STACKS = _NPU, "With an older driver, stacks load only as int4 by the row, or as int8 in groups"
+    NPU_UNPACKS_FEW_STACKS = _NPU, "With an older driver, a stack of int4 loads only with one scale a row"
+    NPU_UNPACKS_NO_CHOSEN_EXPERTS = _NPU, "With an older driver, chosen experts fail to load if scaled in 16 bits"
     NPU_REWRITES_EACH_READER = _NPU, "A matrix with two readers is rewritten twice, and fails to load"
     NPU_MISTAKES_ATTENTION = _ALL, "For a prompt in chunks, the ops beside a lone attention are run as attention"
     NPU_CONFUSES_SHARED_CACHES = _ALL, "Like layers fail to load if only some of them pass their cache on"
+    NPU_CONFUSES_BORROWERS = _NPU, "For a prompt in chunks, layers that borrow a cache fail to load", _PIPELINE
     NPU_MERGES_EQUAL_TRANSPOSES = _NPU, "If keys are the values, the rewrite of the values hits both", _PIPELINE
     NPU_CUTS_SHALLOW_MODELS = _NPU, "A shallow model is cut at arbitrary places, and fails to load", _PIPELINE
     NPU_CUTS_WIDE_HEAD_NORM = _NPU, "A part that ends inside the norm of a wide head does not compile", _PIPELINE
@@ -53,6 +55,7 @@ class Quirk(Enum):
     NPU_UNROLLS_LOOPS = _NPU, "A state space model takes minutes to compile", _PIPELINE
     NPU_UNROLLS_STACKS = _NPU, "A product with a constant stack takes minutes to compile", _PIPELINE
     NPU_UNROLLS_TILES = _NPU, "A Tile with several rows for a token takes minutes to compile", _PIPELINE
+    NPU_KNOWS_FEW_ROUTERS = _NPU, "Behind any other router, every expert runs for every token", _PIPELINE
     NPU_SEARCHES_EXPERT_AXES = _NPU, "Experts with the tokens on the third axis take minutes to compile", _PIPELINE
 
     def __init__(self, devices: tuple[str, ...], symptom: str, only_in_pipeline: bool = False) -> None:

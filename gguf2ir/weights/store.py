@@ -95,6 +95,11 @@ class WeightStore:
         leader = self.model.tensors[gate] if gate and self._has(Quirk.GPU_NEEDS_ONE_EXPERT_LAYOUT) else None
         return self._store((first,) if second is None else (first, second), Use.stack, leader).weights
 
+    def form_of_stack(self, matrix: Matrix) -> tuple[Layout, tuple[int, int, int]]:
+        """The layout and the shape that `stack` would give it."""
+        rows = read_matrix(self.model, (matrix,), self._deltas, stacked=True)
+        return choose(self.profile, rows, [matrix.role], Use.stack).layout, (rows.matrices, rows.height, rows.columns)
+
     def values(self, tensor: str) -> np.ndarray:
         """A whole tensor in memory, as f32 unless it holds integers."""
         rows = Rows(self.model, tensor, deltas=self._deltas.get(tensor, ()))
@@ -215,7 +220,8 @@ class WeightStore:
             choice = choose(self.profile, rows, [matrix.role], use, leader)
             if base := self.profile.base:
                 self._differs_from_base |= choose(base, rows, [matrix.role], use, leader).layout != choice.layout
-            stored = self._stored[key] = Stored(name, matrices, rows, stacked, choice)
+            stays_packed = stacked and self._has(Quirk.NPU_UNPACKS_NO_CHOSEN_EXPERTS)
+            stored = self._stored[key] = Stored(name, matrices, rows, stacked, choice, stays_packed)
         elif matrix.role not in stored.roles:  # a tied embedding follows the first rule for either of its roles
             stored.roles |= {matrix.role}
             choice = choose(self.profile, stored.rows, stored.roles, use)

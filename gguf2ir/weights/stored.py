@@ -15,7 +15,16 @@ DECOMPRESS = "/decompress"
 
 
 class Stored:
-    def __init__(self, name: str, matrices: Sequence[Matrix], rows: Rows, stacked: bool, choice: Choice) -> None:
+    def __init__(
+        self,
+        name: str,
+        matrices: Sequence[Matrix],
+        rows: Rows,
+        stacked: bool,
+        choice: Choice,
+        stays_packed: bool = False,
+    ) -> None:
+        self._stays_packed = stays_packed  # With one scale a row, it is spelled so that no NPU pipeline unpacks it.
         self.name = name  # the tensor's, with a number if the tensor is stored in several pieces
         self.matrices = matrices  # one, or two whose rows are interleaved
         self.rows = rows
@@ -54,9 +63,12 @@ class Stored:
             return
         groups = columns // layout.group
         grouped = [*outer, groups] if groups > 1 else outer
-        precision = getattr(ov.Type, layout.scale_element)
+        is_hidden = self._stays_packed and groups == 1 and layout.symmetric
+        precision = ov.Type.f32 if is_hidden else getattr(ov.Type, layout.scale_element)
         weights = ops.convert(self._placeholder(codes, [*grouped, layout.group]), precision)
         scales = self._placeholder(rest[0], [*grouped, 1])
+        if is_hidden:
+            scales = ops.convert(scales, precision)
         if layout.shift is Shift.offsets:
             self.offsets = _decompressed(self._placeholder(rest[1], [*outer, groups]))
         elif layout.shift is not Shift.none:
@@ -67,7 +79,9 @@ class Stored:
         weights = ops.multiply(weights, scales)
         if groups > 1:
             weights = ops.reshape(weights, np.array(self.shape, np.int64), special_zero=False)
-        self.weights = (weights if precision == ov.Type.f32 else ops.convert(weights, ov.Type.f32)).output(0)
+        self.weights = (
+            weights if precision == ov.Type.f32 and not is_hidden else ops.convert(weights, ov.Type.f32)
+        ).output(0)
 
     def _placeholder(self, part: Part, shape: list[int]) -> ov.Node:
         placeholder = ov.op.Parameter(getattr(ov.Type, part.element), ov.PartialShape(shape))

@@ -44,6 +44,13 @@ def test_a_mixture_of_int4_and_int8_compiles(tmp_path):
     assert compile_for_npu(folder, prompt=256).error == ""
 
 
+def test_routed_experts_compile(tmp_path):
+    compiled = compile_for_npu(exported(tmp_path, "gpt-oss", repeat=3), prompt=256)
+    assert compiled.error == ""
+    assert compiled.step
+    assert not compiled.prefill  # which tells that the pipeline found the experts
+
+
 def test_a_dense_model_compiles_each_layer_once_and_its_first_part_costs_less_than_two(tmp_path):
     compiled = compile_for_npu(exported(tmp_path, "llama", repeat=6))
     assert compiled.error == ""

@@ -24,7 +24,7 @@ def test_a_model_whose_layers_share_code_agrees(tmp_path, kind, repeat):
     assert model.regrets(model.pipeline("npu"), tokens(20), tokens(11)).max() < 0.05
 
 
-@pytest.mark.parametrize(("kind", "repeat"), [("lfm2", 3), ("gemma3", 5), ("granitehybrid", 3)])
+@pytest.mark.parametrize(("kind", "repeat"), [("lfm2", 3), ("gemma4", 1), ("gemma3", 5), ("granitehybrid", 3)])
 def test_a_prompt_in_chunks_agrees(tmp_path, kind, repeat):
     """Padding then lies between a state and its tokens, and layers with different masks share code."""
     model = make_pair(tmp_path, kind, device="NPU", repeat=repeat)
@@ -32,7 +32,7 @@ def test_a_prompt_in_chunks_agrees(tmp_path, kind, repeat):
     assert model.regrets(pipeline, tokens(17), tokens(34), tokens(47)).max() < 0.05
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "bloom", "gpt-oss"])
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4", "bloom", "gpt-oss"])
 def test_paged_attention_finds_the_window_and_the_slopes(tmp_path, kind):
     model = make_pair(tmp_path, kind, device="NPU")
     assert model.regrets(model.pipeline("pa"), tokens(20), tokens(11)).max() < 0.01

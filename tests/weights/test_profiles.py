@@ -63,7 +63,7 @@ def test_there_are_seven_profiles_and_each_device_has_its_own():
         ("npu-fp16", "Q6_K", "feed_forward", "f16"),
         ("npu-fp16", "Q4_K", "feed_forward", "i4, groups of 128"),
         ("npu-int8", "Q8_0", "attention", "i8, one scale a row"),
-        ("npu-int8", "Q8_0", "expert", "i8, groups of 128"),
+        ("npu-int8", "Q8_0", "expert", "i8, one scale a row"),
         ("npu", "F32", "router", "f32"),
         ("gpu", "Q8_0", "router", "f32"),
     ],
@@ -103,10 +103,9 @@ def test_a_group_that_does_not_divide_falls_back_and_says_so(tmp_path, profile, 
     assert [text for text in store.plan().notices if "stored as" in text] == [f"w is stored as {layout}: {reason}."]
 
 
-def test_experts_that_the_npu_cannot_take_as_integers_become_floats(tmp_path):
-    assert plan_of(tmp_path, "Q8_0", (2, 32, 160), "npu", Role.expert).notices == (
-        "w is stored as f16: the NPU pipeline takes no stack as i8, one scale a row.",
-    )
+def test_experts_that_the_npu_cannot_take_as_int4_become_int8(tmp_path):
+    [notice] = plan_of(tmp_path, "Q8_0", (2, 32, 160), "npu", Role.expert).notices
+    assert notice.startswith("w is stored as i8, one scale a row")
 
 
 @pytest.mark.parametrize(
@@ -117,7 +116,8 @@ def test_experts_that_the_npu_cannot_take_as_integers_become_floats(tmp_path):
         ("cpu", "Q5_K", "attention", True),
         ("cpu", "Q4_0", "attention", False),
         ("gpu", "Q5_K", "attention", False),
-        ("cpu-fast", "Q8_0", "expert", False),
+        ("cpu-fast", "Q8_0", "expert", True),
+        ("cpu", "Q4_0", "expert", False),
     ],
 )
 def test_the_plan_knows_what_the_npu_pipeline_loads(tmp_path, profile, type_name, role, suits):

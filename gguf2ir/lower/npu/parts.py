@@ -41,6 +41,17 @@ class Layers:
         return any(self._readers[node.inputs[1]] > 1 for node in self.attention)
 
     @cached_property
+    def borrowers(self) -> set[Node]:
+        """The attention nodes that read an earlier one's cache."""
+        lenders = {node.inputs[1]: node for node in reversed(self.attention)}
+        return self.attention.keys() - lenders.values()
+
+    @cached_property
+    def lone_projections(self) -> set[Node]:
+        """The borrowers' products for queries. No products for keys and values read the same input."""
+        return set(map(_last_product, self.borrowers))
+
+    @cached_property
     def chunked_attention(self) -> set[Node]:
         """The layers that the pipeline may recognise. For a prompt in chunks it runs those on only the filled cache.
 
@@ -67,6 +78,12 @@ class Layers:
             if is_rotated and op.softcap is None and self._readers[queries] == 1:
                 scales[queries] = op.scale
         return scales
+
+
+def _last_product(node: Node) -> Node:
+    while node.inputs and not isinstance(node.op, ops.Linear):
+        node = node.inputs[0]
+    return node
 
 
 def zeros_from_tiny_parts(positions: Value) -> Value:

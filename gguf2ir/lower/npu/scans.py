@@ -21,7 +21,7 @@ class Chunks:
     """The T new tokens as n chunks of C. A lone token is a chunk of one."""
 
     def __init__(self, inputs: Inputs, most: int, least: int = 1) -> None:
-        self._batch, self._tokens = inputs.batch_size, size_along(inputs.new_tokens, 1)
+        self._tokens = size_along(inputs.new_tokens, 1)
         self.size = opset.maximum(opset.minimum(self._tokens, ints([most])), ints([least]))
         self.count = opset.divide(opset.add(self._tokens, ints([most - 1])), ints([most]))
 
@@ -45,14 +45,14 @@ class Chunks:
     def stacked(self, x: Value) -> Value:
         """[B, T, H, S] -> [B, n, C, H, S], filled up with zeros."""
         filled = opset.pad(x, ints([0] * 4), self._filling, "constant")
-        return self._shaped(filled, self._batch, self.count, self.size, _last_two(x))
+        return self._shaped(filled, [-1], self.count, self.size, _last_two(x))
 
     def unstacked(self, x: Value) -> Value:
-        return cut(self._shaped(x, self._batch, [-1, *_last_two(x)]), 1, 0, self._tokens)
+        return cut(self._shaped(x, [-1], opset.multiply(self.count, self.size), _last_two(x)), 1, 0, self._tokens)
 
     def by_sequence(self, x: Value, heads: int, size: int) -> Value:
         """[B·n, H, ...] -> [B, H, n, size]."""
-        return transpose(self._shaped(x, self._batch, [-1, heads, size]), (0, 2, 1, 3))
+        return transpose(self._shaped(x, [-1], self.count, [heads, size]), (0, 2, 1, 3))
 
     @cached_property
     def _filling(self) -> Value:

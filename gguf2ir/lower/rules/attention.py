@@ -9,6 +9,7 @@ from gguf2ir.graph.nodes import Node
 from gguf2ir.lower import chunks, spelled
 from gguf2ir.lower.context import Context, StateKind, lower_op
 from gguf2ir.lower.masks import distances
+from gguf2ir.lower.npu.routing import routed_blocks, unlike_queries
 from gguf2ir.lower.tensors import (
     FLOAT_MAX,
     Value,
@@ -39,6 +40,8 @@ def _key_values(op: ops.KeyValues, node: Node, context: Context) -> tuple[Value,
     keys, values = swap_heads_and_tokens(keys), transpose(values, (0, 2, 1, 3))
     if not context.inputs.stateful:
         return keys, values
+    if routed_blocks(context):
+        keys = unlike_queries(keys)
     if _is_lone_and_unfused(node, context) and context.has(Quirk.CPU_KEEPS_LONE_CACHE):
         size = max(source.shape[-1] for source in node.inputs)
         return _append_padded("key", keys, size, context), _append_padded("value", values, size, context)
@@ -128,6 +131,8 @@ def _needs_f32_scores(cache: Node, context: Context) -> bool:
 
 def _for_each_head(cached: tuple[Value, Value], attention: Node, context: Context) -> list[Value]:
     cache, heads = attention.inputs[1], attention.shape[0]
+    if context.readers[cache] > 1 and context.has(Quirk.NPU_CONFUSES_BORROWERS):
+        return [_for_each_reader(x, heads, context) for x in cached]
     # Spelling one constant in three ways sets apart the layers that keep, lend and borrow a cache.
     if context.readers[cache] > 1 and context.has(Quirk.NPU_CONFUSES_SHARED_CACHES):
         is_lender = context.once(cache, lambda: attention) is attention
@@ -142,6 +147,16 @@ def _for_each_head(cached: tuple[Value, Value], attention: Node, context: Contex
     return [
         reshape(repeat_to(opset.unsqueeze(x, axis), ints(repeats)), (0, heads, -1, static_size(x, 3))) for x in cached
     ]
+
+
+def _for_each_reader(cached: Value, heads: int, context: Context) -> Value:
+    """The NPU pipeline merges these chains for a step, and copies them whole for a prefill.
+
+    Their first and last op are unlike those of a cache with one reader, or they would be put in one part with those.
+    """
+    repeats = ints((1, 1, heads // static_size(cached, 1), 1, 1))
+    sizes = opset.concat([context.inputs.batch_size, ints([heads]), ints([-1]), ints([static_size(cached, 3)])], 0)
+    return opset.reshape(repeat_to(opset.unsqueeze(cached, np.int32(2)), repeats), sizes, special_zero=False)
 
 
 def _fuses_on_gpu(attention: Node) -> bool:

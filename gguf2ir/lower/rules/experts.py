@@ -14,6 +14,7 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.backends import fuses_only_on_cpu
 from gguf2ir.lower.context import Context, lower_op
+from gguf2ir.lower.npu.routing import routed_blocks, through_known_router, with_spare_row
 from gguf2ir.lower.rules.arithmetic import activate
 from gguf2ir.lower.rules.matrices import into_tokens
 from gguf2ir.lower.tensors import Value, cut, floats, ints, pick, repeat_to, reshape, size_along, transpose, unsqueeze
@@ -36,20 +37,32 @@ def _experts(op: ops.Experts, node: Node, context: Context) -> Value:
         x = repeat_to(reshape(x, (0, 0, -1, width)), ints((1, 1, slots, 1)))
     ids, weights = (reshape(value, (-1, slots if one_row_a_token else 1)) for value in (ids, weights))
     rows = reshape(x, (-1, width))
-    row_count = size_along(rows, 0)
+    is_routed = node in routed_blocks(context)
+    real_rows = row_count = size_along(rows, 0)
+    if is_routed:
+        rows, ids, weights = with_spare_row(unsqueeze(rows, 1), ids, weights)
+        rows = reshape(rows, (-1, width))  # The CPU's sparse form begins with a Reshape.
+        row_count = size_along(rows, 0)
 
-    tiled = one_row_a_token or not context.has(Quirk.NPU_UNROLLS_TILES)
-    outputs = _run_all(op, _for_each_expert(rows, op.count, width, tiled), context)
+    if context.has(Quirk.NPU_KNOWS_FEW_ROUTERS) and not (is_routed or context.npu_obstacle):
+        context.notices.append(_ALL_EXPERTS_RUN)
+    tiled = one_row_a_token or is_routed or not context.has(Quirk.NPU_UNROLLS_TILES)
+    outputs = _run_all(op, _for_each_expert(rows, op.count, width, tiled), context, is_routed)
     zeros = opset.broadcast(floats(0), opset.concat([row_count, ints([op.count])], 0))
     # Only a ranking is sure to choose no expert twice.
     reduction = "none" if isinstance(node.inputs[1].op, ops.TopK) else "sum"
     routing = opset.scatter_elements_update(zeros, ids, weights, ints(1), reduction=reduction)
+    if is_routed:
+        name, chosen = op.down.tensor, slots if one_row_a_token else 1
+        routing, factor = through_known_router(name, routing, ids, zeros, op.count, chosen)
     tokens = size_along(x, 0, 1) if one_row_a_token else opset.concat([size_along(x, 0), ints([-1])], 0)
     axes = ints([-1, 1]) if context.has(Quirk.NPU_SEARCHES_EXPERT_AXES) else tokens
     by_expert = opset.concat([ints([op.count]), axes], 0)
     routing = unsqueeze(opset.reshape(transpose(routing, (1, 0)), by_expert, special_zero=False), 3)
     outputs = opset.reshape(outputs, opset.concat([by_expert, ints(node.shape[-1:])], 0), special_zero=False)
     mixed = opset.reduce_sum(opset.multiply(outputs, routing), ints([0]), keep_dims=False)
+    if is_routed:
+        mixed = cut(opset.multiply(mixed, unsqueeze(factor, 2)), 0, 0, real_rows)
     if context.has(Quirk.NPU_SEARCHES_EXPERT_AXES):
         mixed = opset.reshape(mixed, opset.concat([tokens, ints(node.shape[-1:])], 0), special_zero=False)
     if one_row_a_token:
@@ -65,11 +78,11 @@ def _for_each_expert(rows: Value, count: int, width: int, tiled: bool) -> Value:
     return opset.concat([unsqueeze(rows, 0)] * count, 0)
 
 
-def _run_all(op: ops.Experts, x: Value, context: Context) -> Value:
+def _run_all(op: ops.Experts, x: Value, context: Context, is_routed: bool) -> Value:
     """[experts, rows, in] -> [experts, rows, out]."""
     activation = op.activation
     if isinstance(activation, ops.ClampedSwish):
-        if not (fuses_only_on_cpu(op) and context.has(Quirk.ONE_KIND_OF_CLAMPED_SWISH)):
+        if is_routed or not (fuses_only_on_cpu(op) and context.has(Quirk.ONE_KIND_OF_CLAMPED_SWISH)):
             return _with_joint_gate_and_up(op, replace(activation, shift=activation.shift or _ALMOST_ZERO), x, context)
         context.notices.append(_ALL_EXPERTS_RUN)
     project = partial(_project, gate=op.gate.tensor)

@@ -62,6 +62,8 @@ def _linear(op: ops.Linear, node: Node, context: Context) -> Value:
     if node.inputs[0].op == ops.Input(ops.HIDDEN_STATES):  # GenAI moves this MatMul, so like a head it must be one.
         return context.store.linear(x, names.matrix(op.matrix, Role.head), names.product(op.matrix.tensor))
     name = names.product(op.matrix.tensor)
+    if context.has(Quirk.NPU_CONFUSES_BORROWERS) and node in context.npu_layers.lone_projections:
+        x = output_of(reshape(x, (0,) * rank_of(x)))  # It keeps the product out of the part that ends the norm.
     if context.has(Quirk.GPU_SUMS_PRODUCTS_IN_F16) and context.once(_weighs_layers, lambda: _weighs_layers(context)):
         name = in_f32(name)
     return context.store.linear(x, names.matrix(op.matrix), name)
