@@ -59,7 +59,7 @@ def memory(setup: Setup) -> Iterator[Row]:
     with servers.ours(folder) as (url, process), httpx.Client(trust_env=False, timeout=None) as http:
         for done in range(200, 1001, 200):
             for _ in range(200 // 4):
-                _over_http(http, url, _prompts(4, 32), new_tokens=4)
+                _over_http(http, url, _prompts(4, 16), new_tokens=2)
             yield f"{done:,}", format_bytes(_memory(process))
 
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from itertools import groupby
 
+from gguf2ir.server.completions import ChatCompletions
 from gguf2ir.tokenizer.chat.answers import common_start
 from gguf2ir.tokenizer.chat.check import check_template
 from gguf2ir.tokenizer.chat.conversations import THINKING, Conversation
@@ -121,8 +122,10 @@ def round_trip(model):
     ]
     prompt = model.prompt([QUESTION, sent, *results])
     assert prompt == model.prompt([QUESTION, as_message(pieces, as_text=False), *results]), "JSON text differs"
+    request = ChatCompletions.shape.model_validate({"messages": [QUESTION, sent, *results]})
+    served = model.prompt(ChatCompletions(request, "").job({}).prompt.messages)
     for text in ("7Kx.py", *(result["content"] for result in results)):
-        assert prompt.count(text) == 1, f"{text!r} is not in the next prompt once"
+        assert prompt.count(text) == served.count(text) == 1, f"{text!r} is not in the next prompt once"
     answer = as_message(_read_back(model, [Text(ANSWER)]))
     assert model.prompt([QUESTION, sent, *results, answer, QUESTION]).count(ANSWER) == 1, "the answer is lost"
 
