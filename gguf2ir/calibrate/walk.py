@@ -30,6 +30,7 @@ from gguf2ir.weights import Job, Quantized, Role, Rows
 
 _STAGE, _RESUMING = "Calibrating", "Resuming"
 _COPIED_ROWS = 1024
+_SMALL_EXPERT = 1 << 22  # weights, up to which a thread takes a whole expert, and holds all that goes with it
 
 
 class Walk:
@@ -76,10 +77,9 @@ class Walk:
         return ChangedWeights(self._stream, self._model, followed)
 
     def _round(self, shared: SharedInput, jobs: Sequence[Job]) -> Iterator[Rounded]:
-        if shared.matrices == 1:
-            return self._round_matrix(shared, 0, jobs)
-        experts = in_parallel(lambda matrix: list(self._round_matrix(shared, matrix, jobs)), range(shared.matrices))
-        return chain.from_iterable(experts)
+        matrices = (self._round_matrix(shared, matrix, jobs) for matrix in range(shared.matrices))
+        are_small = shared.matrices > 1 and _weights(jobs) <= _SMALL_EXPERT * shared.matrices
+        return chain.from_iterable(in_parallel(_listed, matrices) if are_small else matrices)
 
     def _round_matrix(self, shared: SharedInput, matrix: int, jobs: Sequence[Job]) -> Iterator[Rounded]:
         inputs, level = Inputs(self._stream, shared, matrix), self._level
@@ -144,6 +144,10 @@ def _stops(network: Network, jobs: Sequence[Job]) -> list[tuple[SharedInput, lis
         if fitting := [job for job in here if matrix_count(job) == shared.matrices]:
             stops.append((shared, fitting))
     return stops
+
+
+def _listed(results: Iterator[Rounded]) -> list[Rounded]:
+    return list(results)
 
 
 def _weights(jobs: Sequence[Job]) -> int:
