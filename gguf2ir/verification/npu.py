@@ -26,6 +26,7 @@ _TOLERANCE = 1e-3  # squared; the pipeline's f16 cache and the f16 values betwee
 _OTHER_EXPERTS = 0.1  # squared; the most that is put down to other choices of experts
 _EXACT_PRODUCTS: Properties = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} | COMPRESSED_WEIGHTS
 _UNROUNDED: Properties = {"NPUW_F16IC": "NO", "KV_CACHE_PRECISION": "f32"} | _EXACT_PRODUCTS
+_ALL_EXPERTS_RUN = "The NPU pipeline runs all of this model's experts for every token, which is right but slow."
 _PLAIN_ATTENTION: Properties = {"NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 # From the least cost to the most: the last compiles the whole model as one part.
 _WORKAROUNDS: tuple[Properties, ...] = ({}, _PLAIN_ATTENTION, _PLAIN_ATTENTION | {"NPUW_ONLINE_PIPELINE": "NONE"})
@@ -58,13 +59,16 @@ def _find_properties(subject: Subject) -> list[Problem]:
                 # In a deep model, f16 tips some near tie between experts for most tokens. A fault stays without it.
                 error = _error(export, passage, expected, [each | _UNROUNDED for each in settings])
         except worker.RunError as failure:
+            if export.has_experts and unchosen.hide_known_routers(export.model_path):
+                # Beside routed experts the pipeline cuts a model more finely, and may fail on one of the cuts.
+                subject.source.reporter.notice(_ALL_EXPERTS_RUN, code="slow-graph")
+                return _find_properties(subject)
             faults.append(f"cannot run it ({failure})")
             continue
         if error <= _TOLERANCE:
             export.manifest["backends"]["npu"]["properties"] = needed
             if export.has_experts and worker.run(_runs_unchosen_experts, export, passage, settings[0]):
-                notice = "The NPU pipeline runs all of this model's experts for every token, which is right but slow."
-                subject.source.reporter.notice(notice, code="slow-graph")
+                subject.source.reporter.notice(_ALL_EXPERTS_RUN, code="slow-graph")
             return []
         faults.append(f"changes its logits by {math.sqrt(error):.0%}")
         break  # A folder cannot carry properties, so they may only mend a load that raises.

@@ -1,6 +1,7 @@
 """Shows that the NPU pipeline skips experts: one that is never chosen gets NaN scales, which spoil any sum with it."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import openvino as ov
@@ -11,6 +12,14 @@ from gguf2ir.lower.npu.routing import KNOWN_ROUTER
 
 def has_known_routers(model: ov.Model) -> bool:
     return any(node.get_friendly_name().endswith(KNOWN_ROUTER) for node in model.get_ops())
+
+
+def hide_known_routers(xml: Path) -> bool:
+    """Renames them in the file, so that the pipeline seeks no experts. False if there are none."""
+    text = xml.read_bytes()
+    if found := (mark := f'{KNOWN_ROUTER}"'.encode()) in text:
+        xml.write_bytes(text.replace(mark, b'/ranking"'))
+    return found
 
 
 def spoil_first_experts(model: ov.Model) -> None:

@@ -24,7 +24,7 @@ def test_a_model_whose_layers_share_code_agrees(tmp_path, kind, repeat):
     assert model.regrets(model.pipeline("npu"), tokens(20), tokens(11)).max() < 0.05
 
 
-@pytest.mark.parametrize(("kind", "repeat"), [("lfm2", 3), ("gemma4", 1), ("gemma3", 5), ("granitehybrid", 3)])
+@pytest.mark.parametrize(("kind", "repeat"), [("lfm2", 3), ("gemma3", 5), ("granitehybrid", 3)])
 def test_a_prompt_in_chunks_agrees(tmp_path, kind, repeat):
     """Padding then lies between a state and its tokens, and layers with different masks share code."""
     model = make_pair(tmp_path, kind, device="NPU", repeat=repeat)

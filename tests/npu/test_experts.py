@@ -10,6 +10,7 @@ from gguf2ir.lower.npu.routing import LEAST_WEIGHT, through_known_router
 from gguf2ir.lower.tensors import floats, ints
 from gguf2ir.npu.properties import COMPRESSED_WEIGHTS, ON_THE_CPU, pipeline
 from gguf2ir.verification.runners import step
+from tests.conformance import zoo
 from tests.lower.harness import EXACT, Pair, errors, tokens
 from tests.support.tiny_architectures import EXPERTS
 from tests.support.tiny_models import write_tiny_model
@@ -74,6 +75,15 @@ def test_the_exports_check_tells_when_the_pipeline_runs_all_experts_after_all(tm
     source = write_tiny_model(tmp_path / "model.gguf", "qwen3moe", repeat=2)
     result = gguf2ir.export(source, tmp_path / "out", device="NPU", quality="fast")
     assert any("runs all of this model's experts" in notice for notice in result.notices)
+
+
+def test_a_model_that_fails_to_load_with_routed_experts_is_exported_without(tmp_path, monkeypatch):
+    """One layer of its six has no RoPE, so a part ends in that layer's keys."""
+    monkeypatch.setattr("gguf2ir.lower.rules.attention.unlike_queries", lambda keys: keys)
+    source = zoo.build(zoo.deepen(zoo.load_skeletons()["smallthinker-moe"], 3), tmp_path / "model.gguf")
+    result = gguf2ir.export(source, tmp_path / "out", device="NPU", quality="fast")
+    assert any("runs all of this model's experts" in notice for notice in result.notices)
+    assert ".router" not in (result.output / "openvino_model.xml").read_text("utf-8")
 
 
 def test_blocks_that_differ_are_not_routed_and_the_export_says_so(tmp_path):
