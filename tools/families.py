@@ -22,6 +22,11 @@ from tools.sweeps import add_row, read_rows
 DEVICES = ("CPU", "GPU", "NPU")
 _GENERATED = re.compile(r"(?<=<!-- families -->\n).*?(?=<!-- end -->)", re.S)
 _TOKENS = 128
+_METHOD = """\
+These have the widths and tensor types of popular downloads, and random weights. Each export passes `gguf2ir verify` on
+the CPU, rounding aside. Compile times are from Wine.
+
+"""
 
 
 # Deep noise cannot bear rounding as trained weights do. The export must still match llama.cpp on the rounded ones.
@@ -67,7 +72,7 @@ def main(results: Path, names: tuple[str, ...], layers: int | None) -> None:
                     add_row(results, {"family": name, "device": device, "layers": depth} | judge(source, device))
                     shutil.rmtree(source.with_name(device), ignore_errors=True)
     if len(rows := read_rows(results)) == len(published.MODELS) * len(DEVICES):
-        page = _GENERATED.sub(lambda _: markdown(_table(results)) + "\n", PAGE.read_text(encoding="utf-8"))
+        page = _GENERATED.sub(lambda _: _METHOD + markdown(_table(results)) + "\n", PAGE.read_text(encoding="utf-8"))
         PAGE.write_text(page, encoding="utf-8", newline="\n")
     if failed := [f"{row['family']} on the {row['device']}" for row in rows if row["verdict"] == "FAILS"]:
         raise click.ClickException(f"These fail: {'; '.join(failed)}.")
