@@ -150,7 +150,8 @@ KINDS = {
     "paged-convolution": Repeated("lfm2", {}, {"paged_attention": True}),
     "state-space": Text("granitehybrid"),
     "longrope": Text("phi3", {}),
-    "sparse": Text("deepseek32"),
+    # With only a few keys kept, a near tie that falls the other way in 16 bits changes the answer of random weights.
+    "sparse": Text("deepseek32", {"settings": {"attention.indexer.top_k": 64}}),
     "no-indexer": Text("deepseek32", {"settings": {"attention.indexer.top_k": LIMIT}}, {"context_length": LIMIT}),
     "learned": Text("gpt2", _POSITIONS),
     "small-draft": Drafted("llama", options={"draft": heads.write_model}),
