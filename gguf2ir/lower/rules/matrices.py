@@ -31,6 +31,11 @@ from gguf2ir.weights import Quirk, Role, in_f32
 @lower_op.register
 def _lookup(op: ops.Lookup, node: Node, context: Context) -> Value:
     [ids] = context.operands(node)
+    is_converted = output_of(ids).get_node().get_type_name() == "Convert"
+    if is_converted and context.has(Quirk.NPU_CONFUSES_BORROWERS) and context.npu_layers.share_caches:
+        # Such a model's second table may begin a part. The pipeline then looks its rows up itself, by 64-bit ids only.
+        source = output_of(ids).get_node().input_value(0)
+        ids = source if source.get_element_type() == ov.Type.i64 else ids
     return as_embeddings(context.store.lookup(ids, context.names.matrix(op.matrix, Role.embedding)), node, context)
 
 
