@@ -1,6 +1,5 @@
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -15,29 +14,46 @@ from tests.server.harness import COUNTED, Server
 from tests.support.command import refuse
 
 PAGE = Path(__file__).parents[2] / "docs" / "serving.md"
+# A line of input stands for the user's Ctrl-C.
+INTERRUPTIBLE = """
+import ctypes, os, signal, sys, threading
+from gguf2ir.cli import main
+
+def interrupt():
+    sys.stdin.readline()
+    if os.name == "nt":
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
+        ctypes.windll.kernel32.GenerateConsoleCtrlEvent(signal.CTRL_C_EVENT, 0)
+    else:
+        os.killpg(0, signal.SIGINT)
+
+def echo_then_wait(text, err=False, echo=sys.modules["gguf2ir.cli.serve"].echo):
+    echo(text, err=err)
+    if not err:  # Windows stalls the loading of some libraries while a thread reads the input.
+        threading.Thread(target=interrupt, daemon=True).start()
+
+sys.modules["gguf2ir.cli.serve"].echo = echo_then_wait
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A test run in the background inherits that it is ignored.
+main()
+"""
 
 
 def test_it_answers_logs_no_prompt_and_stops_cleanly_on_ctrl_c(scripted):
-    # Windows can send only Ctrl-Break to one process group.
-    interrupt, flags = (
-        (signal.CTRL_BREAK_EVENT, subprocess.CREATE_NEW_PROCESS_GROUP) if os.name == "nt" else (signal.SIGINT, 0)
-    )
-    command = [sys.executable, "-m", "gguf2ir", "serve", scripted, "--port", "0"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, creationflags=flags
-    ) as process:
+    apart = {"creationflags": subprocess.CREATE_NO_WINDOW} if os.name == "nt" else {"process_group": 0}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-c", INTERRUPTIBLE, "serve", scripted, "--port", "0"]
+    with subprocess.Popen(command, text=True, **pipes, **apart) as process:
         try:
             server = Server(re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0], None, "none")
             assert server.says([{"role": "user", "content": "Confidential"}]) == COUNTED
             assert server.http.post("/v1/chat/completions", json={"messages": "Confidential"}).status_code == 400
             children = psutil.Process(process.pid).children(recursive=True)
-            process.send_signal(interrupt)
-            printed = "".join(process.communicate(timeout=60))
+            printed = "".join(process.communicate("\n", timeout=60))
         finally:
             process.kill()
     assert "Confidential" not in printed
     assert "Traceback" not in printed
-    assert process.returncode == (130 if os.name == "nt" else 0)
+    assert process.returncode == 0
     assert children
     assert not psutil.wait_procs(children, 10)[1]
 
