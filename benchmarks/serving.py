@@ -23,7 +23,7 @@ from benchmarks.report import Row, Setup
 from examples.sample_model import sample_gguf
 from gguf2ir.system.resources import format_bytes, physical_cores, private_memory
 
-_PROMPT_TOKENS, _NEW_TOKENS, _ROUNDS = 128, 64, 3
+_PROMPT_TOKENS, _NEW_TOKENS, _ROUNDS = 128, 64, 5
 _LLAMA, _BARE = "llama-server", "GenAI's pipeline alone"
 # From a prompt for each client to the seconds until each one's first token.
 _Contender = Callable[[list[list[int]]], list[float]]

@@ -1,6 +1,7 @@
 """A job as GenAI's settings, and its tokens as events."""
 
 import json
+import math
 import random
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +19,7 @@ from gguf2ir.system.resources import peak_memory
 from gguf2ir.tokenizer.chat.replies import Call, Piece, ReplyFormat, ReplyReader, Text
 
 Send = Callable[[Iterable[tuple[int, Event]]], None]
+_SECONDS_BETWEEN_PIECES = 0.06  # Each wakes the server and the client, which take a core from the model.
 UNLIMITED = genai.GenerationConfig().max_new_tokens
 
 
@@ -31,7 +33,7 @@ class Answer:
         self.ids: list[int] = []
         self.reason: Literal["stop", "length"] | None = None
         self._most, self._stops = config.max_new_tokens, set() if config.ignore_eos else config.stop_token_ids
-        self._has_its_call = False
+        self._has_its_call, self._unread, self._last_read = False, "", -math.inf
         self._begun = self._first = time.perf_counter()
 
     @property
@@ -49,7 +51,9 @@ class Answer:
                 self._first = time.perf_counter()
             self.ids.append(token)
             if token not in self._stops:
-                pieces += self._read(self._decoder.add(token))
+                self._unread += self._decoder.add(token)
+            if not self.job.parallel_calls or time.perf_counter() - self._last_read >= _SECONDS_BETWEEN_PIECES:
+                pieces += self._read()
             if token in self._stops or self._decoder.stop_string or self._has_its_call:
                 self.reason = "stop"
             elif len(self.ids) >= self._most:
@@ -59,7 +63,8 @@ class Answer:
     def end(self, has_stopped: bool, prompt_tokens: int = 0, drafted: int = 0) -> list[tuple[int, Event]]:
         """`has_stopped` is GenAI's word that the model ended the answer. Its `prompt_tokens` count for images."""
         reason, stop_string = self.reason or ("stop" if has_stopped else "length"), self._decoder.stop_string
-        events: list[Event] = [*self._read(self._decoder.rest())]
+        self._unread += self._decoder.rest()
+        events: list[Event] = [*self._read()]
         if self.reader:
             events += self._wanted(self.reader.finish(cut_off=reason == "length" or stop_string is not None))
         seconds = self._first - self._begun, time.perf_counter() - self._first
@@ -67,9 +72,10 @@ class Answer:
         events.append(Finished(reason, tokens, len(self.ids), stop_string, *seconds, drafted, peak_memory()))
         return [(self.number, event) for event in events]
 
-    def _read(self, text: str) -> list[Piece]:
-        if not text:
+    def _read(self) -> list[Piece]:
+        if not self._unread:
             return []
+        text, self._unread, self._last_read = self._unread, "", time.perf_counter()
         return self._wanted(self.reader.feed(text)) if self.reader else [Text(text)]
 
     def _wanted(self, pieces: Sequence[Piece]) -> list[Piece]:

@@ -15,6 +15,7 @@ from gguf2ir.generation import generator
 from gguf2ir.generation.batching import can_batch
 from gguf2ir.generation.jobs import Accepted, Chat, Finished, Generate
 from gguf2ir.server import exchange
+from gguf2ir.tokenizer.chat.replies import Text
 from tests.server.harness import COUNTED, HELLO, running
 
 MORE = [{"role": "user", "content": "More"}]
@@ -27,8 +28,11 @@ def heard(each_server, monkeypatch):
 
     class Listening(dict):
         def get(self, number):
-            events.setdefault(number, []).append(None)
-            return super().get(number)
+            deliver = super().get(number, id)
+            return lambda event: (events.setdefault(number, []).append(event), deliver(event))
+
+        def __delitem__(self, number):
+            self.pop(number, None)
 
     monkeypatch.setattr(process, "_waiting", Listening(process._waiting))
     return events
@@ -54,13 +58,14 @@ def test_a_client_without_streaming_that_leaves_stops_its_work(each_server, hear
         client.sendall(
             b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
         )
-        assert eventually(lambda: any(len(events) > 3 for events in list(heard.values())))
+        assert eventually(lambda: any(len(events) > 1 for events in list(heard.values())))
         left = max(heard)
     assert eventually(lambda: left not in each_server.generator._process._waiting)
-    assert each_server.says() == COUNTED
-    tokens = len(heard[left])
-    assert each_server.says() == COUNTED
-    assert len(heard[left]) == tokens < 1000
+    assert each_server.says(MORE, max_tokens=300) == "?" * 300
+    count = len(heard[left])
+    assert each_server.says(MORE, max_tokens=300) == "?" * 300
+    assert len(heard[left]) == count
+    assert len("".join(event.text for event in heard[left] if isinstance(event, Text))) < 1000
 
 
 def test_a_queued_job_that_is_cancelled_never_starts(each_server, heard):
