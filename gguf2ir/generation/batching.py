@@ -108,7 +108,10 @@ def _scheduler(recipe: LoadRecipe) -> dict[str, Any]:
     settings = whole_prompts(export) if export.manifest["backends"]["pa"]["needs_whole_images"] else {}
     if recipe.scheduler is not None:
         return settings | recipe.scheduler
-    room = (free_memory() - export.weight_bytes) // 2
+    free = free_memory()
+    if kind_of(recipe.device) == "GPU":
+        free = min(free, ov.Core().get_property(recipe.device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
+    room = (free - export.weight_bytes) // 2
     fitting = room // paged_bytes_per_token(export.model_path, recipe.properties)
     tokens = max(min(_CACHED_CONTEXTS * export.context_length, fitting), _LEAST_TOKENS)
     return settings | {"enable_prefix_caching": True, "num_kv_blocks": tokens // _BLOCK_TOKENS[kind_of(recipe.device)]}

@@ -8,6 +8,8 @@ import pytest
 
 import gguf2ir
 from gguf2ir.folder.manifest import list_files, read_manifest, read_stored
+from tests.lower.harness import EXACT
+from tests.server.harness import TOOLS, running
 from tests.support.command import succeed
 from tests.support.tiny_models import write_tiny_model
 
@@ -38,6 +40,14 @@ def test_a_folder_verifies_chats_and_is_replaced_whole(name, tmp_path):
     assert succeed("chat", folder, "--device", "CPU", "--prompt", "Hello", "--max-new-tokens", "4").stdout
     gguf2ir.export(source, folder, device="CPU", overwrite=True, verify=False)
     assert [file for file in list_files(folder) if not file.endswith(".bak")] == read_manifest(folder)["files"]
+
+
+@pytest.mark.parametrize("name", ["manifest-1", "manifest-1-hybrid"])
+def test_a_folder_is_served(name, tmp_path):
+    folder = unpack(name, tmp_path)[1]
+    expected = genai.LLMPipeline(folder, "CPU", **EXACT).generate("Hello", max_new_tokens=4)
+    with running(folder, EXACT) as server:
+        assert server.says(max_tokens=4) == server.says(max_tokens=4, tools=TOOLS, tool_choice="none") == expected
 
 
 def test_the_hybrid_of_manifest_1_still_loads_without_the_prefix_cache(tmp_path):
