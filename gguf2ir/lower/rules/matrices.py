@@ -152,6 +152,7 @@ def pooled(x: Value, kind: Pooling, inputs: Inputs) -> Value:
     if kind != "MEAN":
         wanted = ints([[1]]) if kind == "CLS" else cut(inputs.tokens_so_far, 1, -1)
         chosen = opset.select(opset.equal(inputs.tokens_so_far, wanted), chosen, ints([[0]]))
-    weights = opset.convert(unsqueeze(chosen, 1), ov.Type.f32)
-    weights = opset.divide(weights, opset.reduce_sum(weights, ints([2]), keep_dims=True))
-    return opset.matmul(weights, x, False, False)
+    weights = opset.convert(unsqueeze(chosen, 2), ov.Type.f32)
+    weights = opset.divide(weights, opset.reduce_sum(weights, ints([1]), keep_dims=True))
+    # Not a MatMul: what follows the last of those stays in f32 on a CPU that computes in bf16.
+    return opset.reduce_sum(opset.multiply(weights, x), ints([1]), keep_dims=True)
