@@ -74,7 +74,7 @@ def compile(
         manifest: Mapping[str, Any] = read_manifest(path)
         unfinished = staging.scratch / "model.blob"
         properties = npu.pipeline(limit, npu.response_room(manifest)) | choices | npu.needed_by(manifest["backends"])
-        properties |= prompts.reuse(manifest, limit)
+        properties |= prompts.reuse(manifest, limit, target)
         stage = f"Compiling for platform {describe_platform(target)}"
         try:
             with worker.started(_write_blob, _model(path), properties, unfinished) as finish:

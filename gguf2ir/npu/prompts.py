@@ -7,6 +7,7 @@ from gguf2ir.npu.properties import DEFAULT_PROMPT, Properties, longest_prompt, n
 
 _CHUNK_SIZE = "NPUW_LLM_PREFILL_CHUNK_SIZE"
 _LEAST_CHUNK, _LARGEST_CHUNK = 128, 1024
+_FAILING_ON_SMALL_CHUNKS = ("3720",)  # Its compiler does.
 _MOST_CHUNKS = 32  # Attention is compiled once for each.
 # Whoever sets one of these has their own way of reading prompts.
 _OWN_PREFILL = ("PREFILL_HINT", "PREFILL_CHUNK_SIZE", "PREFILL_CONFIG", "PREFIX_CACHING", "CONTINUOUS", "BLOCK_BASED")
@@ -36,11 +37,11 @@ def prefix_cache(limit: int, chunk: int) -> Properties:
     }
 
 
-def reuse(manifest: Mapping[str, Any], limit: int, own: Mapping[str, Any] = {}) -> Properties:
+def reuse(manifest: Mapping[str, Any], limit: int, platform: str | None, own: Mapping[str, Any] = {}) -> Properties:
     """With these, a prompt's whole chunks are read only once. None where that is wrong, or the user's `own` differ."""
     if not can_reuse(manifest) or any(word in name for name in own for word in _OWN_PREFILL):
         return {}
-    chunk = _LEAST_CHUNK
+    chunk = _LARGEST_CHUNK if platform in _FAILING_ON_SMALL_CHUNKS else _LEAST_CHUNK
     while limit > _MOST_CHUNKS * chunk and chunk < _LARGEST_CHUNK:
         chunk *= 2
     chunk = needed_by(manifest["backends"]).get(_CHUNK_SIZE, chunk)

@@ -49,7 +49,8 @@ def recipe_here(
         with_answer = least + max((new_tokens or ROOM_FOR_ANSWER) - DEFAULT_RESPONSE, 0)
         limit = npu_prompt_limit(export, with_answer)
     sized = {"MAX_PROMPT_LEN": limit, **properties}
-    recipe = LoadRecipe.of(export, device, sized, drafting=drafting, generation=generation).reusing_prompts(properties)
+    recipe = LoadRecipe.of(export, device, sized, drafting=drafting, generation=generation)
+    recipe = recipe.reusing_prompts(npu.present_platform(), properties)
     digest, objections = model_digest(export.folder), list[str]()
     # A blob has its properties built in, and would ignore the user's.
     if sized.keys() == {"MAX_PROMPT_LEN"} and (blob := _fitting_blob(export, digest, least, objections)):

@@ -97,11 +97,11 @@ class LoadRecipe:
         blob = self.properties.get("BLOB_PATH")
         return f"Loading {blob.rpartition('/')[2]}" if blob else f"Compiling the model for the {self.device}"
 
-    def reusing_prompts(self, own: Mapping[str, Any] = {}) -> Self:
+    def reusing_prompts(self, platform: str | None, own: Mapping[str, Any] = {}) -> Self:
         """With the NPU's prefix cache where it is right. It holds for one limit, so no printed program has it."""
         if self.max_prompt is None or not self.export.generates or self.drafting:
             return self
-        reuse = prompts.reuse(self.export.manifest, self.max_prompt, own)
+        reuse = prompts.reuse(self.export.manifest, self.max_prompt, platform, own)
         return (
             replace(self, properties=self.properties | reuse | {"MAX_PROMPT_LEN": self.max_prompt}) if reuse else self
         )

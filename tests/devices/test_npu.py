@@ -59,10 +59,11 @@ def test_a_dense_model_compiles_each_layer_once_and_its_first_part_costs_less_th
     assert first < 2 * layer
 
 
-def test_the_command_writes_a_blob_for_a_named_processor(tmp_path):
+@pytest.mark.parametrize(("processor", "platform"), [("Core Ultra 7 155H", "3720"), ("Core Ultra 7 258V", "4000")])
+def test_the_command_writes_a_blob_for_a_named_processor(tmp_path, processor, platform):
     folder = exported(tmp_path, "llama")
-    options = ("--platform", "Core Ultra 7 155H", "--json")
+    options = ("--platform", processor, "--json")
     done = windows_python("-m", "gguf2ir", "compile", folder, *options)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["platform"] == "3720"
-    assert b"\x7fELF" in (folder / "npu-3720-1024.blob").read_bytes()  # the NPU's programs are ELF files
+    assert json.loads(done.stdout)["platform"] == platform
+    assert b"\x7fELF" in (folder / f"npu-{platform}-1024.blob").read_bytes()  # the NPU's programs are ELF files

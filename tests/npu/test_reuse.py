@@ -77,7 +77,7 @@ def test_recurrent_layers_never_get_it(tmp_path):
 def test_nor_does_a_folder_that_does_not_tell_whether_it_has_any(npu_export):
     manifest = read_manifest(npu_export)
     assert manifest["backends"]["npu"].pop("cache_bytes_per_token") == 2 * 2 * 2 * 64 * 2  # layers, heads, f16
-    assert prompts.reuse(manifest, 1024) == {}
+    assert prompts.reuse(manifest, 1024, None) == {}
 
 
 @pytest.mark.parametrize(
