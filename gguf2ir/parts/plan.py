@@ -20,7 +20,7 @@ from gguf2ir.parts.part import Facts, Part
 from gguf2ir.parts.tokenizer import Tokenizer
 from gguf2ir.parts.vision import open_projector, plan_for_images, plan_for_mtp
 from gguf2ir.progress import Reporter
-from gguf2ir.tokenizer import require_supported
+from gguf2ir.tokenizer.recipe import require_supported
 from gguf2ir.vision.projector import Projector
 from gguf2ir.weights import Profile
 

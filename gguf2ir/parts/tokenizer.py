@@ -10,7 +10,7 @@ from gguf2ir.opened import Opened
 from gguf2ir.options import Options
 from gguf2ir.parts.part import Facts, Part, vocabulary_bytes
 from gguf2ir.progress import PartReporter, Reporter
-from gguf2ir.tokenizer import write_tokenizer
+from gguf2ir.tokenizer.export import write_tokenizer
 
 PART_NAME = "tokenizer"
 

@@ -13,7 +13,7 @@ from gguf2ir.results import BrokenRule, Continuation, ErrorAndLimit, Figures, Ru
 from gguf2ir.system import worker
 from gguf2ir.system.arguments import is_present
 from gguf2ir.system.resources import format_bytes
-from gguf2ir.tokenizer import compare_tokenizer
+from gguf2ir.tokenizer.check import compare_tokenizer
 from gguf2ir.verification import backends, drafts, report, rules, runners
 from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.driver import Check, Problem, cannot_run, problems_found, require_memory

@@ -96,7 +96,8 @@ def as_part(image):
 def test_images_reach_the_model_in_their_places(tmp_path, family, properties):
     pair = write_pair(tmp_path, family)
     folder = pair.export(verify=False).output
-    alone, images = genai.VLMPipeline(folder, "CPU", **EXACT, **STATEFUL), alike_to_genai(pair)
+    alone, large = genai.VLMPipeline(folder, "CPU", **EXACT, **STATEFUL), alike_to_genai(pair)
+    images = large if family == "gemma3" else [pair.image(0), pair.image(1)]
     cases = [images, images[::-1], images[:1], []]
     expected = [
         alone.generate(
@@ -114,6 +115,9 @@ def test_images_reach_the_model_in_their_places(tmp_path, family, properties):
             ask(images, image_tag(0))
         with pytest.raises(openai.BadRequestError, match="too long"):
             ask(images, "x" * server.generator.recipe.max_total)
+        if family == "qwen3-vl":  # Its images take more tokens the larger they are.
+            with pytest.raises(openai.BadRequestError, match="too long: with its images"):
+                ask(large)
         for answer, result in zip(pool.map(ask, cases), expected, strict=True):
             assert answer.choices[0].message.content == result.texts[0]
             assert answer.usage.prompt_tokens == result.perf_metrics.get_num_input_tokens()

@@ -37,7 +37,7 @@ class Exported:
     def __init__(self, llama, folder, **options):
         from gguf2ir.progress import Reporter
         from gguf2ir.source import open_gguf
-        from gguf2ir.tokenizer import write_tokenizer
+        from gguf2ir.tokenizer.export import write_tokenizer
 
         self.llama, self.folder, reporter = llama, folder, Reporter()
         with open_gguf(llama.path) as model:

@@ -3,7 +3,7 @@
 import pytest
 
 from gguf2ir.source import open_gguf
-from gguf2ir.tokenizer import compare_tokenizer
+from gguf2ir.tokenizer.check import compare_tokenizer
 from tests.tokenizer.vocabularies import bpe
 
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content|replace('?', '!') }}{% endfor %}"

@@ -43,6 +43,8 @@ def learn_syntax(samples: Samples, source: str) -> Syntax:
         return known.syntax.rewritten(samples.decoded)
     syntax = _without_calls(samples, source)
     for calls in _call_syntaxes(samples, syntax):
+        if not calls.head.strip():  # Nothing would mark a call.
+            continue
         if _reads_back(samples, tried := _with_text_before(samples, replace(syntax, calls=(calls,)))):
             syntax = tried
             break
