@@ -21,11 +21,6 @@ _CACHED_CONTEXTS = 2  # One conversation, and the requests for titles and tags t
 _LEAST_TOKENS = 4096
 
 
-def can_batch(recipe: LoadRecipe) -> bool:
-    is_paged = "pa" in recipe.export.backends and recipe.properties.get("ATTENTION_BACKEND") != "SDPA"
-    return is_paged and recipe.device != "NPU"
-
-
 @dataclass
 class _Running:
     answer: Answer

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from gguf2ir.errors import OutputError
 from gguf2ir.generation.answers import Answer, Answers
-from gguf2ir.generation.batching import Batching, can_batch
+from gguf2ir.generation.batching import Batching
 from gguf2ir.generation.grammars import GrammarTrials
 from gguf2ir.generation.jobs import Accepted, Computed, Count, Event, Failed, Generate, Job, RefusalError, Score
 from gguf2ir.generation.scoring import Scoring
@@ -28,7 +28,7 @@ class Host:
         self._channel, self._on_trial = channel, dict[int, Answer]()
         self._engine: _Engine
         if recipe.export.generates:
-            self._engine = self._writer = (Batching if batches and can_batch(recipe) else Turns)(recipe, self._send)
+            self._engine = self._writer = (Batching if batches and recipe.is_paged else Turns)(recipe, self._send)
             self._answers = Answers(recipe, self._writer.tokenizer, replies)
             self._trials = GrammarTrials(recipe.export)
         else:

@@ -7,16 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gguf2ir.tokenizer.chat.conversations import THINKING
 from gguf2ir.tokenizer.chat.replies import Piece
 
 Json = dict[str, Any]
 IMAGE_TAG = re.compile(r"<ov_genai_(?:image|video)_\d+>")
-# The template variables that switch reasoning: Qwen's and most others', and DeepSeek's and Granite's.
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 def thinking(is_on: bool) -> Json:
-    return dict.fromkeys(_THINKING_SWITCHES, is_on)
+    return dict(THINKING["on" if is_on else "off"])
 
 
 def image_tag(number: int) -> str:

@@ -9,7 +9,6 @@ import openvino as ov
 import openvino_genai as genai
 
 from gguf2ir.generation.answers import Answer, Send
-from gguf2ir.generation.batching import can_batch
 from gguf2ir.generation.jobs import Failed, TooLong
 from gguf2ir.runtime.drafting import accepted_tokens
 from gguf2ir.runtime.pipelines import cause_of
@@ -65,7 +64,7 @@ class Turns:
     def _from_ids(self, answer: Answer, **settings: Any) -> Any:
         """The stateful backend keeps its cache only for a history that grows, so the prompt travels beside one."""
         prompt, cached = answer.prompt, self._cached_ids
-        if self._recipe.device == "NPU" or can_batch(self._recipe) or not prompt.is_chat:
+        if self._recipe.device == "NPU" or self._recipe.is_paged or not prompt.is_chat:
             if self._history is not None:
                 self._forget()
             return self._pipeline.generate(ov.Tensor(prompt.ids[None]), **settings)

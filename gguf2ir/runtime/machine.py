@@ -50,10 +50,10 @@ def recipe_here(
         limit = npu_prompt_limit(export, with_answer)
     sized = {"MAX_PROMPT_LEN": limit, **properties}
     recipe = LoadRecipe.of(export, device, sized, drafting=drafting, generation=generation)
-    recipe = recipe.reusing_prompts(npu.present_platform(), properties)
+    recipe = recipe.reusing_prompts(platform := npu.present_platform(), properties)
     digest, objections = model_digest(export.folder), list[str]()
     # A blob has its properties built in, and would ignore the user's.
-    if sized.keys() == {"MAX_PROMPT_LEN"} and (blob := _fitting_blob(export, digest, least, objections)):
+    if sized.keys() == {"MAX_PROMPT_LEN"} and (blob := _fitting_blob(export, platform, digest, least, objections)):
         return replace(recipe, properties=blob.properties(export.folder), max_prompt=blob.max_prompt)
     # Each model has a folder of its own, so that a new export never meets what was compiled from an old one.
     cache = platformdirs.user_cache_path("gguf2ir", appauthor=False) / "npu" / digest[:16]
@@ -88,10 +88,9 @@ def choose_device(export: Export, asked: str | None, properties: Mapping[str, An
     return "CPU", [f"OpenVINO finds no {device}, so the model runs on the CPU."]
 
 
-def _fitting_blob(export: Export, digest: str, tokens: int, objections: list[str]) -> Blob | None:
+def _fitting_blob(export: Export, platform: str | None, digest: str, tokens: int, objections: list[str]) -> Blob | None:
     """The largest of those that may be loaded here. The reason against each larger one is added to `objections`."""
     listed = sorted(listed_blobs(export.manifest), key=lambda blob: -blob.max_prompt)
-    platform = npu.present_platform() if listed else None
     for blob in listed:
         objection = blob.objection(export.folder, platform, late.ov.get_version(), digest)
         if objection is None and blob.max_prompt >= tokens:

@@ -82,6 +82,12 @@ class LoadRecipe:
         return min(self.max_prompt or self.max_total, self.max_total - 1)
 
     @property
+    def is_paged(self) -> bool:
+        """Whether it runs with PagedAttention."""
+        is_wanted = self.device != "NPU" and self.properties.get("ATTENTION_BACKEND") != "SDPA"
+        return is_wanted and "pa" in self.export.backends
+
+    @property
     def has_mtp(self) -> bool:
         return self.drafting == "draft" and self.export.manifest["draft"]["kind"] == "mtp"
 
@@ -119,9 +125,9 @@ class LoadRecipe:
         return replace(self, drafting=drafting, generation=drafts.proposals(export, drafting, device) | self.generation)
 
     def _scheduler(self) -> dict[str, Any] | None:
-        paged = self.export.manifest["backends"]["pa"]
-        if self.device == "NPU" or not paged["supported"] or self.properties.get("ATTENTION_BACKEND") == "SDPA":
+        if not self.is_paged:
             return None
+        paged = self.export.manifest["backends"]["pa"]
         if not (paged["needs_prefix_cache_off"] or self.has_mtp):  # With it, an MTP head fails on a later prompt.
             return None
         return whole_prompts(self.export) if paged["needs_whole_images"] else {}

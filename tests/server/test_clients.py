@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 from gguf2ir.generation import generator
-from gguf2ir.generation.batching import can_batch
 from gguf2ir.generation.jobs import Accepted, Chat, Finished, Generate
 from gguf2ir.server import exchange
 from gguf2ir.tokenizer.chat.replies import Text
@@ -69,7 +68,7 @@ def test_a_client_without_streaming_that_leaves_stops_its_work(each_server, hear
 
 
 def test_a_queued_job_that_is_cancelled_never_starts(each_server, heard):
-    if can_batch(each_server.generator.recipe):
+    if each_server.generator.recipe.is_paged:
         pytest.skip("With batching, no job queues.")
     events = queue.SimpleQueue()
     first, second = (each_server.generator.submit(Generate(Chat(MORE)), deliver) for deliver in (id, events.put))

@@ -68,6 +68,7 @@ PLAIN_CHAT, TOOL_CALLS, NULL_CONTENT, FED_BACK = "a plain chat", "tool calls", "
 DEVELOPER_ROLE, OPENAI_SHAPES, TEXT_ARGUMENTS = "a developer message", "OpenAI's messages", "arguments as JSON text"
 # The version of the preamble that first handled each of these.
 PREPARED_SINCE = {FED_BACK: 1, NULL_CONTENT: 1, DEVELOPER_ROLE: 2, OPENAI_SHAPES: 2, TEXT_ARGUMENTS: 2}
+# The template variables that switch reasoning: Qwen's and most others', and DeepSeek's and Granite's.
 THINKING = {state: dict.fromkeys(("enable_thinking", "thinking"), state == "on") for state in ("on", "off")}
 _ASKED, _BRIEFED, _CALLED = ("How warm",), ("How warm", "Be brief"), ("Bern", "18 °C")
 
