@@ -24,6 +24,8 @@ endforeach()
 foreach(target llama mtmd ggml)
     target_compile_options(${target} PRIVATE "SHELL:${LEVEL_PREFIX} -O1")
 endforeach()
+# GCC before 12.4 drops the set-up of ggml's AMX kernels, which then crash on a Xeon. Only `bench` would reach them.
+target_compile_options(ggml-cpu PRIVATE -U__AMX_INT8__)
 # This file is only tables.
 set_source_files_properties("${LLAMA_SOURCE}/src/unicode-data.cpp" TARGET_DIRECTORY llama
     PROPERTIES COMPILE_FLAGS "${LEVEL_PREFIX} -O0")
