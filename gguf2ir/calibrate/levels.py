@@ -47,7 +47,7 @@ def needed_bytes(level: Level, jobs: Sequence[Job], vocabulary_size: int) -> int
     activations = 4 * level.tokens * (max(widths) + 3 * int(np.median(widths)))
     # The model as rounded so far has activations of its own, and 8-bit copies of the weights that are in use.
     largest = max((math.prod(job.shape) for job in jobs if Role.head not in job.roles), default=0)
-    rounded = activations + (13 if level.thorough else 2) * largest if level.corrects_drift else 0
+    rounded = activations + (13 if level.thorough else 4) * largest if level.corrects_drift else 0
     piece = max(next(pieces(job, 0))[1] * job.shape[-1] for job in jobs)
     threads = thread_count() * _THREAD_BYTES * piece
     return _PROCESS_BYTES + 8 * WINDOW * vocabulary_size + products + activations + rounded + threads

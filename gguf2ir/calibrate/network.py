@@ -14,7 +14,8 @@ import numpy as np
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.ggml.abi import FLAG_INPUT, VIEW_OPS, name_of, op_name, owner_of, sources_of, tensor_at
 from gguf2ir.ggml.callback import NodeLister
-from gguf2ir.ggml.compute import ELEMENTS, NodeRunner, ReplacedWeight, memory_of, open_runner
+from gguf2ir.ggml.compute import ELEMENTS, NodeRunner, memory_of, open_runner
+from gguf2ir.ggml.replaced import ReplacedWeight
 from gguf2ir.llama.session import Session
 
 Checkpoint = dict[int, np.ndarray]  # the content of each tensor that is still needed
@@ -117,7 +118,7 @@ def open_network(session: Session, windows: np.ndarray, embeddings: bool) -> Ite
                 "llama.cpp's graph for this model changes with the text, so it cannot be calibrated on text",
                 "use --quality fast, with --imatrix if you have one",
             )
-        with open_runner(len(nodes)) as runner:
+        with open_runner(2 * len(nodes)) as runner:
             yield Network([node for node in nodes if op_name(node) not in VIEW_OPS], inputs, runner, windows.size)
 
 
@@ -131,7 +132,7 @@ class Stream:
         self._checkpoints = [dict(inputs) for inputs in network.inputs]
         self._replacements: dict[int, ReplacedWeight] = {}  # by the position of the node that reads it
 
-    def replace(self, weight: str) -> ReplacedWeight:
+    def replace(self, weight: str, nibbles: bool) -> ReplacedWeight:
         """What the products still ahead will read in the place of a weight. The caller fills it."""
         nodes = self._network.nodes
         reads = {
@@ -139,7 +140,7 @@ class Stream:
             for position in range(self._position, len(nodes))
             if (source := tensor_at(nodes[position]).src[0]) and name_of(source) == weight
         }
-        replacement = ReplacedWeight(next(iter(reads.values())))
+        replacement = ReplacedWeight(next(iter(reads.values())), nibbles)
         self._replacements |= dict.fromkeys(reads, replacement)
         return replacement
 

@@ -74,7 +74,7 @@ class Walk:
         if self._original:
             self._original.advance(shared.position)
             followed = [job for job in jobs if is_coarse(job) and Role.head not in job.roles]
-        return ChangedWeights(self._stream, self._model, followed)
+        return ChangedWeights(self._stream, self._model, followed, quickly=not self._level.thorough)
 
     def _round(self, shared: SharedInput, jobs: Sequence[Job]) -> Iterator[Rounded]:
         matrices = (self._round_matrix(shared, matrix, jobs) for matrix in range(shared.matrices))
@@ -105,9 +105,10 @@ class Walk:
 class ChangedWeights:
     """Makes a stream compute with the weights of some jobs as they get rounded."""
 
-    def __init__(self, stream: Stream, model: GgufModel, jobs: Sequence[Job]) -> None:
-        self._model = model
-        self._weights = {tensor: stream.replace(tensor) for tensor in {m.tensor for job in jobs for m in sources(job)}}
+    def __init__(self, stream: Stream, model: GgufModel, jobs: Sequence[Job], quickly: bool = False) -> None:
+        self._model, nibbles = model, quickly and all(map(is_coarse, jobs))
+        tensors = {matrix.tensor for job in jobs for matrix in sources(job)}
+        self._weights = {tensor: stream.replace(tensor, nibbles) for tensor in tensors}
         self._unchanged = {tensor: np.ones(Rows(model, tensor).count, bool) for tensor in self._weights}
 
     def follow(self, job: Job, start: int, quantized: Quantized) -> None:

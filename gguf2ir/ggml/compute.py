@@ -8,7 +8,8 @@ import numpy as np
 
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.ggml import types
-from gguf2ir.ggml.abi import InitParams, Tensor, base, load_library, tensor_at
+from gguf2ir.ggml.abi import InitParams, Tensor, base, load_library, op_name, tensor_at
+from gguf2ir.ggml.replaced import ReplacedWeight
 from gguf2ir.system.resources import physical_cores
 
 ELEMENTS = {types.F32: np.float32, types.F16: np.float16, types.I32: np.int32}
@@ -27,38 +28,6 @@ def values_of(address: int) -> np.ndarray:
     return np.ndarray(tensor.ne[::-1], ELEMENTS[tensor.type], memory_of(address).data, 0, tensor.nb[::-1])
 
 
-class ReplacedWeight:
-    """Other values for a weight, all zero at first. Q8_0 holds them closely enough, and multiplies fastest."""
-
-    def __init__(self, weight: int) -> None:
-        tensor = self.tensor = Tensor.from_buffer_copy(tensor_at(weight))
-        columns, rows, matrices, stacks = tensor.ne
-        tensor.type = types.F32 if columns % types.type_traits(types.Q8_0).block_size else types.Q8_0
-        traits = types.type_traits(tensor.type)
-        row_bytes = columns // traits.block_size * traits.block_bytes
-        self._rows = np.zeros((rows * matrices * stacks, row_bytes), np.uint8)
-        tensor.nb[:] = traits.block_bytes, row_bytes, row_bytes * rows, row_bytes * rows * matrices
-        tensor.data = self._rows.ctypes.data
-
-    def write(self, rows: np.ndarray, values: np.ndarray) -> None:
-        """Set the rows with these indices, which count on through the matrices of a stack."""
-        values = np.ascontiguousarray(values, np.float32)
-        packed = np.empty((len(values), self._rows.shape[1]), np.uint8)
-        base().ggml_quantize_chunk(self.tensor.type, values.ctypes.data, packed.ctypes.data, 0, *values.shape, None)
-        self._rows[rows] = packed
-
-    def write_codes(self, rows: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
-        """Like `write`, for int8 codes times a scale for each group of a row. Q8_0 can mostly take them as they are."""
-        size, halves = types.type_traits(types.Q8_0).block_size, scales.clip(-65504, 65504).astype(np.float16)
-        group = codes.shape[1] // scales.shape[1]
-        if group % size or (halves != scales).any():
-            self.write(rows, codes * scales.repeat(group, 1))
-            return
-        blocks = np.empty((len(codes), codes.shape[1] // size), [("scale", "<f2"), ("codes", f"V{size}")])
-        blocks["scale"], blocks["codes"] = halves.repeat(group // size, 1), np.ascontiguousarray(codes).view(f"V{size}")
-        self._rows[rows] = blocks.view(np.uint8)
-
-
 class NodeRunner:
     def __init__(self, backend: int, graph: int) -> None:
         self._backend, self._graph = backend, graph
@@ -66,16 +35,33 @@ class NodeRunner:
     def compute(self, nodes: Sequence[int], replaced: Mapping[int, ReplacedWeight]) -> None:
         """Compute the nodes in order. Those in `replaced` read another weight as their first operand."""
         base().ggml_graph_clear(self._graph)
+        copies: list[Tensor] = []  # They must outlive the run.
         for node in nodes:
-            base().ggml_graph_add_node(self._graph, node)
-        originals = {node: tensor_at(node).src[0] for node in replaced}
-        for node, weight in replaced.items():
-            tensor_at(node).src[0] = ctypes.addressof(weight.tensor)
+            steps = _reading(replaced[node], node, copies) if node in replaced else [node]
+            for step in steps:
+                base().ggml_graph_add_node(self._graph, step)
         status = base().ggml_backend_graph_compute(self._backend, self._graph)
-        for node, original in originals.items():
-            tensor_at(node).src[0] = original
         if status:
             raise UnsupportedModelError(f"ggml could not compute this model (status {status}); is memory short?")
+
+
+def _reading(weight: ReplacedWeight, node: int, copies: list[Tensor]) -> Iterator[int]:
+    """Nodes that write this one's memory from the other weight."""
+
+    def copy_of(tensor: int) -> Tensor:
+        copies.append(Tensor.from_buffer_copy(tensor_at(tensor)))
+        return copies[-1]
+
+    exact = copy_of(node)
+    exact.src[0] = ctypes.addressof(weight.tensor)
+    if weight.quick and op_name(node) == "MUL_MAT":
+        quick, first_token = copy_of(node), copy_of(exact.src[1])
+        quick.src[0] = ctypes.addressof(weight.quick)
+        yield ctypes.addressof(quick)
+        # A few activations of the first token are so large that the others would be lost beside them.
+        exact.ne[1] = first_token.ne[1] = 1
+        exact.src[1] = ctypes.addressof(first_token)
+    yield ctypes.addressof(exact)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from functools import cache
 
 from gguf2ir.ggml.abi import GgufInitParams, base
 
-F32, F16, Q8_0, I32 = 0, 1, 8, 26  # GGUF files hold these ids, so they never change.
+F32, F16, Q8_0, Q6_K, I32 = 0, 1, 8, 14, 26  # GGUF files hold these ids, so they never change.
 _SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(lambda *_: None)
 
 
