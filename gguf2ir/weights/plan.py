@@ -111,8 +111,15 @@ def _npu_advice(matrices: Sequence[Stored], model: GgufModel) -> Iterator[str]:
             "one scale a row on the NPU: try --profile npu-cw."
         )
     rounded = narrow or [stored for stored in matrices if stored.choice.layout.group]
-    twice = (s for s in rounded if not s.choice.exact and 8 * s.rows.info.nbytes <= 5 * math.prod(s.rows.info.shape))
-    if 2 * _weights(twice) > _weights(rounded):
+    twice = [s for s in rounded if not s.choice.exact and 8 * s.rows.info.nbytes <= 5 * math.prod(s.rows.info.shape)]
+    # Models are published in MXFP4, and their other files then hold the same values.
+    if 2 * _weights(s for s in twice if s.rows.type_name == "MXFP4") > _weights(rounded):
+        if narrow:
+            yield (
+                "The source is in MXFP4, and int4 changes those weights by a tenth or more. "
+                "--profile npu-int8 keeps them within 1%, at twice the size."
+            )
+    elif 2 * _weights(twice) > _weights(rounded):
         better = [PurePath(each.origin) for each in model.companions("Q8_0")]
         # A local file is named without its folder, as notices go into the manifest.
         named = "".join(f": take {each.name if each.is_absolute() else each.as_posix()}" for each in better[:1])

@@ -112,6 +112,15 @@ def test_the_q8_0_file_of_the_same_model_is_suggested_by_name(tmp_path):
     )
 
 
+def test_a_file_in_mxfp4_is_advised_int8_and_no_other_file(tmp_path):
+    source = write_tiny_model(tmp_path / "m-MXFP4.gguf", "gpt-oss", "MXFP4_MOE")
+    write_tiny_model(tmp_path / "m-Q8_0.gguf", "gpt-oss", "Q8_0")
+    int4, int8 = (" ".join(gguf2ir.inspect(source, profile=name).notices) for name in ("npu", "npu-int8"))
+    assert "--profile npu-int8 keeps them" in int4
+    assert "Q8_0" not in int4 + int8
+    assert "MXFP4" not in int8
+
+
 def test_a_repository_gives_its_importance_matrix_and_the_name_of_its_q8_0_file(hub, tmp_path):
     files = {"m-Q8_0.gguf": b"", "m-Q4_0.gguf": write_tiny_model(tmp_path / "m.gguf", file_type="Q4_0").read_bytes()}
     write_current(tmp_path / "imatrix.gguf", ENTRIES)
