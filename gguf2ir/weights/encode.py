@@ -89,7 +89,8 @@ def _carried_over(rows: Rows, source: BlockFormat, layout: Layout, start: int, s
         _require_precision(scales, codes)
     if source.group != layout.group:
         scales = scales.repeat(source.group // layout.group)
-    return Encoded([codes, *(_narrowed(part, largest, layout) for part in (scales, offsets) if part is not None)])
+    scales = scales if layout.stores_f32_scales else _narrowed(scales, largest, layout)
+    return Encoded([codes, scales, *([] if offsets is None else [_narrowed(offsets, largest, layout)])])
 
 
 def _codes(

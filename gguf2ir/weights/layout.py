@@ -1,7 +1,7 @@
 """The forms in which the IR stores a matrix, and the choice among them by profile, source type, shape and use."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 
 from gguf2ir.source.header import TensorInfo
@@ -48,6 +48,11 @@ class Layout:
     group: int = 0  # how many weights share a scale; 0 for plain floats
     shift: Shift = Shift.none
     scale_element: str = "f16"
+    stores_f32_scales: bool = False  # even if f16 could hold them; offsets still follow `scale_element`
+
+    @property
+    def stored_scale_element(self) -> str:
+        return "f32" if self.stores_f32_scales else self.scale_element
 
     @property
     def bits(self) -> int:
@@ -70,7 +75,7 @@ class Layout:
     def parts(self, columns: int) -> list[Part]:
         parts = [Part("codes", self.element, columns)]
         if self.group:
-            parts.append(Part("scales", self.scale_element, columns // self.group))
+            parts.append(Part("scales", self.stored_scale_element, columns // self.group))
         if self.shift is not Shift.none:
             element = self.element if self.shift is Shift.zero_point else self.scale_element
             parts.append(Part("shifts", element, columns // self.group))
@@ -113,6 +118,9 @@ def choose(profile: Profile, rows: Rows, roles: Collection[Role], use: Use, lead
         layout = _exact_layout(rows, use)
         if layout.shift is Shift.float_zero_point and Quirk.NO_FLOAT_ZERO_POINTS.holds_for(profile.device):
             return Choice(Layout("u8", layout.group, Shift.zero_point), False, _INTEGER_ZERO_POINTS)
+        is_plain = layout.group and use is not Use.stack and layout.shift is not Shift.float_zero_point
+        if is_plain and profile.device == "CPU":  # It holds two f32 copies of f16 scales in memory, and one of these.
+            layout = replace(layout, stores_f32_scales=True)
         return Choice(layout, exact=True)
     if rule.format in ("f32", "f16"):
         return Choice(Layout(rule.format), rule.format == "f32" or rows.type_name == "F16")

@@ -64,7 +64,7 @@ class Stored:
         groups = columns // layout.group
         grouped = [*outer, groups] if groups > 1 else outer
         is_hidden = self._stays_packed and groups == 1 and layout.symmetric
-        precision = ov.Type.f32 if is_hidden else getattr(ov.Type, layout.scale_element)
+        precision = ov.Type.f32 if is_hidden else getattr(ov.Type, layout.stored_scale_element)
         weights = ops.convert(self._placeholder(codes, [*grouped, layout.group]), precision)
         scales = self._placeholder(rest[0], [*grouped, 1])
         if is_hidden:

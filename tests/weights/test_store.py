@@ -68,6 +68,15 @@ def test_a_tied_embedding_is_stored_once(tmp_path, profile, type_name):
     assert relative_error(logits[0], embedded[0] @ embedded[0].T) < 0.001
 
 
+@pytest.mark.parametrize(("profile", "scales"), [("cpu", "f32"), ("gpu", "f16")])
+def test_the_cpu_gets_scales_that_it_need_not_convert_in_memory(tmp_path, profile, scales):
+    store = store_of(tmp_path, "Q4_K", (64, 512), sample("Q4_K", (64, 512))[0], profile)
+    store.linear(ops.parameter([1, 512], np.float32).output(0), Matrix("w", Role.attention), "product")
+    types = {each.get_friendly_name(): each.get_element_type().get_type_name() for each in store.placeholders}
+    assert types["w/scales"] == scales
+    assert types["w/shifts"] != "f32"
+
+
 def test_a_matrix_that_the_model_does_not_use_is_left_out(tmp_path):
     store = store_of(tmp_path, "Q4_K", (64, 512), sample("Q4_K", (64, 512))[0])
     unused = ops.parameter([1, 1, 512], np.float32)
