@@ -1,24 +1,29 @@
 """The `gguf2ir` command: a thin shell over the library, with one module for each subcommand."""
 
+from importlib import import_module
 from typing import Any
 
 import click
 
-from gguf2ir.cli.bench import bench_command
-from gguf2ir.cli.chat import chat_command
-from gguf2ir.cli.compile import compile_command
-from gguf2ir.cli.devices import devices_command
-from gguf2ir.cli.export import export_command
 from gguf2ir.cli.failures import failures_explained
-from gguf2ir.cli.inspect import inspect_command
-from gguf2ir.cli.serve import serve_command
-from gguf2ir.cli.stored import list_command, remove_command
 from gguf2ir.cli.terminal import use_utf8_for_pipes
-from gguf2ir.cli.verify import verify_command
 from gguf2ir.version import __version__
+
+_COMMANDS = ("bench", "chat", "compile", "devices", "export", "inspect", "list", "remove", "serve", "verify")
+_MODULES = {"list": "stored", "remove": "stored"}  # The others have their command's name.
 
 
 class _Commands(click.Group):
+    """Imports only the command that runs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for name in [cmd_name] if cmd_name in _COMMANDS else _COMMANDS:  # For a typing error, click suggests a name.
+            self.add_command(getattr(import_module(f"{__name__}.{_MODULES.get(name, name)}"), f"{name}_command"))
+        return self.commands.get(cmd_name)
+
     def main(self, *args: Any, **kwargs: Any) -> Any:
         # On Windows click would expand wildcards and variables in every argument, in a prompt too.
         return super().main(*args, windows_expand_args=False, **kwargs)
@@ -33,11 +38,3 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="gguf2ir")
 def main() -> None:
     """Export GGUF models to OpenVINO, for Intel CPUs, GPUs and NPUs."""
-
-
-for command in (
-    *(export_command, inspect_command, verify_command, compile_command),
-    *(chat_command, serve_command, bench_command),
-    *(devices_command, list_command, remove_command),
-):
-    main.add_command(command)

@@ -124,6 +124,8 @@ def _with_zero_points(
 
 def _require_precision(scales: np.ndarray, codes: np.ndarray) -> None:
     """Raises if a row has only scales that are too small for f16 to keep."""
+    if (np.abs(scales[:, 0]) >= HALF_MIN_NORMAL).all():
+        return
     faint = np.abs(scales).max(1) < HALF_MIN_NORMAL
     if faint.any():
         changed = from_half(to_half(scales[faint])) != scales[faint]
