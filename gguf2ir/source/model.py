@@ -4,9 +4,11 @@ import math
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +17,7 @@ import numpy as np
 
 from gguf2ir.errors import SourceError
 from gguf2ir.source.header import MAX_HEADER_BYTES, Header, TensorInfo, UnfinishedHeaderError, parse_header
+from gguf2ir.source.layers import layer_of
 from gguf2ir.source.names import CompanionKind, model_stem, part_names
 
 MAX_NAME_LENGTH = 200
@@ -88,6 +91,15 @@ class GgufModel:
     @property
     def name(self) -> str:
         return self.text("general.name").strip()[:MAX_NAME_LENGTH] or model_stem(Path(self.origin).name)
+
+    @cached_property
+    def main_type(self) -> str | None:
+        """The tensor type that holds most of the layers' weights."""
+        weights = Counter[str]()
+        for name, tensor in self.tensors.items():
+            if layer_of(name) is not None:
+                weights[tensor.type_name] += math.prod(tensor.shape)
+        return max(weights, key=weights.__getitem__, default=None)
 
     def text(self, key: str) -> str:
         """The string stored under `key`; empty if there is none."""

@@ -109,9 +109,9 @@ def choose(profile: Profile, rows: Rows, roles: Collection[Role], use: Use, lead
     """With a `leader`, the matrix takes that tensor's rule, if the rule is for integers."""
     if Role.router in roles or rows.height < MIN_ROWS or rows.count * rows.columns < MIN_WEIGHTS:
         return Choice(Layout(FLOAT_ELEMENTS.get(rows.type_name, "f32")), exact=True)
-    rule = profile.rule_for(rows.info.name, rows.info.type_name, roles)
+    rule = profile.rule_for(rows.info.name, rows.info.type_name, roles, rows.main_type)
     if leader is not None:
-        shared = profile.rule_for(leader.name, leader.type_name, roles)
+        shared = profile.rule_for(leader.name, leader.type_name, roles, rows.main_type)
         if shared.format.startswith("int") and _form(shared) != _form(rule):
             return _rounded(shared, rows, profile.device, use, _ONE_LAYOUT)
     if rule.format == "exact":

@@ -89,7 +89,7 @@ def _noise(record: TensorRecord) -> float:
 def _rule_for(base: Profile, format_name: str) -> Rule:
     """The profile's own layout for that format, which suits its device, and without selectors."""
     rules = [rule for rule in base.rules if rule.format == format_name and Role.encoder not in rule.roles]
-    general = [rule for rule in rules if not (rule.types or rule.roles or rule.names)]
+    general = [rule for rule in rules if not (rule.types or rule.roles or rule.names or rule.main_types)]
     if general or rules:
         rule = general[0] if general else rules[-1]
         return Rule(format_name, rule.group_size, rule.symmetric)

@@ -23,6 +23,7 @@ DEVICES = ("CPU", "GPU", "NPU")
 FORMAT_NAMES = ("exact", "f32", "f16", "int8", "int4")
 TYPE_NAMES = ("F32", "F16", "BF16", "F8_E4M3", *FORMATS)
 GROUP_SIZES = (16, 32, 64, 128, 256, "row")
+_SELECTORS = ("types", "roles", "names", "main_types")
 RUNTIME_OPTIONS: dict[str, tuple[str | int, ...] | None] = {
     "KV_CACHE_PRECISION": ("f32", "f16", "bf16", "u8", "i8", "u4"),
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": (0, 16, 32, 64, 128, 256),
@@ -45,7 +46,7 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class Rule:
-    """A format for the matrices that pass all three selectors. An empty selector passes everything.
+    """A format for the matrices that pass all its selectors. An empty selector passes everything.
 
     The image encoder is an exception: it bears rounding badly, so only a rule that names its role selects it.
     """
@@ -56,16 +57,18 @@ class Rule:
     types: tuple[str, ...] = ()
     roles: tuple[Role, ...] = ()
     names: tuple[str, ...] = ()
+    main_types: tuple[str, ...] = ()  # The layers have most of their weights in one of these.
 
-    def selects(self, name: str, type_name: str, roles: Collection[Role]) -> bool:
+    def selects(self, name: str, type_name: str, roles: Collection[Role], main_type: str | None) -> bool:
         return (
             (not self.types or type_name in self.types)
+            and (not self.main_types or main_type in self.main_types)
             and (any(role in self.roles for role in roles) if self.roles else Role.encoder not in roles)
             and (not self.names or any(fnmatchcase(name, pattern) for pattern in self.names))
         )
 
     def as_table(self) -> dict[str, Any]:
-        selectors = {"types": self.types, "roles": self.roles, "names": self.names}
+        selectors = {"types": self.types, "roles": self.roles, "names": self.names, "main_types": self.main_types}
         table = {key: list(map(str, items)) for key, items in selectors.items() if items}
         layout = {"group_size": self.group_size or "row", "symmetric": self.symmetric}
         return {**table, "format": self.format, **(layout if self.format.startswith("int") else {})}
@@ -91,8 +94,8 @@ class Profile:
         """Whether every matrix keeps the source's values."""
         return all(rule.format in ("exact", "f32") for rule in self.rules)
 
-    def rule_for(self, name: str, type_name: str, roles: Collection[Role]) -> Rule:
-        return next((rule for rule in self.rules if rule.selects(name, type_name, roles)), Rule())
+    def rule_for(self, name: str, type_name: str, roles: Collection[Role], main_type: str | None = None) -> Rule:
+        return next((rule for rule in self.rules if rule.selects(name, type_name, roles, main_type)), Rule())
 
     def for_device(self, device: str) -> "Profile":
         """The same rules in an export for `device` ("GPU", "GPU.1"), which gets its own scaling and workarounds."""
@@ -231,13 +234,13 @@ def _parse_profile(name: str, table: _Table) -> Profile:
 
 
 def _parse_rule(table: _Table) -> Rule:
-    table.allow_only("types", "roles", "names", "format", "group_size", "symmetric")
+    table.allow_only(*_SELECTORS, "format", "group_size", "symmetric")
     format_name = table.choice("format", FORMAT_NAMES)
     group_size = None
     if format_name.startswith("int"):
         group_size = table.choice("group_size", GROUP_SIZES)
     else:
-        table.allow_only("types", "roles", "names", "format")
+        table.allow_only(*_SELECTORS, "format")
     return Rule(
         format_name,
         None if group_size == "row" else group_size,
@@ -245,6 +248,7 @@ def _parse_rule(table: _Table) -> Rule:
         table.selector("types", TYPE_NAMES),
         table.selector("roles", [role for role in Role if role is not Role.router]),
         table.selector("names"),
+        table.selector("main_types", TYPE_NAMES),
     )
 
 

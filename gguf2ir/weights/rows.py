@@ -63,6 +63,10 @@ class Rows:
         self._order = None if order is None else np.asarray(order, np.intp)
         self._model = model
 
+    @property
+    def main_type(self) -> str | None:
+        return self._model.main_type
+
     def blocks(self, start: int, stop: int) -> np.ndarray:
         """The rows as they are stored, without any delta: contiguous bytes, [blocks, bytes of a block]."""
         traits = type_traits(self.info.type_id)

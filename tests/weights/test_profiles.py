@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from gguf2ir.weights import Role, load_profile, profile_for_device, profile_names
+from gguf2ir.source import open_gguf
+from gguf2ir.weights import Role, Rows, load_profile, profile_for_device, profile_names
+from gguf2ir.weights.layout import Use, choose
 from tests.weights.files import (
     WEIGHT_TYPES,
     core,
@@ -15,12 +17,13 @@ from tests.weights.files import (
     save_linear,
     store_of,
     weights_of,
+    write_gguf,
 )
 
 ZERO_POINTS = "groups of 32, integer zero points"
 
 
-def test_there_are_seven_profiles_and_each_device_has_its_own():
+def test_the_built_in_profiles_and_that_each_device_has_its_own():
     assert profile_names() == ["cpu", "cpu-fast", "gpu", "gpu-int8", "npu", "npu-cw", "npu-fp16", "npu-int8"]
     assert all(load_profile(name).device == name[:3].upper() for name in profile_names())
     assert [profile_for_device(device).name for device in ("cpu", "GPU.1", "NPU")] == ["cpu", "gpu", "npu"]
@@ -208,3 +211,11 @@ def test_a_profile_follows_the_device_that_it_is_used_for():
 def test_only_the_cpu_gets_float_zero_points(tmp_path, device):
     [tensor] = plan_of(tmp_path, "Q4_K", (32, 512), load_profile("cpu").for_device(device), Role.expert).tensors
     assert (tensor.layout, tensor.exact) == (f"u8, {ZERO_POINTS}", False)
+
+
+@pytest.mark.parametrize(("layers", "layout"), [("Q4_K", "i4, groups of 64"), ("Q6_K", "i8, one scale a row")])
+def test_cpu_fast_shrinks_the_head_only_beside_layers_of_four_bits(tmp_path, layers, layout):
+    types = {"output.weight": ("Q6_K", 128), "blk.0.ffn_up.weight": (layers, 64), "blk.0.attn_v.weight": ("Q6_K", 32)}
+    tensors = {name: (kind, (rows, 256), sample(kind, (rows, 256))[0]) for name, (kind, rows) in types.items()}
+    rows = Rows(open_gguf(write_gguf(tmp_path / "m.gguf", tensors)), "output.weight")
+    assert choose(load_profile("cpu-fast"), rows, [Role.head], Use.table).layout.describe(256) == layout
