@@ -7,7 +7,7 @@ import click
 import openvino as ov
 import psutil
 
-from benchmarks import drafts, exporting, inference, matmul, models, npu, serving, vision
+from benchmarks import drafts, exporting, inference, matmul, models, npu, serving, trained_drafts, vision
 from benchmarks.report import Setup, markdown
 from gguf2ir.system.installation import library_versions
 
@@ -17,13 +17,16 @@ BENCHMARKS = {
     "npu-work": ("Work on the NPU", npu.estimates),
     "large": ("Large models", exporting.large_models),
     "calibration": ("Calibration at 8B", exporting.calibration),
+    "cores": ("Calibration on one core and on two", exporting.scaling),
     "dense": ("Decode and prefill", inference.dense_speed),
     "types": ("Other file types", inference.other_types),
+    "vocabulary": ("Decode and memory with a large vocabulary", inference.large_vocabulary),
     "sizes": ("Size against the file", inference.sizes),
     "matmul": ("One MatMul", matmul.single_products),
     "mixture": ("Mixture of experts", inference.mixture_speed),
     "sparsity": ("Experts in use", inference.sparsity),
     "drafts": ("Drafts, with the plot in benchmarks/drafts.svg", drafts.draft_speed),
+    "trained-drafts": ("Drafts and prompt lookup on trained weights", trained_drafts.speed),
     "serving": ("Serving", serving.speed),
     "serving-memory": ("Memory while serving", serving.memory),
     "vision": ("Image encoder", vision.encoder_speed),

@@ -16,7 +16,8 @@ from gguf2ir.verification.backends import Backend
 from gguf2ir.verification.runners import compiled, step
 
 _WINDOW = 512
-_FACTS, _DOCUMENT_TOKENS = 40, 3000  # in all documents together
+_FACTS, _DOCUMENT_TOKENS = 40, 3000  # Shorter documents share them.
+_ROUNDS = 3
 _OWNERS = (
     "baker", "pilot", "farmer", "doctor", "tailor", "judge", "miner", "singer", "nurse", "sailor", "teacher", "butcher",
     "painter", "priest", "soldier", "dancer", "lawyer", "waiter", "hunter", "banker", "driver", "poet", "chef", "guard",
@@ -36,14 +37,18 @@ class Scorer:
             self._quizzes = list(_quizzes(llama, text, prompt_tokens))
         self._windows = np.array_split(np.array(tokens), -(-len(tokens) // _WINDOW))
 
-    def divergence(self, folder: Path) -> tuple[float, float]:
-        """The mean KL divergence from F16, and how often the likeliest token is F16's. Both compute in f32."""
+    def divergence(self, folder: Path) -> tuple[float, float, float]:
+        """The mean KL divergence from F16, that without each window's first token, and how often the likeliest agree.
+
+        Both compute in f32. The first token's huge activations can make its logits count for a third of the mean.
+        """
         model = ov.Core().read_model(folder / "openvino_model.xml")
         request, scores = compiled(model, Backend("sdpa")).create_infer_request(), []
         for window, file in zip(self._windows, self._references, strict=True):
             found, expected = log_softmax(step(request, window, 0)[0][0], 1), np.load(file)
             scores.append([np.vecdot(np.exp(expected), expected - found), found.argmax(1) == expected.argmax(1)])
-        return tuple(np.hstack(scores).mean(1).tolist())
+        divergence, top_1 = np.hstack(scores).mean(1).tolist()
+        return divergence, float(np.hstack([each[1:] for each, _ in scores]).mean()), top_1
 
     def recall(self, folder: Path) -> float:
         """The share of planted facts that greedy decoding gives back exactly, with the CPU plugin's defaults."""
@@ -71,7 +76,7 @@ def _quizzes(llama: LlamaProcess, text: str, prompt_tokens: int) -> Iterator[Qui
     subjects = [f"\nThe secret number of the {owner} is" for owner in _OWNERS]
     lines = llama.call(vocabulary.tokenize, [f"\n{line}" for line in text.splitlines() if line])
     stop = llama.call(vocabulary.tokenize, ["."])[0]
-    for _ in range(documents):
+    for _ in range(_ROUNDS * documents):
         questions = llama.call(vocabulary.tokenize, lots.sample(subjects, _FACTS // documents))
         numbers = llama.call(vocabulary.tokenize, [f" {lots.randrange(1000, 10000)}" for _ in questions])
         facts = list(zip(questions, numbers, strict=True))

@@ -12,10 +12,10 @@ import openvino_genai as genai
 
 import gguf2ir
 from benchmarks import counting
-from benchmarks.llama_drafting import LlamaDrafter
+from benchmarks.llama_drafting import HeadDrafter
 from benchmarks.modes import MODES, in_mode, plugin_properties
 from benchmarks.report import Row, Setup
-from gguf2ir.runtime.drafting import CPU_TOKENS
+from gguf2ir.runtime.drafting import CPU_HEAD_TOKENS
 
 _PLOT = Path(__file__).with_suffix(".svg")
 _GENAIS_TOKENS = 5  # its default
@@ -44,11 +44,11 @@ def _in_genai(folder: Path) -> Speeds:
     properties = plugin_properties()
     alone = genai.LLMPipeline(folder, "CPU", **properties)
     drafted = genai.LLMPipeline(folder, "CPU", draft_model=genai.draft_model(folder / "draft", "CPU"), **properties)
-    return _measure(partial(_generate, alone, drafted), sorted({2, 3, _GENAIS_TOKENS} - {CPU_TOKENS}))
+    return _measure(partial(_generate, alone, drafted), sorted({2, 3, _GENAIS_TOKENS} - {CPU_HEAD_TOKENS}))
 
 
 def _in_llama(model: Path, head: Path) -> Speeds:
-    return _measure(LlamaDrafter(model, head).generate, [])
+    return _measure(HeadDrafter(model, head).generate, [])
 
 
 def _generate(
@@ -62,7 +62,7 @@ def _generate(
 
 def _measure(generate: Generate, other_proposals: list[int]) -> Speeds:
     """Medians of runs in turn."""
-    cases = [_UNDRAFTED, *((acceptance, CPU_TOKENS) for acceptance in counting.ACCEPTANCES)]
+    cases = [_UNDRAFTED, *((acceptance, CPU_HEAD_TOKENS) for acceptance in counting.ACCEPTANCES)]
     cases += [(_USUAL_ACCEPTANCE, proposals) for proposals in other_proposals]
     for proposals in {proposals for _, proposals in cases}:  # to warm up
         generate(counting.prompt_for(_USUAL_ACCEPTANCE), 8, proposals)
@@ -83,7 +83,7 @@ def _plot(results: Mapping[str, Speeds]) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name, speeds in results.items():
-        drafted = [speeds[acceptance, CPU_TOKENS] for acceptance in counting.ACCEPTANCES]
+        drafted = [speeds[acceptance, CPU_HEAD_TOKENS] for acceptance in counting.ACCEPTANCES]
         (line,) = axes.plot(100 * np.array(counting.ACCEPTANCES), drafted, "o-", label=name)
         axes.axhline(speeds[_UNDRAFTED], color=line.get_color(), linestyle=":")
     axes.plot([], [], "k:", label="without the head")

@@ -2,7 +2,10 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+
+import psutil
 
 from benchmarks import models
 from benchmarks.processes import Command, Cost, compare, run
@@ -58,6 +61,19 @@ def calibration(setup: Setup) -> Iterator[Row]:
         source = models.enlarged(shape, setup.scratch / "wide.gguf", "Q8_0")
         command = _gguf2ir(source, "--device", "NPU", "--quality", quality)
         yield name, f"`{quality}`", _describe(run(command, setup.scratch, watch=True))
+
+
+def scaling(setup: Setup) -> Iterator[Row]:
+    """Of the default export for the NPU, unverified, with four layers of the 1B model."""
+    yield "Cores", "Time", "Against one"
+    source = models.enlarged(replace(models.LLAMA_1B, layers=4), setup.scratch / "wide.gguf", "Q8_0")
+    process, times = psutil.Process(), []
+    cores = process.cpu_affinity()
+    for chosen in (cores[:1], [cores[0], cores[-1]]):  # Neighbours may be two threads of one core.
+        process.cpu_affinity(chosen)
+        times.append(run(_gguf2ir(source, "--device", "NPU"), setup.scratch, watch=False).seconds)
+        yield str(len(chosen)), f"{times[-1]:.0f} s", f"{times[0] / times[-1]:.2f}×"
+    process.cpu_affinity(cores)
 
 
 def _describe(cost: Cost) -> str:

@@ -8,13 +8,15 @@ import numpy as np
 import openvino_genai as genai
 
 import gguf2ir
-from benchmarks import models, optimum_peer
+from benchmarks import models, optimum_peer, published
 from benchmarks.modes import MODES, in_mode, plugin_properties
 from benchmarks.report import FILE_TYPES, Row, Setup
 from gguf2ir.runtime.speed import Engine, Prompt, Speed, llama_engine, pipeline_engine
+from gguf2ir.system.resources import private_memory
 
 _PROFILES = ("cpu", "cpu-fast")
 _READER, _LLAMA = "GenAI's reader", "llama.cpp"
+_WIDE_HEAD = 'version = 1\nextends = "cpu-fast"\n[[rule]]\nroles = ["head"]\nformat = "int8"\ngroup_size = "row"\n'
 _DENSE_HEADING = "File", "Mode", "Run by", "Decode", "Against the reader", _LLAMA, "Prefill", "Reader", _LLAMA
 
 
@@ -48,6 +50,33 @@ def sparsity(setup: Setup) -> Iterator[Row]:
     for name in speeds[0]:
         few, every = (each[name].decode for each in speeds)
         yield name, f"{few:.1f}", f"{every:.1f}", f"{few / every:.1f}×"
+
+
+def large_vocabulary(setup: Setup) -> Iterator[Row]:
+    """In laptop mode, each in a process of its own. Gemma 3 4B's head holds a sixth of its weights."""
+    yield "Run by", "Decode", "Against llama.cpp", "Private memory", "Against llama.cpp"
+    source = published.write("gemma3-4b", setup.scratch / "model.gguf")
+    (wide_head := setup.scratch / "wide-head.toml").write_text(_WIDE_HEAD, encoding="utf-8")
+    contenders = _exports(source, setup.scratch)
+    contenders["The same, with an int8 head"] = gguf2ir.export(
+        source, setup.scratch / "wide", profile=wide_head, quality="fast", verify=False
+    ).output
+    results = {name: in_mode("laptop", _alone, name, path) for name, path in (contenders | {_LLAMA: source}).items()}
+    peer_speed, peer_memory = results[_LLAMA]
+    for name, (speed, memory) in results.items():
+        yield (
+            name,
+            f"{speed:.1f}",
+            f"{speed / peer_speed:.2f}×",
+            f"{memory / 1e9:.2f} GB",
+            f"{memory / peer_memory:.2f}×",
+        )
+
+
+def _alone(name: str, path: Path) -> tuple[float, int]:
+    engine = llama_engine([path], 512) if name == _LLAMA else _genai(path)
+    prompts = np.random.default_rng(0).integers(100, models.VOCABULARY, (3, 8)).tolist()
+    return Speed.median([engine(Prompt(tokens), 8) for tokens in prompts]).decode, private_memory()
 
 
 def sizes(setup: Setup) -> Iterator[Row]:

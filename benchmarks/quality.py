@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -16,22 +17,31 @@ from benchmarks.divergence import Scorer
 from benchmarks.gpt2 import gpt2_gguf
 from benchmarks.quality_report import OPTIMUM, Case, Outcome, plot, table
 from benchmarks.report import markdown
-from examples.sample_model import REPOSITORY, sample_gguf
+from examples.sample_model import REPOSITORY, SIZES, sample_gguf
 
 # How to get each model's files, and the length of the documents in which facts are planted.
-MODELS = {"SmolLM2": (sample_gguf, 3000), "GPT-2": (gpt2_gguf, 800)}
+MODELS = {f"SmolLM2-{size}": (partial(sample_gguf, size=size), 3000) for size in SIZES} | {
+    "GPT-2": (partial(gpt2_gguf), 800)
+}
+_SMALL, _MIDDLE, _LARGE = (f"SmolLM2-{size}" for size in SIZES)
 # `cpu` is exact, and shows what the source itself has lost.
 CASES = (
-    Case("SmolLM2", "Q8_0", "cpu", recall=True),
-    *(Case("SmolLM2", "Q8_0", "npu", quality, recall=True) for quality in ("fast", "good", "best")),
-    Case("SmolLM2", "Q8_0", "npu", "best", "104MB", recall=True),
-    Case("SmolLM2", "Q8_0", "npu-int8", recall=True),
-    Case("SmolLM2", "Q8_0", "npu-cw", "good"),
-    Case("SmolLM2", "Q4_0", "npu", "good"),
-    Case("SmolLM2", "Q4_K_M", "cpu"),
-    Case("GPT-2", "Q8_0", "cpu", recall=True),
-    *(Case("GPT-2", "Q8_0", "npu", quality, recall=True) for quality in ("fast", "good")),
-    *(Case("GPT-2", "Q8_0", "npu-int8", quality, recall=True) for quality in ("fast", "good")),
+    Case(_LARGE, "Q8_0", "cpu", recall=True),
+    Case(_LARGE, "Q4_K_M", "cpu"),
+    Case(_LARGE, "Q8_0", "npu", "good", recall=True),
+    Case(_LARGE, "Q4_K_M", "npu", "good"),
+    Case(_MIDDLE, "Q4_K_M", "cpu"),
+    *(Case(_MIDDLE, source, "npu", "good") for source in ("Q8_0", "Q4_K_M")),
+    Case(_SMALL, "Q8_0", "cpu", recall=True),
+    Case(_SMALL, "Q4_K_M", "cpu"),
+    Case(_SMALL, "Q8_0", "npu"),
+    Case(_SMALL, "Q8_0", "npu", "good", recall=True),
+    Case(_SMALL, "Q8_0", "npu", "best"),
+    Case(_SMALL, "Q8_0", "npu", "best", "104MB"),
+    Case(_SMALL, "Q8_0", "npu-int8", recall=True),
+    Case(_SMALL, "Q8_0", "npu-cw", "good"),
+    Case("GPT-2", "Q8_0", "cpu"),
+    Case("GPT-2", "Q8_0", "npu", "good"),
 )
 _OPTIMUM_PLAIN = "--task text-generation-with-past --weight-format int4 --sym --group-size 64 --ratio 1.0"
 _OPTIMUM_LEVELS = {"no data": "", "AWQ, scale estimation": "--awq --scale-estimation --dataset auto"}
@@ -45,21 +55,22 @@ _OPTIMUM_LEVELS = {"no data": "", "AWQ, scale estimation": "--awq --scale-estima
 @click.option("--keep", type=Path, help="A folder for the exports and their figures, from which a later run goes on.")
 def main(patterns: tuple[str, ...], optimum_cli: Path | None, text: TextIO, picture: Path, keep: Path | None) -> None:
     """Export each case, or those whose names hold one of PATTERNS such as "Q8_0 npu good", and measure it."""
-    commands = {case: _gguf2ir(case) for case in CASES}
+    peers: dict[Case, list[str | Path]] = {}
     for level, flags in _OPTIMUM_LEVELS.items() if optimum_cli else ():
         options = ["-m", REPOSITORY, *_OPTIMUM_PLAIN.split(), *flags.split()]
-        commands[Case("SmolLM2", "F16", OPTIMUM, level, recall=True)] = [
+        peers[Case(_SMALL, "F16", OPTIMUM, level, recall=True)] = [
             str(optimum_cli),
             "export",
             "openvino",
             *options,
         ]
-    cases = [case for case in commands if not patterns or any(pattern in case.name for pattern in patterns)]
+    cases = [case for case in (*CASES, *peers) if not patterns or any(pattern in case.name for pattern in patterns)]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folder, content = keep or Path(scratch), text.read()
         folder.mkdir(parents=True, exist_ok=True)
-        scorers = {name: Scorer(file("F16"), content, tokens, folder) for name, (file, tokens) in MODELS.items()}
-        outcomes = [_outcome(case, commands[case], scorers[case.model], folder) for case in cases]
+        needed = {case.model: MODELS[case.model] for case in cases}
+        scorers = {name: Scorer(file("F16"), content, tokens, folder) for name, (file, tokens) in needed.items()}
+        outcomes = [_outcome(case, peers.get(case) or _gguf2ir(case), scorers[case.model], folder) for case in cases]
     click.echo(markdown(table(outcomes)))
     plot(outcomes, picture)
 

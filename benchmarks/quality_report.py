@@ -34,22 +34,35 @@ class Outcome:
     size_bytes: int  # of the folder
     seconds: float
     divergence: float  # from F16
+    later_divergence: float  # after the first token
     top_1: float  # agreement with F16
     recall: float | None
 
 
 def table(outcomes: Sequence[Outcome]) -> Iterator[Row]:
-    yield "Model", "Source", "Profile", "Level", "MB", "KL from F16", "Top-1", "Recall", "Processor time"
-    for each in sorted(outcomes, key=lambda each: each.case.model, reverse=True):
+    yield (
+        "Model",
+        "Source",
+        "Profile",
+        "Level",
+        "MB",
+        "KL from F16",
+        "After token 1",
+        "Top-1",
+        "Recall",
+        "Processor time",
+    )
+    for each in outcomes:
         case, recall = each.case, "" if each.recall is None else f"{each.recall:.0%}"
         profile = case.profile + f", `--max-size {case.max_size}`" * bool(case.max_size)
-        figures = f"{each.size_bytes / 1e6:.0f}", f"{each.divergence:.4f}", f"{each.top_1:.1%}", recall
+        losses = f"{each.divergence:.4f}", f"{each.later_divergence:.4f}"
+        figures = f"{each.size_bytes / 1e6:.0f}", *losses, f"{each.top_1:.1%}", recall
         yield case.model, case.source, profile, case.quality, *figures, f"{each.seconds:.0f} s"
 
 
 def plot(outcomes: Sequence[Outcome], path: Path) -> None:
     """A panel for each model, and a colour for each source and profile."""
-    figure = Figure(figsize=(11, 5), layout="constrained")
+    figure = Figure(figsize=(12, 4.5), layout="constrained")
     models = list(dict.fromkeys(each.case.model for each in outcomes))
     panels = dict(zip(models, figure.subplots(1, len(models), sharey=True, squeeze=False)[0], strict=True))
     colors: dict[str, str] = {}

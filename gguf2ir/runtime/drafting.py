@@ -8,18 +8,17 @@ from gguf2ir.runtime.export import Export
 Drafting = Literal["draft", "lookup"]  # the export's draft, or prompt lookup
 GREEDY: dict[str, Any] = {"do_sample": False, "stop_strings": set()}  # the settings that `obstacle` reads
 # GenAI's default is 5. A CPU takes longer for each token that it checks, and most of those are rejected.
-CPU_TOKENS = 3
+CPU_HEAD_TOKENS = 3
+_CPU_TOKENS = {"eagle3": CPU_HEAD_TOKENS, "model": 2, "lookup": 1}  # Lookup checks them even if it has found none.
 _USUAL_TOKENS = 5
 _MTP_TOKENS = 2  # Such a head is trained for one.
 
 
 def proposals(export: Export, drafting: Drafting, device: str) -> dict[str, int]:
     """For the generation config. GenAI has no defaults for prompt lookup or an MTP head."""
-    if drafting == "lookup":
-        return {"num_assistant_tokens": _USUAL_TOKENS, "max_ngram_size": 3}
-    if export.manifest["draft"]["kind"] == "mtp":
-        return {"num_assistant_tokens": _MTP_TOKENS}
-    return {"num_assistant_tokens": CPU_TOKENS if device == "CPU" else _USUAL_TOKENS}
+    kind = "lookup" if drafting == "lookup" else export.manifest["draft"]["kind"]
+    count = _MTP_TOKENS if kind == "mtp" else _CPU_TOKENS[kind] if device == "CPU" else _USUAL_TOKENS
+    return {"num_assistant_tokens": count} | ({"max_ngram_size": 3} if kind == "lookup" else {})
 
 
 def obstacle(export: Export, drafting: Drafting, device: str, generation: Mapping[str, Any]) -> str | None:
