@@ -64,13 +64,8 @@ def large_vocabulary(setup: Setup) -> Iterator[Row]:
     results = {name: in_mode("laptop", _alone, name, path) for name, path in (contenders | {_LLAMA: source}).items()}
     peer_speed, peer_memory = results[_LLAMA]
     for name, (speed, memory) in results.items():
-        yield (
-            name,
-            f"{speed:.1f}",
-            f"{speed / peer_speed:.2f}×",
-            f"{memory / 1e9:.2f} GB",
-            f"{memory / peer_memory:.2f}×",
-        )
+        sizes = f"{memory / 1e9:.2f} GB", f"{memory / peer_memory:.2f}×"
+        yield name, f"{speed:.1f}", f"{speed / peer_speed:.2f}×", *sizes
 
 
 def _alone(name: str, path: Path) -> tuple[float, int]:

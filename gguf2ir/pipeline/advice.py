@@ -1,5 +1,6 @@
 """What the header tells of an export, said before the download and the calibration."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, cast
@@ -14,15 +15,17 @@ from gguf2ir.opened import Opened, open_source
 from gguf2ir.options import Options
 from gguf2ir.parts.plan import Companions, Parts, open_companions, plan_parts
 from gguf2ir.progress import Progress, Reporter
-from gguf2ir.runtime.devices import survey
+from gguf2ir.runtime.devices import Device, survey
 from gguf2ir.runtime.export import Export
 from gguf2ir.runtime.memory import RUNTIME_BYTES, Cache
 from gguf2ir.source.identity import identify
-from gguf2ir.system.arguments import PathLike, is_present
+from gguf2ir.system.arguments import PathLike, is_present, kind_of
 from gguf2ir.system.resources import format_bytes, free_memory, total_memory
 from gguf2ir.verification.driver import require_memory
 from gguf2ir.verification.quick import WITHOUT_CHECKS, export_checks
 from gguf2ir.verification.subject import Subject
+from gguf2ir.weights import Role
+from gguf2ir.weights.plan import TensorPlan
 
 Purpose = Literal["export", "chat", "serve"]  # the command
 _CHAT_TOKENS = 4096  # A model fits if a conversation of this length does.
@@ -75,8 +78,11 @@ def advise(parts: Parts, options: Options, purpose: Purpose, download: int = 0) 
         if runs_here:
             raise UnsupportedModelError(f"The NPU cannot run this model: {obstacle}", "leave out --device")
         sentences.append(f"The NPU cannot run this model: {obstacle}.")
+    name = language.translation.device
+    device = next((each for each in survey()[0] if is_present(name, [each.device])), None) if name != "CPU" else None
+    sentences += _experts_advice(parts, device)
     if not options.max_size:
-        sentences += _memory_advice(parts, runs_here)
+        sentences += _memory_advice(parts, device, runs_here)
     seconds = _SECONDS_A_WEIGHT * sum(plan.weights for part in parts for plan in part.plans())
     is_calibrated = language.calibrator.quality != "fast"
     if download or is_calibrated or seconds > _LONG:
@@ -100,23 +106,40 @@ def device_obstacle(parts: Parts) -> str | None:
     return npu_obstacle(facts["task"], facts["backends"]) if facts["device"] == "NPU" else None
 
 
-def needed_memory(parts: Parts) -> int:
+def needed_memory(parts: Parts, device: Device | None) -> int:
     language, facts = parts.language, parts.language.facts()
     is_paged = facts["backends"].get("pa", {}).get("supported", False)
     cache = Cache.of(language.lowered.model, language.graph, language.store.profile, is_paged)
     tokens = DEFAULT_PROMPT + DEFAULT_RESPONSE if facts["device"] == "NPU" else _CHAT_TOKENS
-    return parts.weight_bytes() + RUNTIME_BYTES + cache.bytes_at(min(tokens, facts["context_length"]))
+    needed = parts.weight_bytes() + RUNTIME_BYTES + cache.bytes_at(min(tokens, facts["context_length"]))
+    return needed + (_expanded_experts(parts) if device and device.kind == "GPU" and not device.has_xmx else 0)
 
 
-def _memory_advice(parts: Parts, runs_here: bool) -> Iterator[str]:
-    name, needed = parts.language.translation.device, needed_memory(parts)
-    devices = survey()[0] if name != "CPU" else []
-    device = next((each for each in devices if is_present(name, [each.device])), None)
+def _expanded_experts(parts: Parts) -> int:
+    """The bytes of the copies in f16 that a GPU without a matrix engine makes."""
+    return sum(2 * math.prod(each.shape) - each.bytes for each in _experts(parts) if each.bits < 16)
+
+
+def _experts(parts: Parts) -> list[TensorPlan]:
+    return [tensor for plan in parts.language.plans() for tensor in plan.tensors if Role.expert in tensor.roles]
+
+
+def _experts_advice(parts: Parts, device: Device | None) -> Iterator[str]:
+    if _experts(parts) and kind_of(parts.language.translation.device) == "GPU" and not (device and device.has_xmx):
+        subject = f"{device.name} has no XMX, so it" if device else "A GPU without XMX, such as Iris Xe,"
+        size = format_bytes(parts.weight_bytes() + _expanded_experts(parts))
+        yield f"{subject} runs every expert for every token, in {size} of memory; --device CPU is faster there."
+
+
+def _memory_advice(parts: Parts, device: Device | None, runs_here: bool) -> Iterator[str]:
+    name, needed = parts.language.translation.device, needed_memory(parts, device)
     most, place = (device.memory_bytes, f"the {name} here") if device else (total_memory(), "this machine")
     takes = f"Running this model takes {format_bytes(needed)} of memory"
     if needed > most:
         cause = f"{takes}, and {place} has {format_bytes(most)}"
         remedy = "take a smaller file, or a profile that `gguf2ir inspect --compare` shows to fit"
+        if needed_memory(parts, None) <= most:
+            remedy = "use --device CPU, which does not expand the experts"
         if runs_here:
             raise OptionError(cause, remedy)
         yield f"{cause}; to run it here, {remedy}."

@@ -46,7 +46,7 @@ def choose_device(source: PathLike, options: Options) -> Choice:
         for device in candidates:
             try:
                 with planned(opened, evolve(options, device=device.device)) as (parts, _):
-                    needed = needed_memory(parts)
+                    needed = needed_memory(parts, device)
                     objection = _objection(device, parts, needed, weights, bits)
             except UnsupportedModelError:
                 objection = "cannot run this model"

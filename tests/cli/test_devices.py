@@ -221,6 +221,25 @@ def test_advice_comes_before_the_download_and_before_the_calibration(hub, tmp_pa
     assert "A Q8_0 file of this model" in said_before(("Calibrat", "Writing"), source)
 
 
+def test_a_gpu_without_a_matrix_engine_is_told_of_experts_before_the_work(machine, tmp_path):
+    source = write_tiny_model(tmp_path / "m.gguf", "qwen3moe", "Q4_0")
+
+    def said(devices, purpose="export"):
+        machine(devices)
+        stages, options = [], Options(device="GPU", progress=lambda progress: stages.append(progress.stage))
+        with advice.previewed(source, options) as opened, advice.planned(opened, options) as (parts, _):
+            advice.advise(parts, options, purpose)
+            return " ".join(stages), advice.needed_memory(parts, None)
+
+    assert "Iris Xe has no XMX, so it runs every expert" in said({"GPU": IRIS})[0]
+    assert "A GPU without XMX" in said({})[0]
+    text, compressed = said({"GPU": ARC})
+    assert "expert" not in text
+    said({"GPU": gpu("Arc", 128, compressed, xmx=True)}, "chat")
+    with pytest.raises(gguf2ir.OptionError, match="--device CPU, which does not expand the experts"):
+        said({"GPU": gpu("Iris Xe", 96, compressed)}, "chat")
+
+
 def test_refusals_come_before_the_download(hub, machine, tiny_gguf, tmp_path, monkeypatch):
     files = {"new.gguf": edited(tiny_gguf, {"general.architecture": "llama9"}), "m.gguf": tiny_gguf.read_bytes()}
     files |= {f"{kind}.gguf": write_tiny_model(tmp_path / "m.gguf", kind).read_bytes() for kind in ("mamba", "bert")}
