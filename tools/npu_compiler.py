@@ -3,7 +3,7 @@
 It compiles and estimates latencies. It executes nothing. The estimates leave some ops out, so they only compare
 two spellings of one model.
 
-    python -m tools.npu_compiler FOLDER [--platform 4000] [--prompt 1024] [--old-driver]
+    python -m tools.npu_compiler FOLDER [--platform 4000] [--prompt 1024] [--old-driver] [--reuse]
 """
 
 import argparse
@@ -22,6 +22,7 @@ from xml.etree import ElementTree
 import psutil
 
 from gguf2ir.folder.manifest import MANIFEST_NAME, model_name
+from gguf2ir.npu import prompts
 from gguf2ir.npu.properties import for_absent_npu, needed_by, pipeline
 
 _ROOT = Path(__file__).parents[1]
@@ -73,13 +74,22 @@ def windows_python(*arguments: str | Path, timeout: float = 900) -> subprocess.C
 
 
 def compile_for_npu(
-    folder: Path, platform: str = "4000", prompt: int = 1024, old_driver: bool = False, timeout: float = 900
+    folder: Path,
+    platform: str = "4000",
+    prompt: int = 1024,
+    old_driver: bool = False,
+    timeout: float = 900,
+    reuse: bool = False,
 ) -> Compiled:
-    """As `LLMPipeline` would on that NPU, with the properties that the folder's manifest asks for, if it has one."""
+    """As `LLMPipeline` would on that NPU, with the properties that the folder's manifest asks for, if it has one.
+
+    With `reuse`, as `gguf2ir.load` would: in the short chunks that its prefix cache needs.
+    """
     manifest = folder / MANIFEST_NAME
     recorded = json.loads(manifest.read_bytes()) if manifest.exists() else {}
     needed = needed_by(recorded.get("backends", {}))
     properties = pipeline(prompt) | for_absent_npu(platform, compressed_weights=not old_driver) | needed
+    properties |= prompts.reuse(recorded, prompt, platform) if reuse else {}
     with tempfile.TemporaryDirectory() as scratch:
         plans = [Path(scratch, f"{stage}.xml") for stage in _STAGES]
         for stage, plan in zip(_STAGES, plans, strict=True):
@@ -119,4 +129,5 @@ if __name__ == "__main__":
     parser.add_argument("--platform", default="4000")
     parser.add_argument("--prompt", type=int, default=1024)
     parser.add_argument("--old-driver", action="store_true", help="the pipeline unpacks the weights, not the compiler")
+    parser.add_argument("--reuse", action="store_true", help="with the prefix cache, as gguf2ir.load compiles it")
     print(compile_for_npu(**vars(parser.parse_args())))

@@ -35,6 +35,7 @@ VARIATIONS: dict[str, dict[str, Any]] = {
     "Platform 3720": {"platform": "3720"},
     "Platform 5010": {"platform": "5010"},
     "Older driver": {"old_driver": True},
+    "Prefix cache": {"reuse": True},
     "Six times as deep": {"depth": 6},
 }
 
@@ -47,6 +48,7 @@ class Case:
     platform: str = "4000"
     old_driver: bool = False
     depth: int = 1
+    reuse: bool = False
 
 
 def judge(models: Models, case: Case) -> dict[str, Any]:
@@ -62,13 +64,15 @@ def judge(models: Models, case: Case) -> dict[str, Any]:
             return {"npu": "refused", "note": str(refusal)}
         if not (backend := result.backends["npu"])["supported"]:
             return {"npu": "no", "note": backend["note"]}
-        compiled = compile_for_npu(result.output, case.platform, case.prompt, case.old_driver, timeout=300)
+        compiled = compile_for_npu(result.output, case.platform, case.prompt, case.old_driver, 300, case.reuse)
     verdict = {"npu": "FAILS", "note": compiled.error} if compiled.error else {"npu": "ok"}
     return verdict | {"seconds": round(compiled.seconds, 1), "properties": backend["properties"]}
 
 
-def cases(names: list[str]) -> Iterator[Case]:
-    yield from map(Case, names)
+def cases(names: list[str], reuse: bool) -> Iterator[Case]:
+    yield from (Case(name, reuse=reuse) for name in names)
+    if reuse:
+        return
     for change in VARIATIONS.values():
         yield from (replace(Case(name), **change) for name in KINDS.values() if name in names)
 
@@ -79,12 +83,13 @@ def read_results(path: Path) -> dict[Case, dict[str, Any]]:
 
 @sweep_command
 @click.option("--jobs", type=click.IntRange(1), default=1, help="Cases at a time.")
-def main(results: Path, names: tuple[str, ...], jobs: int) -> None:
+@click.option("--reuse", is_flag=True, help="Compile each model as gguf2ir.load does, and no variations.")
+def main(results: Path, names: tuple[str, ...], jobs: int, reuse: bool) -> None:
     """Add a line to RESULTS for each case that it lacks. Fails if an export lists the NPU and does not compile."""
     if reason := why_absent():
         raise click.ClickException(reason)
     models, done = Models(names), read_results(results)
-    missing = [case for case in cases(models.names) if case not in done]
+    missing = [case for case in cases(models.names, reuse) if case not in done]
     with ThreadPoolExecutor(jobs) as pool:
         for case, verdict in zip(missing, pool.map(partial(judge, models), missing), strict=True):
             add_row(results, {"case": asdict(case)} | verdict)

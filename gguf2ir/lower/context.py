@@ -18,6 +18,7 @@ from gguf2ir.lower.masks import build_mask
 from gguf2ir.lower.names import Names
 from gguf2ir.lower.npu import masks as npu_masks
 from gguf2ir.lower.npu.parts import Layers
+from gguf2ir.lower.npu.wiring import Wiring
 from gguf2ir.lower.tensors import Value, floats, ints, output_of, repeat_to, reshape, size_along
 from gguf2ir.weights import Quirk, WeightStore
 
@@ -40,6 +41,7 @@ class Context:
         self.backends = judge_backends(self.nodes, device, paged_attention, layout.image_tokens) if stateful else {}
         self.for_npu_pipeline = stateful and device == "NPU"
         self.npu_layers = Layers(self.nodes, self.readers)
+        self.npu_wiring = Wiring(self.nodes if self.has(Quirk.NPU_IGNORES_CONNECTIONS) else [])
         self.notices: list[str] = []
         self.values: dict[Node, Value] = {}
         self.sinks: list[ov.Node] = []
@@ -72,7 +74,7 @@ class Context:
         """The node in its reader's rank. The GPU plugin miscomputes elementwise ops whose operands differ in rank."""
         shape = (1,) * (len(reader.shape) - len(node.shape)) + node.shape
         if node.per_token:
-            return self.shaped(node, shape)
+            return self.npu_wiring.operand(node, self.shaped(node, shape))
         return reshape(self.values[node], leading(reader, 1) + shape)
 
     def spread(self, reader: Node) -> list[Value]:

@@ -207,6 +207,7 @@ CASES = {
     Quirk.NPU_REWRITES_EACH_READER: in_a_pipeline(conformance("hrm_text-dense"), profile="npu", **_UNCUT),
     Quirk.NPU_MISTAKES_ATTENTION: in_a_pipeline(tiny("gemma3", repeat=5), **_IN_CHUNKS),
     Quirk.NPU_CONFUSES_SHARED_CACHES: in_a_pipeline(tiny("gemma4"), device="CPU"),
+    Quirk.NPU_IGNORES_CONNECTIONS: in_a_pipeline(conformance("hy_v4-moe"), profile="npu"),
     Quirk.NPU_MERGES_EQUAL_TRANSPOSES: in_a_pipeline(conformance("glm5-next-moe")),
     Quirk.NPU_CUTS_SHALLOW_MODELS: in_a_pipeline(tiny("bloom")),
     Quirk.NPU_CUTS_WIDE_HEAD_NORM: compiled(deep("gemma4", heads=8)),

@@ -15,7 +15,7 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.tensors import Value, floats, unsqueeze
 
-_PARTS, _REPEATS = 10, 5
+_PARTS, REPEATS = 10, 5
 # A repeated block needs ten ops, or the pipeline drops it. These keep a zero, and no two are alike.
 _FILLING = ("relu", "tanh", "negative", "absolute", "sqrt", "sin", "floor", "erf", "hswish")
 
@@ -66,7 +66,7 @@ class Layers:
             has_bias = any(isinstance(extra.op, ops.DistanceBias) for extra in extras)
             if (op.mask, op.slopes) == widest and self._readers[cache] == 1 and not has_bias:
                 alike[node.shape, *(source.shape for source in (*cache.inputs, *extras))].append(node)
-        return {node for group in alike.values() if len(group) >= _REPEATS for node in group}
+        return {node for group in alike.values() if len(group) >= REPEATS for node in group}
 
     @cached_property
     def query_scales(self) -> dict[Node, float]:

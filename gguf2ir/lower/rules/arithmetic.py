@@ -67,7 +67,8 @@ def _binary(op: ops.Binary, node: Node, context: Context) -> Value:
         for norm, weight in (node.inputs, node.inputs[::-1]):
             if _is_rms_norm(norm) and not weight.per_token and math.prod(weight.shape[:-1]) > 1:
                 return _weighted_flat(norm, weight, node, context)
-    return _BINARY[op.function](*(context.aligned(source, node) for source in node.inputs))
+    value = _BINARY[op.function](*(context.aligned(source, node) for source in node.inputs))
+    return context.npu_wiring.result(node, value)
 
 
 def _is_rms_norm(node: Node) -> bool:

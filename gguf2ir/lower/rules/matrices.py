@@ -11,6 +11,7 @@ from gguf2ir.lower.context import Context, axis_of, leading, lower_op
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.npu.masks import one_after
 from gguf2ir.lower.npu.parts import zeros_from_tiny_parts
+from gguf2ir.lower.npu.wiring import unchanged
 from gguf2ir.lower.tensors import (
     Value,
     cut,
@@ -68,7 +69,7 @@ def _linear(op: ops.Linear, node: Node, context: Context) -> Value:
         return context.store.linear(x, names.matrix(op.matrix, Role.head), names.product(op.matrix.tensor))
     name = names.product(op.matrix.tensor)
     if context.has(Quirk.NPU_CONFUSES_BORROWERS) and node in context.npu_layers.lone_projections:
-        x = output_of(reshape(x, (0,) * rank_of(x)))  # It keeps the product out of the part that ends the norm.
+        x = output_of(unchanged(x))  # It keeps the product out of the part that ends the norm.
     if context.has(Quirk.GPU_SUMS_PRODUCTS_IN_F16) and context.once(_weighs_layers, lambda: _weighs_layers(context)):
         name = in_f32(name)
     return context.store.linear(x, names.matrix(op.matrix), name)
