@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
+import openvino as ov
 import psutil
 
 from gguf2ir.folder.manifest import MANIFEST_NAME, model_name
@@ -106,7 +107,7 @@ def compile_for_npu(
             return Compiled(0, cause[:500] or f"exit status {done.returncode}")
         step, prefill = map(_calls, plans)
         has_routed_experts = any(group.get("tag") == "expert" for group in ElementTree.parse(plans[1]).iter("group"))
-    seconds = float(re.findall(r"Processor time: ([\d.]+)", done.stdout)[-1])
+    seconds = _seconds(done.stdout)
     estimates = [float(x) for x in re.findall(r"Estimated inference latency: ([\d.]+) ?us", done.stdout)]
     if has_routed_experts:  # A prefill's experts are compiled for several counts of tokens, and run as often as chosen.
         return Compiled(seconds, "", tuple(zip(estimates, step, strict=False)), (), estimates[-1])
@@ -115,6 +116,21 @@ def compile_for_npu(
         return Compiled(seconds)
     parts = tuple(zip(estimates, step + prefill, strict=False))
     return Compiled(seconds, "", parts[: len(step)], parts[len(step) :], sum(rest))
+
+
+def seconds_to_compile(model: ov.Model) -> float:
+    """Of a bare graph, without the pipeline."""
+    with tempfile.TemporaryDirectory() as scratch:
+        ov.save_model(model, path := Path(scratch, "model.xml"))
+        (properties := Path(scratch, "properties")).write_text(json.dumps(for_absent_npu("4000", False)), "ascii")
+        done = windows_python("-c", _COMPILE, path, properties)
+    if done.returncode:
+        raise RuntimeError(done.stderr.strip().splitlines()[-1])
+    return _seconds(done.stdout)
+
+
+def _seconds(output: str) -> float:
+    return float(re.findall(r"Processor time: ([\d.]+)", output)[-1])
 
 
 def _calls(plan: Path) -> list[int]:

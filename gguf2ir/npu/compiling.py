@@ -23,6 +23,7 @@ from gguf2ir.progress import Progress, Reporter
 from gguf2ir.results import Compilation
 from gguf2ir.system import worker
 from gguf2ir.system.arguments import PathLike, user_path
+from gguf2ir.system.digests import digest_of
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Blob:
             return f"it was compiled with OpenVINO {self.openvino}"
         if self.model_digest != model_digest:
             return "the model has changed since it was compiled"
-        if not (folder / self.name).is_file() or _digest_of(folder / self.name) != self.digest:
+        if not (folder / self.name).is_file() or digest_of(folder / self.name) != self.digest:
             return "it is missing or damaged"
         return None
 
@@ -82,7 +83,7 @@ def compile(
                 finish(meanwhile=lambda: Reporter(progress).progress(stage))
         except worker.RunError as error:
             raise OutputError(f"The NPU's compiler cannot compile {path}: {error}.") from error
-        blob = Blob(target, limit, late.ov.get_version(), model_digest(path), _digest_of(unfinished))
+        blob = Blob(target, limit, late.ov.get_version(), model_digest(path), digest_of(unfinished))
         staging.require_names([blob.name])
         write_json(staging.scratch / MANIFEST_NAME, _with_blob(manifest, blob))
         # The manifest goes first: a blob that it does not list would outlive its model.
@@ -145,12 +146,7 @@ def _with_blob(manifest: Mapping[str, Any], blob: Blob) -> dict[str, Any]:
 
 
 def model_digest(folder: Path) -> str:
-    return hashlib.sha256((_digest_of(_model(folder)) + _digest_of(_weights(folder))).encode()).hexdigest()
-
-
-def _digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return hashlib.sha256((digest_of(_model(folder)) + digest_of(_weights(folder))).encode()).hexdigest()
 
 
 def _model(folder: Path) -> Path:

@@ -1,6 +1,5 @@
 """Which work an export may take over from one that stopped, and which it leaves for the next."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +12,7 @@ from gguf2ir.folder.kept import Keeping
 from gguf2ir.pipeline.record import Record
 from gguf2ir.source.peft import adapter_gguf
 from gguf2ir.system.child import wait_for
+from gguf2ir.system.digests import digest_of
 from gguf2ir.system.installation import library_versions
 from gguf2ir.weights import Adapter, parse_adapter
 
@@ -39,21 +39,16 @@ def _identity(record: Record) -> object:
     """All that decides the weights' values, and the code that rounds them: a clone changes within one version."""
     model, options = record.source.model, record.options
     adapters = (*map(Adapter, model.adapter_paths), *map(parse_adapter, options.lora))
-    code = sorted(path for name in ("calibrate", "weights") for path in (_PACKAGE / name).glob("*.*"))
+    code = sorted(path for name in ("calibrate", "ggml", "weights") for path in (_PACKAGE / name).glob("*.*"))
     return (
         wait_for(record.digests),
         options.pooling,
-        options.checkpoint and _digest(options.checkpoint),
-        [(_digest(adapter_gguf(model, adapter.path)), adapter.scale) for adapter in adapters],
+        options.checkpoint and digest_of(options.checkpoint),
+        [(digest_of(adapter_gguf(model, adapter.path)), adapter.scale) for adapter in adapters],
         library_versions(),
         np.__version__,
-        list(map(_digest, code)),
+        list(map(digest_of, code)),
     )
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _has_changed(record: Record) -> bool:

@@ -23,13 +23,14 @@ def test_the_summary_states_the_prompt_limit_and_how_to_compile_once(tiny_gguf, 
 
 def test_a_model_that_is_wrong_without_properties_is_refused(tiny_gguf, tmp_path, monkeypatch):
     """With attention that does not repeat left for the pipeline to recognise, chunks go wrong."""
-    monkeypatch.setattr("gguf2ir.lower.npu.parts._REPEATS", 1)
+    monkeypatch.setattr("gguf2ir.lower.npu.parts.REPEATS", 1)
     with pytest.raises(gguf2ir.UnsupportedModelError, match="NPU pipeline changes its logits"):
         gguf2ir.export(tiny_gguf, tmp_path, device="NPU", quality="fast")
 
 
-def test_the_properties_that_it_finds_reach_the_summary_and_chat(tmp_path):
-    """Without them this model raises, for prompts in chunks."""
+def test_the_properties_that_it_finds_reach_the_summary_and_chat(tmp_path, monkeypatch):
+    """Spelled plainly, this model raises without them, for prompts in chunks."""
+    monkeypatch.setattr("gguf2ir.lower.npu.wiring._tapped_sums", lambda readers: set())
     source = zoo.build(zoo.load_skeletons()["limite-dense"], tmp_path / "model.gguf")
     summary = succeed("export", source, tmp_path / "out", "-d", "NPU", "--quality", "fast").stdout
     assert '"NPU", NPUW_LLM_PREFILL_ATTENTION_HINT="STATIC").generate' in summary
@@ -38,6 +39,13 @@ def test_the_properties_that_it_finds_reach_the_summary_and_chat(tmp_path):
     chat = ("chat", tmp_path / "out", "--prompt", "Hello", "--max-new-tokens", "3")
     chat += ("--property", "INFERENCE_PRECISION_HINT=f32")
     assert succeed(*chat, *options).stdout == succeed(*chat, "--device", "CPU").stdout
+
+
+@pytest.mark.parametrize("name", ["limite-dense", "hrm_text-dense", "hy_v4-moe"])
+def test_like_blocks_with_other_connections_need_no_properties(tmp_path, name):
+    source = zoo.build(zoo.load_skeletons()[name], tmp_path / "model.gguf")
+    backend = gguf2ir.export(source, tmp_path / "out", device="NPU", quality="fast").backends["npu"]
+    assert (backend["supported"], backend["properties"]) == (True, {})
 
 
 @pytest.mark.parametrize(

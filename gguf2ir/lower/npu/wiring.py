@@ -21,7 +21,7 @@ class Wiring:
         self._apart = _tapped_sums(readers) | set(filter(_starts_from_constant, nodes))
 
     def operand(self, source: Node, value: Value) -> Value:
-        """For one reader of `source`. A copy is made of the last one, as the pipeline would merge those of one value."""
+        """For one reader of `source`. It copies the last copy, as the pipeline would merge those of one value."""
         if source not in self._copies or rank_of(value) != len(source.shape) + 2:
             return value
         last = self._copies[source]

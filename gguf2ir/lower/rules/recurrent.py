@@ -74,7 +74,7 @@ def _delta_net(op: ops.DeltaNet, node: Node, context: Context) -> Value:
     elif context.has(Quirk.NPU_DELTA_NET_FITS_FEW_TOKENS):
         chunks = context.once((op, heads), lambda: scans.chunks_for_kernel(context.inputs, heads))
         sequences = [chunks.stacked(x) for x in (queries, keys, values, unsqueeze(decay, 3), unsqueeze(beta, 3))]
-        present, by_chunk = _scan(_delta_chunk, _for_unfused_loop(past, context), sequences, axis=1)
+        present, by_chunk = scan(_delta_chunk, _for_unfused_loop(past, context), sequences, axis=1)
         outputs = chunks.unstacked(by_chunk)
     else:
         present, outputs = _delta_scan(past, queries, keys, values, decay, beta)
@@ -98,7 +98,7 @@ def _delta_scan(
     head_size = opset.convert(opset.gather(opset.shape_of(queries), ints(3), ints(0)), ov.Type.f32)
     queries = opset.divide(queries, opset.power(head_size, floats(0.5)))
     sequences = (queries, keys, values, decay, transpose(beta, (0, 2, 1)))
-    state, outputs = _scan(_delta_step, state, sequences, axis=2, buffer_like=values if one_decay_a_head else None)
+    state, outputs = scan(_delta_step, state, sequences, axis=2, buffer_like=values if one_decay_a_head else None)
     return state, transpose(outputs, _HEADS_FIRST)
 
 
@@ -134,7 +134,7 @@ def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Valu
     else:
         decay = opset.exp(opset.multiply(reshape(rates, (1, 1, heads, -1)), unsqueeze(step, -1)))
         sequences = (unsqueeze(decay, -2), unsqueeze(read, -2), step, write, x)
-        present, outputs = _scan(_state_space_step, _for_unfused_loop(past, context), sequences, axis=1)
+        present, outputs = scan(_state_space_step, _for_unfused_loop(past, context), sequences, axis=1)
     store(present)
     return outputs
 
@@ -158,7 +158,7 @@ def _wkv(op: ops.Wkv, node: Node, context: Context) -> Value:
     value, *removal = (opset.multiply(x, is_real) for x in (value, *removal))
     past, store = context.state("ssm", (heads, size, size))
     sequences = (read, key, value, decay, *removal)
-    present, outputs = _scan(partial(_wkv_step, op), _for_unfused_loop(past, context), sequences, axis=1)
+    present, outputs = scan(partial(_wkv_step, op), _for_unfused_loop(past, context), sequences, axis=1)
     store(present)
     return outputs
 
@@ -174,7 +174,7 @@ def _wkv_step(op: ops.Wkv, state: Value, *slices: Value) -> tuple[Value, Value]:
     return following, unsqueeze(output, 1)
 
 
-def _scan(
+def scan(
     step: Callable[..., tuple[Value, Value]],
     state: Value,
     sequences: Sequence[Value],
