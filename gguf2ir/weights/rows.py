@@ -53,6 +53,7 @@ class Rows:
         # The type of `blocks`, or None where they are not the whole of the values.
         self.type_name = None if deltas else self.info.type_name
         self.from_f32 = self.info.type_name == "F32"
+        self.main_type = model.main_type
         *outer, height, self.columns = (1, 1, *self.info.shape)
         self.matrices = math.prod(outer)
         if not stacked:
@@ -62,10 +63,6 @@ class Rows:
         self._stored_height = height
         self._order = None if order is None else np.asarray(order, np.intp)
         self._model = model
-
-    @property
-    def main_type(self) -> str | None:
-        return self._model.main_type
 
     def blocks(self, start: int, stop: int) -> np.ndarray:
         """The rows as they are stored, without any delta: contiguous bytes, [blocks, bytes of a block]."""
@@ -123,7 +120,7 @@ class InterleavedRows(Rows):
         assert (first.matrices, first.height, first.columns) == (second.matrices, second.height, second.columns)
         self.info, self.deltas = first.info, [*first.deltas, *second.deltas]
         self.type_name = first.type_name if first.type_name == second.type_name else None
-        self.from_f32 = first.from_f32 or second.from_f32
+        self.from_f32, self.main_type = first.from_f32 or second.from_f32, first.main_type
         self.matrices, self.columns = first.matrices, first.columns
         self.height, self.count = 2 * first.height, 2 * first.count
         self._halves = first, second
