@@ -41,7 +41,7 @@ def test_the_summary_gives_size_and_bits_per_weight_and_progress_goes_elsewhere(
     result = succeed("export", tiny_gguf, "out")
     size, bits = re.search(r"Size +([\d.]+) MB, ([\d.]+) bits per weight", result.stdout).groups()
     assert float(size) == round(sum(map(len, read_files(Path("out")).values())) / 1e6, 1)
-    assert 8.5 <= float(bits) < 8.6
+    assert float(bits) == 9  # int8, and an f32 scale for each 32
     assert "Loading the model" in result.stderr
     assert "Loading the model" not in result.stdout
 
