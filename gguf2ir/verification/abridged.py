@@ -14,7 +14,7 @@ from gguf2ir.source.layers import layer_of
 from gguf2ir.verification import narrowing
 
 _LAYER_WEIGHTS = 150_000_000  # Beyond these, feed-forward blocks are narrowed.
-_LAYER_BYTES = 600_000_000  # Beyond these, even so, layers are left out,
+_LAYER_BYTES = 350_000_000  # Beyond these, even so, layers are left out,
 _REPEATS = 6  # but so many of each kind stay: the NPU pipeline cuts a model by the layers that repeat five times.
 _ROWS, _LARGE_VOCABULARY = 1024, 16_000
 _VOCABULARY_ROLES = {"embedding", "head"}
