@@ -1,6 +1,5 @@
 """The command's entry point. It imports next to nothing before it can answer Ctrl-C."""
 
-import gc
 import sys
 
 from gguf2ir import late
@@ -8,7 +7,6 @@ from gguf2ir.system.code_page import use_utf8_in_libraries
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # Imports and graphs make many objects and little garbage.
     try:
         use_utf8_in_libraries()
         late.cli.main(prog_name="gguf2ir")
