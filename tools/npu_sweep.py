@@ -15,6 +15,7 @@ import click
 
 import gguf2ir
 from examples.sample_model import quantize
+from gguf2ir.runtime.export import Export
 from tools.npu_compiler import compile_for_npu, why_absent
 from tools.sweeps import Models, add_row, read_rows, sweep_command
 
@@ -64,7 +65,9 @@ def judge(models: Models, case: Case) -> dict[str, Any]:
             return {"npu": "refused", "note": str(refusal)}
         if not (backend := result.backends["npu"])["supported"]:
             return {"npu": "no", "note": backend["note"]}
-        compiled = compile_for_npu(result.output, case.platform, case.prompt, case.old_driver, 300, case.reuse)
+        most = backend["most_tokens"]  # Beyond these, the graph refuses to load.
+        prompt = min(case.prompt, Export.open(result.output).longest_npu_prompt) if most else case.prompt
+        compiled = compile_for_npu(result.output, case.platform, prompt, case.old_driver, 300, case.reuse)
     verdict = {"npu": "FAILS", "note": compiled.error} if compiled.error else {"npu": "ok"}
     return verdict | {"seconds": round(compiled.seconds, 1), "properties": backend["properties"]}
 
