@@ -68,8 +68,7 @@ class Rule:
         )
 
     def as_table(self) -> dict[str, Any]:
-        selectors = {"types": self.types, "roles": self.roles, "names": self.names, "main_types": self.main_types}
-        table = {key: list(map(str, items)) for key, items in selectors.items() if items}
+        table = {key: list(map(str, items)) for key in _SELECTORS if (items := getattr(self, key))}
         layout = {"group_size": self.group_size or "row", "symmetric": self.symmetric}
         return {**table, "format": self.format, **(layout if self.format.startswith("int") else {})}
 
