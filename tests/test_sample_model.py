@@ -22,7 +22,8 @@ EXACTLY = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNA
 def test_it_answers_and_stops_by_itself(exported, file_type, device, backend):
     runs_on, properties = BACKENDS[backend]
     pipeline = genai.LLMPipeline(exported(file_type, device), runs_on, **properties)
-    result = pipeline.generate([QUESTION], max_new_tokens=LIMIT)
+    # Asked plainly, it may go on about Paris for as long as it likes, depending on the processor's rounding.
+    result = pipeline.generate([f"{QUESTION} Answer in one word."], max_new_tokens=LIMIT)
     assert "Paris" in result.texts[0]
     assert result.perf_metrics.get_num_generated_tokens() < LIMIT
 

@@ -22,7 +22,7 @@ _LOUDER = 4  # An export for f16 leaves this much room.
 # Between the matrices, these read no size from anywhere but their constants.
 _ANY_WIDTH = {
     *("Add", "Subtract", "Multiply", "Divide", "Power", "Minimum", "Maximum", "Clamp", "Convert", "Sqrt", "Exp"),
-    *("Swish", "Gelu", "Relu", "Sigmoid", "Tanh", "Elu", "SoftPlus", "Greater", "Negative", "Abs"),
+    *("Swish", "Gelu", "Relu", "PRelu", "Sigmoid", "Tanh", "Elu", "SoftPlus", "Greater", "Negative", "Abs"),
     *("ReduceMean", "ReduceSum", "MVN", "Slice"),
 }
 

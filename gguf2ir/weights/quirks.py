@@ -30,6 +30,7 @@ class Quirk(Enum):
     GPU_FAILS_ON_STATEFUL_SINKS = _GPU, "With a matrix engine, stateful attention with sinks fails to load"
 
     CPU_KEEPS_LONE_CACHE = _ALL, "A reset does not empty an unfused cache whose first value is its own alone"
+    CPU_MLP_NEEDS_TWO_CORES = ("CPU", "GPU"), "With AMX and one core, a fused MLP of floats kills the process"
 
     NO_FLOAT_ZERO_POINTS = _F16, "The GPU plugin fails on some f16 zero points, and the NPU has no pattern for them"
     NO_GROUPED_PRODUCT = _F16, "A grouped product fails to load, except on a GPU with a matrix engine"

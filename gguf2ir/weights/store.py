@@ -74,6 +74,8 @@ class WeightStore:
             rows = self.linear(_reshaped(x, -1, columns), matrix, name)
             return _reshaped(rows, -1, *outer, rows.get_partial_shape()[-1].get_length())
         stored = self._store((matrix,), Use.table if matrix.role is Role.head else Use.product)
+        if not stored.choice.layout.group and _is_gated(x) and self._has(Quirk.CPU_MLP_NEEDS_TWO_CORES):
+            x = ops.prelu(x, np.ones(1, np.float32)).output(0)  # It changes no value, and no pass removes it.
         product = ops.matmul(x, stored.weights, False, True)
         product.set_friendly_name(name)
         if stored.offsets is None:
@@ -236,6 +238,12 @@ class WeightStore:
             groups = ops.reshape(x, np.array([*kept, columns // group, group], np.int64), special_zero=True)
             self._group_sums[x, group] = ops.reduce_sum(groups, np.array([-1], np.int64), keep_dims=False)
         return self._group_sums[x, group]
+
+
+def _is_gated(x: ov.Output) -> bool:
+    node = x.get_node()
+    factors = {factor.get_node().get_type_name() for factor in node.input_values()}
+    return node.get_type_name() == "Multiply" and bool(factors & {"Swish", "Gelu"})
 
 
 def _reshaped(x: ov.Output, *sizes: int) -> ov.Output:

@@ -223,8 +223,10 @@ CASES = {
     Quirk.NPU_UNROLLS_TILES: compiled_slowly(conformance("k2-horizon-moe")),
     Quirk.NPU_SEARCHES_EXPERT_AXES: compiled_slowly(tiny("qwen3moe")),
 }
-# Only the kernels of a matrix engine, or of the NPU, would show it, and neither runs here.
-WITHOUT_A_CASE = {Quirk.ONE_KIND_OF_CLAMPED_SWISH}
+WITHOUT_A_CASE = {
+    Quirk.ONE_KIND_OF_CLAMPED_SWISH,  # Only the kernels of a matrix engine, or of the NPU, would show it.
+    Quirk.CPU_MLP_NEEDS_TWO_CORES,  # It would end this process. tests/lower/test_runtime_graph.py looks for the fusion.
+}
 # Their cases have not shown the symptom, and run only if they are named.
 UNCONFIRMED = {
     Quirk.GPU_PAGES_NO_IMAGES,

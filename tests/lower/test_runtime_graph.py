@@ -27,6 +27,15 @@ def test_the_cache_is_part_of_the_fused_attention(pair):
     assert layer_types(pair("llama").compiled({}))["MemoryInput"] == 4
 
 
+@pytest.mark.parametrize("kind", ["llama", "phi3", "gemma3"])
+def test_a_block_of_floats_is_not_fused_into_the_kernel_that_needs_two_cores(pair, kind):
+    """Only a processor with AMX has that kernel, so the op that stands in its way is counted too."""
+    found = layer_types(ov.Core().compile_model(pair(kind).folder / "openvino_model.xml", "CPU"))
+    assert found["LLMMLP"] == 0
+    kinds = [node.get_type_name() for node in pair(kind).part.lowered.model.get_ops()]
+    assert kinds.count("PRelu") == kinds.count("Swish") + kinds.count("Gelu") > 0
+
+
 def test_the_delta_net_fuses(pair):
     found = layer_types(pair("qwen35").compiled({}))
     assert (found["GatedDeltaNet"], found["TensorIterator"]) == (1, 0)
