@@ -1,22 +1,24 @@
 """The work that an export gives the NPU, by its compiler's estimates, beside optimum-intel's export."""
 
-import json
-import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import gguf2ir
-from benchmarks import models
+from benchmarks import models, optimum_peer
 from benchmarks.report import Row, Setup
 from examples.sample_model import REPOSITORY, sample_gguf
 from tools.npu_compiler import Compiled, compile_for_npu, why_absent
 
-_RANDOM_CHECKPOINT = """
-import json, sys, transformers
-config = transformers.LlamaConfig(**json.loads(sys.argv[1]))
-transformers.LlamaForCausalLM(config).half().save_pretrained(sys.argv[2])
-"""
+_CONFIG_OF_1B = {
+    "model_type": "llama",
+    "hidden_size": models.LLAMA_1B.width,
+    "intermediate_size": models.LLAMA_1B.hidden,
+    "num_attention_heads": models.LLAMA_1B.width // models.HEAD_SIZE,
+    "num_key_value_heads": models.LLAMA_1B.kv_heads,
+    "num_hidden_layers": models.LLAMA_1B.layers,
+    "vocab_size": models.VOCABULARY,
+    "tie_word_embeddings": True,
+}
 
 
 def estimates(setup: Setup) -> Iterator[Row]:
@@ -32,12 +34,8 @@ def estimates(setup: Setup) -> Iterator[Row]:
         )
         peer = None
         if optimum := setup.optimum_cli:
-            checkpoint = REPOSITORY if name == "SmolLM2" else _checkpoint_of_1b(optimum, setup.scratch / "checkpoint")
-            folder = setup.scratch / f"{name}-optimum"
-            options = ["--task", "text-generation-with-past", "--weight-format", "int4", "--sym", "--group-size"]
-            command = [optimum, "export", "openvino", "-m", checkpoint, *options, str(group), folder]
-            subprocess.run(list(map(str, command)), check=True, capture_output=True)
-            peer = compile_for_npu(folder)
+            model = REPOSITORY if name == "SmolLM2" else _CONFIG_OF_1B
+            peer = compile_for_npu(optimum_peer.for_npu(optimum, model, group, setup.scratch / f"{name}-optimum"))
         yield name, "gguf2ir", *describe(ours, peer)
         if peer:
             yield name, "optimum-intel", *describe(peer, None)
@@ -57,19 +55,3 @@ def describe(compiled: Compiled, peer: Compiled | None) -> Iterator[str]:
 def _profile(group: int) -> str:
     roles = '["attention", "feed_forward"]'
     return f'version = 1\nextends = "npu"\n[[rule]]\nroles = {roles}\nformat = "int4"\ngroup_size = {group}\n'
-
-
-def _checkpoint_of_1b(optimum_cli: Path, folder: Path) -> Path:
-    """Made by the Python beside `optimum-cli`, which has PyTorch."""
-    shape = models.LLAMA_1B
-    config = {
-        "hidden_size": shape.width,
-        "intermediate_size": shape.hidden,
-        "num_attention_heads": shape.width // models.HEAD_SIZE,
-        "num_key_value_heads": shape.kv_heads,
-        "num_hidden_layers": shape.layers,
-        "vocab_size": models.VOCABULARY,
-        "tie_word_embeddings": True,
-    }
-    subprocess.run([optimum_cli.with_stem("python"), "-c", _RANDOM_CHECKPOINT, json.dumps(config), folder], check=True)
-    return folder

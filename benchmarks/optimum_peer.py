@@ -1,9 +1,11 @@
-"""The 1B model as optimum-intel exports it to int4 by default: groups of 128 with zero points, and an int8 head."""
+"""Models as optimum-intel exports them to int4."""
 
 import json
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import gguf
 from safetensors.numpy import save_file
@@ -21,17 +23,39 @@ _MODULES = {
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
 }
 
+_RANDOM_CHECKPOINT = """
+import json, sys, torch, transformers
+config = transformers.AutoConfig.for_model(**json.loads(sys.argv[1]))
+transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).save_pretrained(sys.argv[2])
+"""
+
+
+def for_npu(optimum_cli: Path, model: str | dict[str, Any], group: int, folder: Path) -> Path:
+    """Of a repository, or of random weights for a transformers config. A `group` of -1 is one scale a row."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as checkpoint:
+        if isinstance(model, dict):  # The Python beside `optimum-cli` has PyTorch.
+            python = optimum_cli.with_stem("python")
+            subprocess.run([python, "-c", _RANDOM_CHECKPOINT, json.dumps(model), checkpoint], check=True)
+        source = checkpoint if isinstance(model, dict) else model
+        _export(optimum_cli, source, folder, "--sym", "--group-size", str(group))
+    return folder
+
 
 def llama_1b(optimum_cli: Path) -> Path:
-    """Made on first use, and kept beside the samples."""
+    """With the defaults: groups of 128 with zero points, and an int8 head. It is kept beside the samples."""
 
     def export(folder: Path) -> None:
         with tempfile.TemporaryDirectory(dir=folder.parent) as checkpoint:
             _write_checkpoint(Path(checkpoint))
-            options = ["--task", "text-generation-with-past", "--weight-format", "int4"]
-            subprocess.run([optimum_cli, "export", "openvino", "-m", checkpoint, *options, folder], check=True)
+            _export(optimum_cli, checkpoint, folder)
 
     return kept("llama-1b-optimum-int4", export)
+
+
+def _export(optimum_cli: Path, source: str, folder: Path, *options: str) -> None:
+    usual = ["--task", "text-generation-with-past", "--weight-format", "int4"]
+    command = [str(optimum_cli), "export", "openvino", "-m", source, *usual, *options, str(folder)]
+    subprocess.run(command, check=True, stdout=sys.stderr)
 
 
 def _write_checkpoint(folder: Path) -> None:

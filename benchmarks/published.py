@@ -44,6 +44,12 @@ def layer_kinds(model: dict, layers: int | None) -> str:
     return own[-kept:] + kinds[-max(2, layers - kept) :]
 
 
+def with_experts(model: dict, count: int | None) -> dict:
+    if not (count and model["metadata"].get("expert_count")):
+        return model
+    return model | {"metadata": model["metadata"] | {"expert_count": count}}
+
+
 def metadata(model: dict, kinds: str) -> dict:
     values = {"block_count": len(kinds)} | model["metadata"]
     if model["architecture"] in ("lfm2", "granitehybrid"):
@@ -153,9 +159,14 @@ def copy_tokenizer(writer: gguf.GGUFWriter, model: dict, source: Path) -> None:
 
 
 def write(
-    name: str, path: Path, layers: int | None = None, vocabulary: Path | None = None, template: Path | None = None
+    name: str,
+    path: Path,
+    layers: int | None = None,
+    vocabulary: Path | None = None,
+    template: Path | None = None,
+    experts: int | None = None,
 ) -> Path:
-    model = MODELS[name]
+    model = with_experts(MODELS[name], experts)
     kinds = layer_kinds(model, layers)
     writer = gguf.GGUFWriter(path, model["architecture"])
     writer.add_name(name)
