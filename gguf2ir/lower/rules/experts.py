@@ -126,7 +126,9 @@ def _expert_linear(op: ops.ExpertLinear, node: Node, context: Context) -> Value:
 def _grouped_product(op: ops.ExpertLinear, node: Node, x: Value, ids: Value, context: Context) -> Value:
     """[tokens · slots, out]. The rows are sorted by their expert, multiplied, and put back in order."""
     width, slots = node.inputs[0].shape[-1], node.inputs[1].size
-    order, places, ends = context.once((_by_expert, node.inputs[1]), lambda: _by_expert(reshape(ids, (-1,)), op.count))
+    order, places, ends = context.once(
+        (sorted_by_expert, node.inputs[1]), lambda: sorted_by_expert(reshape(ids, (-1,)), op.count)
+    )
     sources = opset.divide(order, np.array([slots], np.int32)) if node.inputs[0].size == width else order
     rows = opset.gather(reshape(x, (-1, width)), sources, ints(0))
     product = grouped_matmul(rows, context.store.stack(context.names.matrix(op.stack, Role.expert)), ends)
@@ -134,7 +136,7 @@ def _grouped_product(op: ops.ExpertLinear, node: Node, x: Value, ids: Value, con
     return opset.gather(product, places, ints(0))
 
 
-def _by_expert(ids: Value, count: int) -> tuple[Value, Value, Value]:
+def sorted_by_expert(ids: Value, count: int) -> tuple[Value, Value, Value]:
     """The order that sorts the ids, its inverse, and where each expert's run ends."""
     size = opset.shape_of(ids, "i32")
     length = opset.squeeze(size, ints(0))
