@@ -20,8 +20,6 @@ _WITHOUT_COMPUTED_SIZES = (
     ops.Input, ops.Positions, ops.Constant, ops.Lookup, ops.Linear, ops.Unary, ops.Binary, ops.Affine, ops.Clamp,
     ops.Gated, ops.Cast, ops.Normalize, ops.Reshape, ops.Rearrange, ops.Rope, ops.KeyValues, ops.Attention,
 )  # fmt: skip
-_TOO_SLOW = "it needs properties that make it read a prompt in short chunks, or it compiles for a very long time"
-_SHORT_CHUNKS: dict[str, str | int] = {"NPUW_LLM_PREFILL_CHUNK_SIZE": 32, "NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 
 
 @dataclass(frozen=True)
@@ -62,8 +60,6 @@ def judge_backends(
     elif has_two_way_images or ops.ImageFeatures in kinds:
         # In chunks, an image that is cut in two changes the answer, and deepstack fails on a prompt without images.
         backends["npu"] = Support(properties={"NPUW_LLM_PREFILL_HINT": "STATIC"}, needs_whole_images=True)
-    elif ops.DistanceBias in kinds or any(map(has_many_decays, nodes)):
-        backends["npu"] = Support(note=_TOO_SLOW, properties=dict(_SHORT_CHUNKS))
     return backends
 
 

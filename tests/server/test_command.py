@@ -16,8 +16,10 @@ from tests.support.command import refuse
 PAGE = Path(__file__).parents[2] / "docs" / "serving.md"
 # A line of input stands for the user's Ctrl-C.
 INTERRUPTIBLE = """
-import ctypes, os, signal, sys, threading
+import ctypes, importlib, os, signal, sys, threading
 from gguf2ir.cli import main
+
+command = importlib.import_module("gguf2ir.cli.serve")
 
 def interrupt():
     sys.stdin.readline()
@@ -27,12 +29,12 @@ def interrupt():
     else:
         os.killpg(0, signal.SIGINT)
 
-def echo_then_wait(text, err=False, echo=sys.modules["gguf2ir.cli.serve"].echo):
+def echo_then_wait(text, err=False, echo=command.echo):
     echo(text, err=err)
     if not err:  # Windows stalls the loading of some libraries while a thread reads the input.
         threading.Thread(target=interrupt, daemon=True).start()
 
-sys.modules["gguf2ir.cli.serve"].echo = echo_then_wait
+command.echo = echo_then_wait
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A test run in the background inherits that it is ignored.
 main()
 """

@@ -36,7 +36,11 @@ class Chunks:
 
     def split(self, x: Value) -> Value:
         """[B, T, H, S] -> [B·n, H, C, S], filled up with zeros."""
-        return transpose(self._shaped(self.stacked(x), [-1], self.size, _last_two(x)), (0, 2, 1, 3))
+        return transpose(self.apart(x), (0, 2, 1, 3))
+
+    def apart(self, x: Value) -> Value:
+        """[B, T, H, S] -> [B·n, C, H, S], filled up with zeros."""
+        return self._shaped(self.stacked(x), [-1], self.size, last_two(x))
 
     def join(self, x: Value) -> Value:
         """The reverse."""
@@ -45,14 +49,18 @@ class Chunks:
     def stacked(self, x: Value) -> Value:
         """[B, T, H, S] -> [B, n, C, H, S], filled up with zeros."""
         filled = opset.pad(x, ints([0] * 4), self._filling, "constant")
-        return self._shaped(filled, [-1], self.count, self.size, _last_two(x))
+        return self._shaped(filled, [-1], self.count, self.size, last_two(x))
 
     def unstacked(self, x: Value) -> Value:
-        return cut(self._shaped(x, [-1], opset.multiply(self.count, self.size), _last_two(x)), 1, 0, self._tokens)
+        return cut(self._shaped(x, [-1], opset.multiply(self.count, self.size), last_two(x)), 1, 0, self._tokens)
 
     def by_sequence(self, x: Value, heads: int, size: int) -> Value:
         """[B·n, H, ...] -> [B, H, n, size]."""
         return transpose(self._shaped(x, [-1], self.count, [heads, size]), (0, 2, 1, 3))
+
+    def in_turn(self, x: Value) -> Value:
+        """[B·n, ., ., .] -> [B, n, ., ., .], for a loop over the chunks."""
+        return self._shaped(x, [-1], self.count, size_along(x, 1, 2, 3))
 
     @cached_property
     def _filling(self) -> Value:
@@ -88,8 +96,8 @@ def state_space(
 
     The state is [B, H, P, N]. The others are [B, T, H, size], with sizes 1, P, N and N.
     """
-    (heads, size), (_, width) = _last_two(x), _last_two(write)
-    log_decay, x, write, read = map(chunks.split, (_bounded(log_decay), x, write, read))
+    (heads, size), (_, width) = last_two(x), last_two(write)
+    log_decay, x, write, read = map(chunks.split, (bounded(log_decay), x, write, read))
     log_decay = transpose(log_decay, (0, 1, 3, 2))
     decays = chunks.within.pairwise(log_decay)
     outputs = opset.matmul(opset.multiply(opset.matmul(read, write, False, True), decays), x, False, False)
@@ -97,7 +105,7 @@ def state_space(
     added = opset.matmul(opset.multiply(transpose(x, (0, 1, 3, 2)), cut(decays, 2, -1)), write, False, False)
     entering = opset.concat([reshape(past, (0, 0, 1, -1)), chunks.by_sequence(added, heads, size * width)], 2)
     since_start = opset.matmul(log_decay, chunks.within.up_to, False, True)
-    totals = transpose(chunks.by_sequence(_bounded(cut(since_start, 3, -1)), heads, 1), (0, 1, 3, 2))
+    totals = transpose(chunks.by_sequence(bounded(cut(since_start, 3, -1)), heads, 1), (0, 1, 3, 2))
     totals = opset.pad(totals, ints([0, 0, 0, 1]), ints([0] * 4), "constant")
     states = opset.matmul(chunks.between.pairwise(totals), entering, False, False)
 
@@ -114,9 +122,9 @@ def chunks_for_kernel(inputs: Inputs, heads: int) -> Chunks:
     )
 
 
-def _bounded(log_decay: Value) -> Value:
+def bounded(log_decay: Value) -> Value:
     return opset.clamp(log_decay, _LEAST_LOG_DECAY, FLOAT_MAX)
 
 
-def _last_two(x: Value) -> list[int]:
+def last_two(x: Value) -> list[int]:
     return [size.get_length() for size in list(output_of(x).get_partial_shape())[-2:]]

@@ -102,6 +102,11 @@ def _product(op: ops.MatMul, node: Node, context: Context) -> Value:
         rows = reshape(context.values[x], (0, -1, x.shape[-1]))
         product = opset.matmul(rows, context.shaped(matrix, matrix.shape[-2:]), False, True)
         return reshape(product, (0, -1, *node.shape))
+    weighs_rows = matrix.per_token and not x.per_token and x.size == math.prod(x.shape[-2:]) and len(node.shape) == 2
+    if weighs_rows and context.has(Quirk.NPU_UNROLLS_STACKS):
+        rows = reshape(context.values[matrix], (0, -1, matrix.shape[-1]))
+        product = opset.matmul(rows, context.shaped(x, x.shape[-2:]), False, True)
+        return transpose(reshape(product, (0, -1, *reversed(node.shape))), (0, 1, 3, 2))
     is_stack = x.per_token and not matrix.per_token and len(x.shape) == 3 and x.shape[:1] == matrix.shape[:-2]
     if is_stack and context.has(Quirk.NPU_UNROLLS_STACKS):
         (count, rows, width), value = x.shape, context.values[x]

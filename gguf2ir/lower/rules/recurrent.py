@@ -1,9 +1,7 @@
 """Convolutions and recurrences. All ignore padding, and those that PagedAttention runs are spelled as it expects."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
 
@@ -11,14 +9,14 @@ from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.backends import has_many_decays
 from gguf2ir.lower.context import Context, lower_op
-from gguf2ir.lower.npu import scans
+from gguf2ir.lower.loops import scan
+from gguf2ir.lower.npu import channel_decays, scans
 from gguf2ir.lower.tensors import (
     FLOAT_MAX,
     Value,
     cut,
     floats,
     ints,
-    output_of,
     pick,
     rank_of,
     reshape,
@@ -68,7 +66,11 @@ def _delta_net(op: ops.DeltaNet, node: Node, context: Context) -> Value:
     queries, keys, values = context.operands(node)[:3]
     decay, beta = (_without_padding(context.shaped(x, (x.size,)), context) for x in node.inputs[3:])
     past, store = context.state("ssm", (heads, size, size))
-    if has_many_decays(node):
+    if has_many_decays(node) and context.has(Quirk.NPU_UNROLLS_LOOPS):
+        halves = context.once(channel_decays.Halves, lambda: channel_decays.Halves(context.inputs))
+        sequences = [queries, keys, values, reshape(decay, (0, 0, heads, size)), unsqueeze(beta, 3)]
+        present, outputs = channel_decays.delta_net(halves, _for_unfused_loop(past, context), *sequences)
+    elif has_many_decays(node):
         decay = reshape(decay, (0, 0, heads, size))
         present, outputs = _delta_scan(_for_unfused_loop(past, context), queries, keys, values, decay, beta)
     elif context.has(Quirk.NPU_DELTA_NET_FITS_FEW_TOKENS):
@@ -131,6 +133,13 @@ def _selective_scan(op: ops.SelectiveScan, node: Node, context: Context) -> Valu
         step = unsqueeze(step, -1)
         log_decay = opset.multiply(reshape(rates, (1, 1, heads, 1)), step)
         present, outputs = scans.state_space(chunks, past, log_decay, opset.multiply(x, step), write, read)
+    elif context.has(Quirk.NPU_UNROLLS_LOOPS) and groups == size == 1:
+        chunks = context.once(channel_decays, lambda: scans.Chunks(context.inputs, channel_decays.STATE_SPACE_CHUNK))
+        by_head = (reshape(each, (0, 0, 1, heads)) for each in (step, x))
+        by_feature = (reshape(each, (0, 0, width, 1)) for each in projections)
+        past = _for_unfused_loop(past, context)
+        present, outputs = channel_decays.state_space(chunks, past, rates, *by_head, *by_feature)
+        outputs = reshape(outputs, (0, 0, heads, 1))
     else:
         decay = opset.exp(opset.multiply(reshape(rates, (1, 1, heads, -1)), unsqueeze(step, -1)))
         sequences = (unsqueeze(decay, -2), unsqueeze(read, -2), step, write, x)
@@ -174,52 +183,6 @@ def _wkv_step(op: ops.Wkv, state: Value, *slices: Value) -> tuple[Value, Value]:
     return following, unsqueeze(output, 1)
 
 
-def scan(
-    step: Callable[..., tuple[Value, Value]],
-    state: Value,
-    sequences: Sequence[Value],
-    axis: int,
-    buffer_like: Value | None = None,
-) -> tuple[Value, Value]:
-    """A recurrence as an OpenVINO Loop. Gives the last state and all outputs.
-
-    `step(state, *slices)` gives the next state and one token's output; slices and output keep `axis`, with size 1.
-    The plugins fuse only a loop that writes its outputs into a buffer, shaped as `buffer_like`, and that has this
-    order of inputs and results. Unfused, such a loop copies the whole buffer at each step.
-    """
-    token = ov.op.Parameter(ov.Type.i32, ov.PartialShape([]))
-    slices = [_parameter(sequence, single_axis=axis) for sequence in sequences]
-    state_before = _parameter(state)
-    state_after, output = step(state_before, *slices)
-    carried = [(state_before, state, state_after)]
-    if buffer_like is not None:
-        buffer = _parameter(buffer_like)
-        output = opset.scatter_update(buffer, unsqueeze(token, 0), output, ints(axis))
-        carried.append((buffer, opset.broadcast(floats(0), opset.shape_of(buffer_like)), output))
-
-    count = opset.convert(opset.gather(opset.shape_of(sequences[-1]), ints(axis), ints(0)), ov.Type.i32)
-    loop = opset.loop(count, ov.op.Constant(np.array(True)))
-    results = [ov.op.Constant(np.array([True])), state_after, output]
-    loop.set_function(
-        ov.Model(list(map(output_of, results)), [token, *slices, *(parameter for parameter, _, _ in carried)], "step")
-    )
-    for parameter, sequence in zip(slices, sequences, strict=True):
-        loop.set_sliced_input(parameter, output_of(sequence), 0, 1, 1, -1, axis)
-    for parameter, first, following in carried:
-        loop.set_merged_input(parameter, output_of(first), output_of(following))
-    loop.set_special_body_ports([0, 0])
-    if buffer_like is None:
-        outputs = loop.get_concatenated_slices(output_of(output), 0, 1, 1, -1, axis)
-    else:
-        outputs = loop.get_iter_value(output_of(output), -1)
-    return loop.get_iter_value(output_of(state_after), -1), outputs
-
-
 def _for_unfused_loop(state: Value, context: Context) -> Value:
     """The same values in a buffer of their own, which a reset does not move, by an op that no plugin removes."""
     return opset.clamp(state, -FLOAT_MAX, FLOAT_MAX) if context.has(Quirk.GPU_LOOP_KEEPS_OLD_STATE) else state
-
-
-def _parameter(value: Value, single_axis: int | None = None) -> ov.op.Parameter:
-    sizes = enumerate(output_of(value).get_partial_shape())
-    return ov.op.Parameter(ov.Type.f32, ov.PartialShape([ov.Dimension(1) if a == single_axis else d for a, d in sizes]))
