@@ -64,9 +64,7 @@ class Halves:
         pairs = (row >= middle) & (column // half == row // half - 1)
         to_middle = np.where(row >= middle, (middle <= column) & (column <= row), (row < column) & (column < middle))
 
-        # A lone token needs no level, but gets one, as a Loop that never runs has no outputs.
-        levels = [max(size - 1, 1).bit_length() for size in range(_DELTA_NET_CHUNK + 1)]
-        self.levels = opset.gather(ints(levels), chunks.size, ints(0))
+        self.levels = opset.minimum(chunks.size, ints([len(half)]))  # enough, and just one for a lone token
         ends = opset.concat([self.levels, chunks.size, chunks.size], 0)
         pairs, to_middle = (opset.slice(floats(x), ints([0] * 3), ends, ints([1] * 3)) for x in (pairs, to_middle))
         self.pairs = unsqueeze(pairs, 0)
@@ -140,8 +138,9 @@ def _join_halves(inverse: Value, between: Value) -> tuple[Value, Value]:
 
 
 def _delta_step(state: Value, *slices: Value) -> tuple[Value, Value]:
+    """It subtracts, as the NPU pipeline takes a sum with a MatMul for the model's head, even at the end of a Loop."""
     from_values, from_state, queries, scores, keys, decay = (opset.squeeze(x, ints(1)) for x in slices)
-    corrections = opset.subtract(from_values, opset.matmul(from_state, state, False, False))
-    outputs = opset.add(opset.matmul(queries, state, False, False), opset.matmul(scores, corrections, False, False))
-    state = opset.add(opset.multiply(state, decay), opset.matmul(keys, corrections, False, False))
+    excess = opset.subtract(opset.matmul(from_state, state, False, False), from_values)
+    outputs = opset.subtract(opset.matmul(queries, state, False, False), opset.matmul(scores, excess, False, False))
+    state = opset.subtract(opset.multiply(state, decay), opset.matmul(keys, excess, False, False))
     return state, unsqueeze(outputs, 1)
