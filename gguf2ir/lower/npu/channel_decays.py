@@ -20,7 +20,7 @@ _SWAP_FIRST_TWO, _SWAP_LAST_TWO = (1, 0, 2, 3), (0, 1, 3, 2)
 def state_space(
     chunks: Chunks, past: Value, rates: Value, step: Value, x: Value, write: Value, read: Value
 ) -> tuple[Value, Value]:
-    """state = state · exp(rates · step) + step · x ⊗ write, output = state · read. Gives the last state and all outputs.
+    """state = state · exp(rates · step) + step · x ⊗ write, output = state · read. Gives the last state and outputs.
 
     The state is [B, H, 1, N] and `rates` [H, N]. `step` and `x` are [B, T, 1, H], and the others [B, T, N, 1].
     All chunks run side by side twice: from an empty state, to learn what each adds, and then from their true states.
