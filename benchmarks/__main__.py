@@ -15,6 +15,7 @@ BENCHMARKS = {
     "export": ("Export time and memory", exporting.export_speed),
     "npu": ("Export for the NPU", exporting.npu_export),
     "npu-work": ("Work on the NPU", npu.estimates),
+    "npu-turns": ("A chat's turns in the NPU pipeline", npu.turns),
     "large": ("Large models", exporting.large_models),
     "calibration": ("Calibration at 8B", exporting.calibration),
     "cores": ("Calibration on one core and on two", exporting.scaling),

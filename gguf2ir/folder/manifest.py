@@ -139,6 +139,10 @@ def model_name(manifest: Mapping[str, Any]) -> str:
     return LANGUAGE_MODEL_NAME if is_split else MODEL_NAME
 
 
+def weight_bytes(manifest: Mapping[str, Any]) -> int:
+    return sum(each["bytes"] for each in manifest["tensors"])
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     # ASCII, since some readers of these files take the system's code page.
     path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gguf2ir.npu.properties import DEFAULT_PROMPT, Properties, longest_prompt, needed_by, rounded_limit
+from gguf2ir.folder.manifest import weight_bytes
+from gguf2ir.npu.properties import DEFAULT_PROMPT, Properties, longest_prompt, rounded_limit
 
-_CHUNK_SIZE = "NPUW_LLM_PREFILL_CHUNK_SIZE"
 _LEAST_CHUNK, _LARGEST_CHUNK = 128, 1024
 _FAILING_ON_SMALL_CHUNKS = ("3720",)  # Its compiler does.
 _MOST_CHUNKS = 32  # Attention is compiled once for each.
@@ -31,7 +31,7 @@ def prefix_cache(limit: int, chunk: int) -> Properties:
     """
     return {
         "NPUW_LLM_ENABLE_PREFIX_CACHING": "YES",
-        _CHUNK_SIZE: chunk,
+        "NPUW_LLM_PREFILL_CHUNK_SIZE": chunk,
         "NPUW_LLM_PREFIX_CACHING_BLOCK_SIZE": chunk,
         "NPUW_LLM_PREFIX_CACHING_MAX_NUM_BLOCKS": limit // chunk - 2,
     }
@@ -44,7 +44,6 @@ def reuse(manifest: Mapping[str, Any], limit: int, platform: str | None, own: Ma
     chunk = _LARGEST_CHUNK if platform in _FAILING_ON_SMALL_CHUNKS else _LEAST_CHUNK
     while limit > _MOST_CHUNKS * chunk and chunk < _LARGEST_CHUNK:
         chunk *= 2
-    chunk = needed_by(manifest["backends"]).get(_CHUNK_SIZE, chunk)
     return prefix_cache(limit, chunk) if limit % chunk == 0 and limit > 2 * chunk else {}
 
 
@@ -52,7 +51,7 @@ def largest_limit(manifest: Mapping[str, Any], free_bytes: int) -> int:
     """The longest prompt that the model takes and whose caches fit beside its weights. Memory always allows 1,024."""
     most = longest_prompt(manifest)
     if per_token := manifest["backends"]["npu"].get("cache_bytes_per_token"):
-        fitting = (free_bytes - _SPARE_BYTES - _weight_bytes(manifest)) // (_CACHE_COPIES * per_token)
+        fitting = (free_bytes - _SPARE_BYTES - weight_bytes(manifest)) // (_CACHE_COPIES * per_token)
         most = min(most, max(fitting // DEFAULT_PROMPT, 1) * DEFAULT_PROMPT)
     return most
 
@@ -62,10 +61,6 @@ def usual_limit(manifest: Mapping[str, Any], free_bytes: int) -> int:
     backend, limit = manifest["backends"]["npu"], DEFAULT_PROMPT
     # Without chunks, every prompt takes as long as the longest.
     if (per_token := backend.get("cache_bytes_per_token")) and not backend["needs_whole_images"]:
-        cheap = _weight_bytes(manifest) // (2 * per_token) // DEFAULT_PROMPT * DEFAULT_PROMPT
+        cheap = weight_bytes(manifest) // (2 * per_token) // DEFAULT_PROMPT * DEFAULT_PROMPT
         limit = min(max(cheap, limit), _USUAL_LIMIT)
     return rounded_limit(min(limit, largest_limit(manifest, free_bytes)))
-
-
-def _weight_bytes(manifest: Mapping[str, Any]) -> int:
-    return sum(each["bytes"] for each in manifest["tensors"])

@@ -15,6 +15,7 @@ from gguf2ir.folder.manifest import (
     ModelManifest,
     model_name,
     read_manifest,
+    weight_bytes,
 )
 from gguf2ir.npu import properties as npu
 from gguf2ir.reference.rounding import Rounding
@@ -159,7 +160,7 @@ class Export:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(each["bytes"] for each in self.tensors)
+        return weight_bytes(self.manifest)
 
     @cached_property
     def has_experts(self) -> bool:

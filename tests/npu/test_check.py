@@ -6,6 +6,7 @@ import pytest
 import gguf2ir
 from gguf2ir.lower.tensors import ints
 from tests.conformance import zoo
+from tests.lower.harness import Pair, tokens
 from tests.support.command import succeed
 from tests.support.deep_models import write_deep_model
 from tests.support.tiny_models import write_tiny_model
@@ -70,3 +71,12 @@ def test_a_graph_that_is_right_but_for_the_npu_pipeline_is_refused(tmp_path, mon
     with pytest.raises(gguf2ir.UnsupportedModelError, match=r"NPU pipeline changes its logits .* --device GPU"):
         gguf2ir.export(write_tiny_model(tmp_path / "model.gguf", kind), tmp_path / "out", device="NPU", quality="fast")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["jamba-dense", "kimi-linear-moe", "inkling2-moe"])
+def test_what_the_compiler_would_unroll_token_by_token_is_respelled_and_agrees(tmp_path, name):
+    source = zoo.build(zoo.load_skeletons()[name], tmp_path / "model.gguf")
+    result = gguf2ir.export(source, tmp_path / "out", device="NPU", profile="cpu", quality="fast", verify=False)
+    assert result.backends["npu"]["properties"] == {}
+    pair = Pair(source, result.output, None, [])
+    assert pair.regrets(pair.pipeline("npu", MAX_PROMPT_LEN=192), tokens(150), tokens(40)).max() < 0.05
