@@ -10,6 +10,7 @@ import openvino as ov
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.npu import prompts
 from gguf2ir.npu.properties import COMPRESSED_WEIGHTS, ON_THE_CPU, Properties, pipeline
+from gguf2ir.npu.readers import set_unusual_ops_apart
 from gguf2ir.reference.images import Image
 from gguf2ir.runtime.export import Export
 from gguf2ir.system import worker
@@ -59,6 +60,8 @@ def _find_properties(subject: Subject) -> list[Problem]:
                 # In a deep model, f16 tips some near tie between experts for most tokens. A fault stays without it.
                 error = _error(export, passage, expected, [each | _UNROUNDED for each in settings])
         except worker.RunError as failure:
+            if set_unusual_ops_apart(export.model_path):
+                return _find_properties(subject)
             if export.has_experts and unchosen.hide_known_routers(export.model_path):
                 # Beside routed experts the pipeline cuts a model more finely, and may fail on one of the cuts.
                 subject.source.reporter.notice(_ALL_EXPERTS_RUN, code="slow-graph")

@@ -31,7 +31,7 @@ def test_a_model_that_is_wrong_without_properties_is_refused(tiny_gguf, tmp_path
 
 def test_the_properties_that_it_finds_reach_the_summary_and_chat(tmp_path, monkeypatch):
     """Spelled plainly, this model raises without them, for prompts in chunks."""
-    monkeypatch.setattr("gguf2ir.lower.npu.wiring._tapped_sums", lambda readers: set())
+    monkeypatch.setattr("gguf2ir.verification.npu.set_unusual_ops_apart", lambda xml: False)
     source = zoo.build(zoo.load_skeletons()["limite-dense"], tmp_path / "model.gguf")
     summary = succeed("export", source, tmp_path / "out", "-d", "NPU", "--quality", "fast").stdout
     assert '"NPU", NPUW_LLM_PREFILL_ATTENTION_HINT="STATIC").generate' in summary
@@ -42,7 +42,7 @@ def test_the_properties_that_it_finds_reach_the_summary_and_chat(tmp_path, monke
     assert succeed(*chat, *options).stdout == succeed(*chat, "--device", "CPU").stdout
 
 
-@pytest.mark.parametrize("name", ["limite-dense", "hrm_text-dense", "hy_v4-moe"])
+@pytest.mark.parametrize("name", ["limite-dense", "hrm_text-dense", "hy_v4-moe", "kimi-k31-moe"])
 def test_like_blocks_with_other_connections_need_no_properties(tmp_path, name):
     source = zoo.build(zoo.load_skeletons()[name], tmp_path / "model.gguf")
     backend = gguf2ir.export(source, tmp_path / "out", device="NPU", quality="fast").backends["npu"]

@@ -7,7 +7,6 @@ from collections import defaultdict
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node
-from gguf2ir.lower.npu.parts import REPEATS
 from gguf2ir.lower.tensors import Value, rank_of, reshape
 
 
@@ -18,7 +17,7 @@ class Wiring:
             for source in node.inputs:
                 readers[source].append(node)
         self._copies: dict[Node, Value | None] = {node: None for node, own in readers.items() if _fans_out(node, own)}
-        self._apart = _tapped_sums(readers) | set(filter(_starts_from_constant, nodes))
+        self._apart = set(filter(_starts_from_constant, nodes))
 
     def operand(self, source: Node, value: Value) -> Value:
         """For one reader of `source`. It copies the last copy, as the pipeline would merge those of one value."""
@@ -51,17 +50,3 @@ def _starts_from_constant(node: Node) -> bool:
     """For one token, the constant has the shape of the activations that later blocks add there."""
     is_sum = node.op == ops.Binary("add")
     return is_sum and any(map(_is_embedding, node.inputs)) and not all(each.per_token for each in node.inputs)
-
-
-def _tapped_sums(readers: dict[Node, list[Node]]) -> set[Node]:
-    """The few sums of the residual stream that a later layer reads as well. Their blocks would have another output."""
-    counts = {
-        node: len(own)
-        for node, own in readers.items()
-        if node.op == ops.Binary("add")
-        and all(each.per_token for each in node.inputs)
-        and any(isinstance(each.op, ops.Normalize) for each in own)
-    }
-    usual = max(counts.values(), key=list(counts.values()).count, default=0)
-    tapped = {node for node, count in counts.items() if count > max(usual, 2)}
-    return tapped if len(tapped) < REPEATS else set()
