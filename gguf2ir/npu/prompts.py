@@ -6,7 +6,8 @@ from typing import Any
 from gguf2ir.folder.manifest import weight_bytes
 from gguf2ir.npu.properties import DEFAULT_PROMPT, Properties, longest_prompt, rounded_limit
 
-_LEAST_CHUNK, _LARGEST_CHUNK = 128, 1024
+# By the compiler's estimates, a 3B model reads 256 tokens as fast as 128, and 512 in a third more time.
+_LEAST_CHUNK, _USUAL_CHUNK, _LARGEST_CHUNK = 128, 256, 1024
 _FAILING_ON_SMALL_CHUNKS = ("3720",)  # Its compiler does.
 _MOST_CHUNKS = 32  # Attention is compiled once for each.
 # Whoever sets one of these has their own way of reading prompts.
@@ -41,7 +42,8 @@ def reuse(manifest: Mapping[str, Any], limit: int, platform: str | None, own: Ma
     """With these, a prompt's whole chunks are read only once. None where that is wrong, or the user's `own` differ."""
     if not can_reuse(manifest) or any(word in name for name in own for word in _OWN_PREFILL):
         return {}
-    chunk = _LARGEST_CHUNK if platform in _FAILING_ON_SMALL_CHUNKS else _LEAST_CHUNK
+    chunk = _LEAST_CHUNK if limit < DEFAULT_PROMPT else _USUAL_CHUNK
+    chunk = _LARGEST_CHUNK if platform in _FAILING_ON_SMALL_CHUNKS else chunk
     while limit > _MOST_CHUNKS * chunk and chunk < _LARGEST_CHUNK:
         chunk *= 2
     return prefix_cache(limit, chunk) if limit % chunk == 0 and limit > 2 * chunk else {}

@@ -56,7 +56,7 @@ def test_prompts_that_share_any_beginning_get_their_own_logits(folder, load):
         assert errors(*(last_logits(each, text[: length + 1]) for each in (plain, cached))).max() < 1e-2
 
 
-@pytest.mark.parametrize(("asked", "limit", "chunk"), [(1024, 1024, 128), (1100, 2048, 128), (5000, 5120, 256)])
+@pytest.mark.parametrize(("asked", "limit", "chunk"), [(512, 512, 128), (1100, 2048, 256), (9000, 9216, 512)])
 def test_the_cache_is_sized_for_the_limit_that_the_pipeline_gets(npu_export, asked, limit, chunk):
     found = properties_for(npu_export, MAX_PROMPT_LEN=asked)
     assert (found["MAX_PROMPT_LEN"], found["NPUW_LLM_PREFILL_CHUNK_SIZE"]) == (limit, chunk)
