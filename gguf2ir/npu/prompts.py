@@ -6,6 +6,7 @@ from typing import Any
 from gguf2ir.folder.manifest import weight_bytes
 from gguf2ir.npu.properties import DEFAULT_PROMPT, Properties, longest_prompt, rounded_limit
 
+_CHUNK_SIZE = "NPUW_LLM_PREFILL_CHUNK_SIZE"
 # By the compiler's estimates, a 3B model reads 256 tokens as fast as 128, and 512 in a third more time.
 _LEAST_CHUNK, _USUAL_CHUNK, _LARGEST_CHUNK = 128, 256, 1024
 _FAILING_ON_SMALL_CHUNKS = ("3720",)  # Its compiler does.
@@ -18,10 +19,13 @@ _SPARE_BYTES = 1_000_000_000  # for the runtime, the compiled parts and their ac
 
 
 def can_reuse(manifest: Mapping[str, Any]) -> bool:
-    """Not with images, as the cache would compare only one of the inputs, nor if the export did not record it."""
-    backend = manifest["backends"].get("npu", {})
+    return _takes_short_chunks(manifest) and not manifest["backends"]["npu"]["needs_prefix_cache_off"]
+
+
+def _takes_short_chunks(manifest: Mapping[str, Any]) -> bool:
+    """Not with images, as the cache would compare only one of the inputs, nor if its states were not recorded."""
     is_plain = "projector" not in manifest and "draft" not in manifest
-    return is_plain and bool(backend.get("cache_bytes_per_token")) and not backend["needs_prefix_cache_off"]
+    return is_plain and bool(manifest["backends"].get("npu", {}).get("cache_bytes_per_token"))
 
 
 def prefix_cache(limit: int, chunk: int) -> Properties:
@@ -32,21 +36,26 @@ def prefix_cache(limit: int, chunk: int) -> Properties:
     """
     return {
         "NPUW_LLM_ENABLE_PREFIX_CACHING": "YES",
-        "NPUW_LLM_PREFILL_CHUNK_SIZE": chunk,
+        _CHUNK_SIZE: chunk,
         "NPUW_LLM_PREFIX_CACHING_BLOCK_SIZE": chunk,
         "NPUW_LLM_PREFIX_CACHING_MAX_NUM_BLOCKS": limit // chunk - 2,
     }
 
 
 def reuse(manifest: Mapping[str, Any], limit: int, platform: str | None, own: Mapping[str, Any] = {}) -> Properties:
-    """With these, a prompt's whole chunks are read only once. None where that is wrong, or the user's `own` differ."""
-    if not can_reuse(manifest) or any(word in name for name in own for word in _OWN_PREFILL):
+    """With these, a prompt is read in short chunks, which compile many times faster, and where it can be only once.
+
+    None where that is wrong, or the user's `own` differ.
+    """
+    if not _takes_short_chunks(manifest) or any(word in name for name in own for word in _OWN_PREFILL):
         return {}
     chunk = _LEAST_CHUNK if limit < DEFAULT_PROMPT else _USUAL_CHUNK
     chunk = _LARGEST_CHUNK if platform in _FAILING_ON_SMALL_CHUNKS else chunk
     while limit > _MOST_CHUNKS * chunk and chunk < _LARGEST_CHUNK:
         chunk *= 2
-    return prefix_cache(limit, chunk) if limit % chunk == 0 and limit > 2 * chunk else {}
+    if limit % chunk or limit <= 2 * chunk:
+        return {}
+    return prefix_cache(limit, chunk) if can_reuse(manifest) else {_CHUNK_SIZE: chunk}
 
 
 def largest_limit(manifest: Mapping[str, Any], free_bytes: int) -> int:

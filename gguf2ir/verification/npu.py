@@ -10,7 +10,6 @@ import openvino as ov
 from gguf2ir.errors import UnsupportedModelError
 from gguf2ir.npu import prompts
 from gguf2ir.npu.properties import COMPRESSED_WEIGHTS, ON_THE_CPU, Properties, pipeline
-from gguf2ir.npu.readers import set_unusual_ops_apart
 from gguf2ir.reference.images import Image
 from gguf2ir.runtime.export import Export
 from gguf2ir.system import worker
@@ -20,6 +19,7 @@ from gguf2ir.verification.driver import Check, Problem
 from gguf2ir.verification.inputs import Embedder, image_row_width
 from gguf2ir.verification.metrics import compare, counted_errors
 from gguf2ir.verification.passages import Passage
+from gguf2ir.verification.readers import set_unusual_ops_apart
 from gguf2ir.verification.subject import Subject
 
 _LENGTH, _CHUNK, _PROMPT, _STEPS = 64, 32, 41, 3

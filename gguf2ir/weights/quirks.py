@@ -54,6 +54,7 @@ class Quirk(Enum):
     NPU_DELTA_NET_FITS_FEW_TOKENS = _NPU, "The delta net's kernel does not compile for a whole prompt", _PIPELINE
     NPU_COMPARES_SLOWLY = _NPU, "A mask of comparisons takes as long as six layers", _PIPELINE
     NPU_SCALES_QUERIES_APART = _NPU, "Attention's scale takes an op in each layer", _PIPELINE
+    NPU_JOINS_UNLIKE_LAYERS = _NPU, "A wide hybrid model takes several times as long to compile", _PIPELINE
     NPU_UNROLLS_LOOPS = _NPU, "A state space model takes minutes to compile", _PIPELINE
     NPU_UNROLLS_STACKS = _NPU, "A product with a constant stack takes minutes to compile", _PIPELINE
     NPU_UNROLLS_TILES = _NPU, "A Tile with several rows for a token takes minutes to compile", _PIPELINE

@@ -226,6 +226,7 @@ CASES = {
 WITHOUT_A_CASE = {
     Quirk.ONE_KIND_OF_CLAMPED_SWISH,  # Only the kernels of a matrix engine, or of the NPU, would show it.
     Quirk.CPU_MLP_NEEDS_TWO_CORES,  # It would end this process. tests/lower/test_runtime_graph.py looks for the fusion.
+    Quirk.NPU_JOINS_UNLIKE_LAYERS,  # It takes real widths. tests/lower/test_npu.py looks at the cut.
 }
 # Their cases have not shown the symptom, and run only if they are named.
 UNCONFIRMED = {

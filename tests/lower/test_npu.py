@@ -1,5 +1,8 @@
 """The graphs that are spelled for the NPU give llama.cpp's logits, in its pipeline and on the other backends."""
 
+from collections import Counter
+from xml.etree import ElementTree
+
 import numpy as np
 import openvino as ov
 import pytest
@@ -10,6 +13,7 @@ from gguf2ir.graph import build, ops
 from gguf2ir.lower.inputs import Inputs
 from gguf2ir.lower.npu.masks import build_mask
 from tests.lower.harness import EXACT, assert_agrees, make_pair, tokens
+from tests.support.tiny_architectures import WIDTH
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bloom", "qwen35", "granitehybrid", "llama4", "deepseek2", "minimax-01"])
@@ -30,6 +34,16 @@ def test_a_prompt_in_chunks_agrees(tmp_path, kind, repeat):
     model = make_pair(tmp_path, kind, device="NPU", repeat=repeat)
     pipeline = model.pipeline("npu", NPUW_LLM_PREFILL_CHUNK_SIZE=16)
     assert model.regrets(pipeline, tokens(17), tokens(34), tokens(47)).max() < 0.05
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "qwen35"])
+def test_a_wide_hybrid_is_cut_between_its_layers_and_agrees(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("gguf2ir.lower.npu.periods._WIDE", WIDTH)
+    model, plan = make_pair(tmp_path, kind, device="NPU", repeat=6), tmp_path / "plan.xml"
+    settings = {"++NPUW_LLM_GENERATE_CONFIG": {"NPUW_ONLINE_DUMP_PLAN": str(plan)}, "NPUW_LLM_PREFILL_CHUNK_SIZE": 16}
+    assert model.regrets(model.pipeline("npu", **settings), tokens(17), tokens(47)).max() < 0.05
+    repeats = Counter(group.get("repeated") for group in ElementTree.parse(plan).iterfind(".//group[@repeated]"))
+    assert list(repeats.values()) == [6, 6]
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "gemma4", "bloom", "gpt-oss"])

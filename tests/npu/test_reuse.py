@@ -68,10 +68,12 @@ def test_it_yields_to_a_limit_that_chunks_do_not_fill_and_to_the_users_prefill(n
     assert SWITCH not in properties_for(npu_export, **own)
 
 
-def test_recurrent_layers_never_get_it(tmp_path):
+def test_recurrent_layers_get_only_its_short_chunks(tmp_path):
     source = write_tiny_model(tmp_path / "model.gguf", "lfm2")
     result = gguf2ir.export(source, tmp_path / "out", device="NPU", quality="fast", verify=False)
-    assert SWITCH not in properties_for(result.output)
+    found = properties_for(result.output, MAX_PROMPT_LEN=1024)
+    assert SWITCH not in found
+    assert found["NPUW_LLM_PREFILL_CHUNK_SIZE"] == 256
 
 
 def test_nor_does_a_folder_that_does_not_tell_whether_it_has_any(npu_export):

@@ -1,0 +1,23 @@
+"""Keeps the layers of a hybrid model apart in the NPU pipeline.
+
+The pipeline would make one part of a whole period, such as three recurrent layers and one of attention, and compile
+most of it again for the model's two ends. The compiler's time grows much faster than a part's size.
+"""
+
+from gguf2ir.graph import ops
+from gguf2ir.graph.nodes import Node, count_readers
+
+_WIDE = 1024  # Narrower layers compile quickly, and would lose more by the calls of further parts.
+
+
+def boundaries(nodes: list[Node]) -> dict[Node, int]:
+    """The residual stream between the layers, numbered. Empty for other models."""
+    if not {ops.Attention, ops.CausalConv} <= {type(node.op) for node in nodes}:
+        return {}
+    readers, normalized, starts = count_readers(nodes), list[Node](), list[Node]()
+    for node in nodes:
+        if isinstance(node.op, ops.Normalize) and len(node.shape) == 1 and node.size >= _WIDE:
+            normalized.append(node.inputs[0])
+        elif isinstance(node.op, ops.Attention | ops.CausalConv):
+            starts += [each for each in normalized if readers[each] > 1][-1:]
+    return {node: number for number, node in enumerate(dict.fromkeys(starts + normalized[-1:]))} if starts else {}
