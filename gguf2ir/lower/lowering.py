@@ -13,11 +13,10 @@ from gguf2ir.lower.backends import BackendName, Support, with_states, within_lim
 from gguf2ir.lower.context import Context, lower_op
 from gguf2ir.lower.guards import add_guards
 from gguf2ir.lower.inputs import TEXT_ONLY, PromptLayout
-from gguf2ir.lower.npu.identities import einsum_equation
-from gguf2ir.lower.npu.periods import boundaries
+from gguf2ir.lower.npu.periods import boundaries, like_no_other
 from gguf2ir.lower.suppression import without_suppressed
 from gguf2ir.lower.tasks import for_task
-from gguf2ir.lower.tensors import Value, folded, rank_of
+from gguf2ir.lower.tensors import Value, folded
 from gguf2ir.weights import Quirk, WeightStore
 
 
@@ -65,7 +64,7 @@ def lower_nodes(context: Context) -> None:
                 f"Cannot translate {type(node.op).__name__} {node.name!r}: {reason}."
             ) from error
         if node in between_layers:
-            value = opset.einsum([value], einsum_equation(between_layers[node], rank_of(value)))
+            value = like_no_other(value, between_layers[node])
         is_computed_constant = not node.per_token and not isinstance(node.op, ops.Constant)
         context.values[node] = folded(value) if is_computed_constant else value
 

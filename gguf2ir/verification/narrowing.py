@@ -23,7 +23,7 @@ _LOUDER = 4  # An export for f16 leaves this much room.
 _ANY_WIDTH = {
     *("Add", "Subtract", "Multiply", "Divide", "Power", "Minimum", "Maximum", "Clamp", "Convert", "Sqrt", "Exp"),
     *("Swish", "Gelu", "Relu", "PRelu", "Sigmoid", "Tanh", "Elu", "SoftPlus", "Greater", "Negative", "Abs"),
-    *("ReduceMean", "ReduceSum", "MVN", "Slice", "Einsum"),
+    *("ReduceMean", "ReduceSum", "MVN", "Slice"),
 }
 
 

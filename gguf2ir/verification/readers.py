@@ -12,9 +12,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from gguf2ir.lower.npu.identities import einsum_equation
-
 _SUFFIX = "/apart"
+_BEYOND_ANY_VALUE = 1e30
 
 
 def set_unusual_ops_apart(xml: Path) -> bool:
@@ -30,8 +29,8 @@ def set_unusual_ops_apart(xml: Path) -> bool:
     unusual = list(_unusual(list(layers), list(edges), value_of))
     for number, layer in enumerate(unusual, 1 + max(int(layer.attrib["id"]) for layer in layers)):
         [port] = layer.findall("output/port")
-        equation = einsum_equation(int(value_of[layer.attrib["id"]]), rank=len(port.findall("dim")))
-        layers.append(_einsum(str(number), layer.attrib["name"] + _SUFFIX, equation, port))
+        bound = _BEYOND_ANY_VALUE * (1 + int(value_of[layer.attrib["id"]]))
+        layers.append(_clamp(str(number), layer.attrib["name"] + _SUFFIX, bound, port))
         for edge in leaving[layer.attrib["id"]]:
             edge.attrib |= {"from-layer": str(number), "from-port": "1"}
         ends = {"from-layer": layer.attrib["id"], "from-port": port.attrib["id"], "to-layer": str(number)}
@@ -79,9 +78,9 @@ def _is_activation(layer: Element) -> bool:
     return sizes[:2] == ["-1", "-1"] and sizes[-1] not in ("-1", "1")
 
 
-def _einsum(number: str, name: str, equation: str, like: Element) -> Element:
-    layer = Element("layer", id=number, name=name, type="Einsum", version="opset7")
-    SubElement(layer, "data", equation=equation)
+def _clamp(number: str, name: str, bound: float, like: Element) -> Element:
+    layer = Element("layer", id=number, name=name, type="Clamp", version="opset1")
+    SubElement(layer, "data", min=str(-bound), max=str(bound))
     for place, side in enumerate(("input", "output")):
         port = SubElement(SubElement(layer, side), "port", id=str(place), precision="FP32")
         port.extend(map(deepcopy, like.iter("dim")))

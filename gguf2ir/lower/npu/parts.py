@@ -47,6 +47,13 @@ class Layers:
         return self.attention.keys() - lenders.values()
 
     @cached_property
+    def keys_like_queries(self) -> set[Node]:
+        """Caches of a hybrid model. Its few attention layers do not repeat, but keys and queries together may."""
+        is_hybrid = any(isinstance(node.op, ops.CausalConv) for node in self._nodes)
+        operands = (node.inputs[:2] for node in self.attention if is_hybrid)
+        return {cache for queries, cache in operands if queries.shape == cache.inputs[0].shape}
+
+    @cached_property
     def lone_projections(self) -> set[Node]:
         """The borrowers' products for queries. No products for keys and values read the same input."""
         return set(map(_last_product, self.borrowers))

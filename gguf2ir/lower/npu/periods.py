@@ -4,8 +4,14 @@ The pipeline would make one part of a whole period, such as three recurrent laye
 most of it again for the model's two ends. The compiler's time grows much faster than a part's size.
 """
 
+from itertools import islice, permutations
+from string import ascii_letters
+
+import openvino.opset13 as opset
+
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node, count_readers
+from gguf2ir.lower.tensors import Value, rank_of
 
 _WIDE = 1024  # Narrower layers compile quickly, and would lose more by the calls of further parts.
 
@@ -20,4 +26,12 @@ def boundaries(nodes: list[Node]) -> dict[Node, int]:
             normalized.append(node.inputs[0])
         elif isinstance(node.op, ops.Attention | ops.CausalConv):
             starts += [each for each in normalized if readers[each] > 1][-1:]
-    return {node: number for number, node in enumerate(dict.fromkeys(starts + normalized[-1:]))} if starts else {}
+    # The CPU plugin fails to remove an Einsum after an op with several outputs, which a Slice may become.
+    streams = [node for node in dict.fromkeys(starts + normalized[-1:]) if isinstance(node.op, ops.Binary | ops.Affine)]
+    return {node: number for number, node in enumerate(streams)}
+
+
+def like_no_other(value: Value, number: int) -> Value:
+    """The same values, NaN included, from an op that joins no repeated block: each number has letters of its own."""
+    axes = "".join(next(islice(permutations(ascii_letters, rank_of(value)), number, None)))
+    return opset.einsum([value], f"{axes}->{axes}")

@@ -40,7 +40,7 @@ def _key_values(op: ops.KeyValues, node: Node, context: Context) -> tuple[Value,
     keys, values = swap_heads_and_tokens(keys), transpose(values, (0, 2, 1, 3))
     if not context.inputs.stateful:
         return keys, values
-    if routed_blocks(context):
+    if routed_blocks(context) or (context.for_npu_pipeline and node in context.npu_layers.keys_like_queries):
         keys = unlike_queries(keys)
     if _is_lone_and_unfused(node, context) and context.has(Quirk.CPU_KEEPS_LONE_CACHE):
         size = max(source.shape[-1] for source in node.inputs)
