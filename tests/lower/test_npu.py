@@ -36,12 +36,14 @@ def test_a_prompt_in_chunks_agrees(tmp_path, kind, repeat):
     assert model.regrets(pipeline, tokens(17), tokens(34), tokens(47)).max() < 0.05
 
 
-@pytest.mark.parametrize("kind", ["lfm2", "qwen35"])
-def test_a_wide_hybrid_is_cut_between_its_layers_and_agrees(tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize(("kind", "f16_between_parts"), [("lfm2", "NO"), ("qwen35", "YES")])
+def test_a_wide_hybrid_is_cut_between_its_layers_and_agrees(tmp_path, monkeypatch, kind, f16_between_parts):
+    """Without conversions to f16, the part between two layers has only its own ops."""
     monkeypatch.setattr("gguf2ir.lower.npu.periods._WIDE", WIDTH)
     model, plan = make_pair(tmp_path, kind, device="NPU", repeat=6), tmp_path / "plan.xml"
     settings = {"++NPUW_LLM_GENERATE_CONFIG": {"NPUW_ONLINE_DUMP_PLAN": str(plan)}, "NPUW_LLM_PREFILL_CHUNK_SIZE": 16}
-    assert model.regrets(model.pipeline("npu", **settings), tokens(17), tokens(47)).max() < 0.05
+    pipeline = model.pipeline("npu", NPUW_F16IC=f16_between_parts, **settings)
+    assert model.regrets(pipeline, tokens(17), tokens(47)).max() < 0.05
     repeats = Counter(group.get("repeated") for group in ElementTree.parse(plan).iterfind(".//group[@repeated]"))
     assert list(repeats.values()) == [6, 6]
 

@@ -11,7 +11,7 @@ import openvino.opset13 as opset
 
 from gguf2ir.graph import ops
 from gguf2ir.graph.nodes import Node, count_readers
-from gguf2ir.lower.tensors import Value, rank_of
+from gguf2ir.lower.tensors import Value, floats, rank_of
 
 _WIDE = 1024  # Narrower layers compile quickly, and would lose more by the calls of further parts.
 
@@ -32,6 +32,8 @@ def boundaries(nodes: list[Node]) -> dict[Node, int]:
 
 
 def like_no_other(value: Value, number: int) -> Value:
-    """The same values, NaN included, from an op that joins no repeated block: each number has letters of its own."""
+    """The same values, NaN included, from ops that join no repeated block: each number has letters of its own."""
     axes = "".join(next(islice(permutations(ascii_letters, rank_of(value)), number, None)))
-    return opset.einsum([value], f"{axes}->{axes}")
+    entered = opset.einsum([value], f"{axes}->{axes}")
+    # Plugins remove these Einsums, and a part that is left with no op gives garbage. They keep a PRelu.
+    return opset.einsum([opset.prelu(entered, floats([1]))], f"{axes}->{axes}")
