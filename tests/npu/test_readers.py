@@ -29,7 +29,8 @@ def test_the_unusual_op_gets_one_reader_and_the_values_stay(tmp_path):
     path = chain(tmp_path / "model.xml", tapped=[2])
     expected = run(path)
     assert set_unusual_ops_apart(path)
-    sines = [node for node in ov.Core().read_model(path).get_ordered_ops() if node.get_type_name() == "Sin"]
+    model = ov.Core().read_model(path)
+    sines = [node for node in model.get_ordered_ops() if node.get_type_name() == "Sin"]
     assert [len(node.output(0).get_target_inputs()) for node in sines] == [1, 1, 1, 1]
     np.testing.assert_array_equal(run(path), expected)
     assert not set_unusual_ops_apart(path)
