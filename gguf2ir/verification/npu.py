@@ -22,8 +22,8 @@ from gguf2ir.verification.passages import Passage
 from gguf2ir.verification.readers import set_unusual_ops_apart
 from gguf2ir.verification.subject import Subject
 
-_LENGTH, _CHUNK, _PROMPT, _STEPS = 64, 32, 41, 3
-_TOLERANCE = 1e-3  # squared; the pipeline's f16 cache and the f16 values between its parts cause about 1e-6
+_LENGTH, _CHUNK, _PROMPT, STEPS = 64, 32, 41, 3
+TOLERANCE = 1e-3  # squared; the pipeline's f16 cache and the f16 values between its parts cause about 1e-6
 _OTHER_EXPERTS = 0.1  # squared; the most that is put down to other choices of experts
 _EXACT_PRODUCTS: Properties = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} | COMPRESSED_WEIGHTS
 _UNROUNDED: Properties = {"NPUW_F16IC": "NO", "KV_CACHE_PRECISION": "f32"} | _EXACT_PRODUCTS
@@ -50,15 +50,15 @@ def _find_properties(subject: Subject) -> list[Problem]:
         return []
     export, faults = subject.export, []
     passage = _passage(export)
-    [expected] = worker.run(_last_logits, export, passage, "CPU", [Backend("sdpa").properties])
+    [expected] = worker.run(last_logits, export, passage, "CPU", [Backend("sdpa").properties])
     for workaround in _WORKAROUNDS:
         needed = export.npu_properties | workaround
         settings = [pipeline(_LENGTH, _LENGTH) | ON_THE_CPU | each | needed for each in _prefills(export)]
         try:
-            error = _error(export, passage, expected, settings)
-            if (export.has_experts or abridged.is_narrowed(export)) and _TOLERANCE < error <= _OTHER_EXPERTS:
+            error = worst_error(export, passage, expected, settings)
+            if (export.has_experts or abridged.is_narrowed(export)) and TOLERANCE < error <= _OTHER_EXPERTS:
                 # In a deep model, f16 tips some near tie between experts for most tokens. A fault stays without it.
-                error = _error(export, passage, expected, [each | _UNROUNDED for each in settings])
+                error = worst_error(export, passage, expected, [each | _UNROUNDED for each in settings])
         except worker.RunError as failure:
             if set_unusual_ops_apart(export.model_path):
                 return _find_properties(subject)
@@ -68,7 +68,7 @@ def _find_properties(subject: Subject) -> list[Problem]:
                 return _find_properties(subject)
             faults.append(f"cannot run it ({failure})")
             continue
-        if error <= _TOLERANCE:
+        if error <= TOLERANCE:
             export.manifest["backends"]["npu"]["properties"] = needed
             if export.has_experts and worker.run(_runs_unchosen_experts, export, passage, settings[0]):
                 subject.source.reporter.notice(_ALL_EXPERTS_RUN, code="slow-graph")
@@ -89,9 +89,9 @@ def _prefills(export: Export) -> tuple[Properties, Properties]:
     return chunked, {}
 
 
-def _error(export: Export, passage: Passage, expected: np.ndarray, settings: list[Properties]) -> float:
+def worst_error(export: Export, passage: Passage, expected: np.ndarray, settings: list[Properties]) -> float:
     """Of the worst token that counts, with any of the settings."""
-    found = worker.run(_last_logits, export, passage, "NPU", settings)
+    found = worker.run(last_logits, export, passage, "NPU", settings)
     errors = [np.nan_to_num(compare(export.task, passage, expected, each).errors, nan=1) for each in found]
     return float(max(counted_errors(each, export.has_experts).max() for each in errors))
 
@@ -99,7 +99,7 @@ def _error(export: Export, passage: Passage, expected: np.ndarray, settings: lis
 def _passage(export: Export) -> Passage:
     """Random tokens, and for VLMPipeline a random image that lies across the end of the first chunk."""
     noise, image = np.random.default_rng(0), None
-    tokens = noise.integers(0, 256, _PROMPT + _STEPS)
+    tokens = noise.integers(0, 256, _PROMPT + STEPS)
     if export.takes_images:
         rows, columns = np.indices((3, 4)).reshape(2, -1)
         embeddings = noise.normal(size=(len(rows), worker.run(image_row_width, export))).astype(np.float32)
@@ -107,7 +107,7 @@ def _passage(export: Export) -> Passage:
     return Passage((tokens,), image=image)
 
 
-def _last_logits(export: Export, passage: Passage, device: str, settings: list[Properties]) -> list[np.ndarray]:
+def last_logits(export: Export, passage: Passage, device: str, settings: list[Properties]) -> list[np.ndarray]:
     """Once for each setting. This runs in the worker."""
     return [_run(export, abridged.read_model(export), passage, device, properties) for properties in settings]
 
@@ -125,7 +125,8 @@ def _runs_unchosen_experts(export: Export, passage: Passage, properties: Propert
 
 def _run(export: Export, model: ov.Model, passage: Passage, device: str, properties: Properties) -> np.ndarray:
     """The logits after the prompt and after each further token. The prompt is read twice, for the prefix cache."""
-    embedder, spans = Embedder(export, model), pairwise([0, *range(_PROMPT, passage.size + 1)])
+    prompt = passage.size - STEPS
+    embedder, spans = Embedder(export, model), pairwise([0, *range(prompt, passage.size + 1)])
     request = ov.Core().compile_model(model, device, properties).create_infer_request()
-    runners.step_through(request, embedder, passage, 0, _PROMPT)
+    runners.step_through(request, embedder, passage, 0, prompt)
     return np.array([runners.step_through(request, embedder, passage, *span)[0][0, -1] for span in spans])
