@@ -18,7 +18,7 @@ from benchmarks.report import Row, lines
 from gguf2ir.lower.npu import routing
 from tools.npu_compiler import Compiled, compile_for_npu, why_absent
 
-_USUAL = ("llama3.2-3b", "qwen3.5-4b", "granite4-h-micro", "gemma4-e2b", "gpt-oss-20b")
+_USUAL = ("llama3.2-3b", "qwen3.5-4b", "granite4-h-micro", "gemma3n-e2b", "gemma4-e2b", "gpt-oss-20b")
 _TIMEOUT = 3600
 
 

@@ -131,7 +131,7 @@ def values(model: dict, name: str, shape: tuple[int, ...], kind: Type) -> np.nda
         return block_pool(kind, shape[-1]).take(choice, axis=0)
     if name.startswith("rope_f"):
         return rope_factors(model, name, *shape).astype(np.float32)
-    unscaled_scores = model["architecture"] == "gemma4" and "attn_k_norm" in name
+    unscaled_scores = model["architecture"] in ("gemma3n", "gemma4") and "attn_k_norm" in name
     return noise.weight(name, list(shape), 0) * np.float32(shape[0] ** -0.5 if unscaled_scores else 1)
 
 
