@@ -106,7 +106,7 @@ def test_a_broken_rule_fails_unless_the_device_itself_runs_the_model_rightly(mix
 @pytest.mark.usefixtures("in_process")
 def test_verify_gives_the_npu_pipeline_the_properties_that_the_export_needs(tiny_gguf, tmp_path, monkeypatch):
     """With attention that does not repeat left for the pipeline to recognise, chunks go wrong without the hint."""
-    monkeypatch.setattr("gguf2ir.lower.npu.parts._REPEATS", 1)
+    monkeypatch.setattr("gguf2ir.lower.npu.parts.REPEATS", 1)
     folder = gguf2ir.export(tiny_gguf, tmp_path, device="NPU", quality="fast", verify=False).output
     manifest = read_manifest(folder)
 
