@@ -1,5 +1,6 @@
 """The time and the memory of a command that writes a folder, with all the processes that it starts."""
 
+import compileall
 import contextlib
 import shutil
 import statistics
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+import gguf2ir
 from gguf2ir.system.resources import private_memory
 
 # From an empty folder to the command line that writes into it.
@@ -31,6 +33,7 @@ class CommandError(RuntimeError):
 
 def compare(commands: Sequence[Command], scratch: Path, rounds: int) -> list[Cost]:
     """Runs the commands in turn. Watching memory takes time, so it has a run of its own, which warms the caches."""
+    compileall.compile_dir(Path(gguf2ir.__file__).parent, quiet=1)  # as pip has done for the peers
     peaks = [run(command, scratch, watch=True).peak_bytes for command in commands]
     times = [[run(command, scratch, watch=False).seconds for command in commands] for _ in range(rounds)]
     return [Cost(statistics.median(each), peak) for peak, *each in zip(peaks, *times, strict=True)]
