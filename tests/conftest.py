@@ -27,6 +27,13 @@ QUICK = (
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="Run only the test files that take seconds.")
+    parser.addoption("--thorough", action="store_true", help="Also run the slow cases that are marked so.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,7 +1,11 @@
 """SmolLM2-135M-Instruct, from GGUF to answers in LLMPipeline."""
 
+from itertools import product
+
 import openvino_genai as genai
 import pytest
+
+from tests.support.marks import thorough
 
 QUESTION = "What is the capital of France?"
 LIMIT = 100
@@ -14,11 +18,15 @@ BACKENDS = {
 EXACTLY = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
-@pytest.mark.parametrize("file_type", ["Q4_0", "Q4_K_M", "Q8_0"])
-@pytest.mark.parametrize(
-    ("device", "backend"),
-    [*((device, backend) for device in ("CPU", "GPU", "NPU") for backend in ("PA", "SDPA")), ("NPU", "NPUW")],
-)
+def cases():
+    """Each file type and each backend of each device always runs, but not each combination."""
+    always = {("Q4_0", "CPU"), ("Q8_0", "CPU"), ("Q4_K_M", "GPU"), ("Q8_0", "NPU")}
+    for file_type, device, backend in product(("Q4_0", "Q4_K_M", "Q8_0"), ("CPU", "GPU", "NPU"), BACKENDS):
+        if backend != "NPUW" or device == "NPU":
+            yield (pytest.param if (file_type, device) in always else thorough)(file_type, device, backend)
+
+
+@pytest.mark.parametrize(("file_type", "device", "backend"), list(cases()))
 def test_it_answers_and_stops_by_itself(exported, file_type, device, backend):
     runs_on, properties = BACKENDS[backend]
     pipeline = genai.LLMPipeline(exported(file_type, device), runs_on, **properties)

@@ -12,8 +12,8 @@ from tests.support.tiny_models import write_tiny_model
 
 
 def test_it_foretells_the_export(sample, exported):
-    inspection = gguf2ir.inspect(sample("Q4_K_M"), device="NPU")
-    folder = exported("Q4_K_M", "NPU")
+    inspection = gguf2ir.inspect(sample("Q8_0"), device="NPU")
+    folder = exported("Q8_0", "NPU")
     manifest = read_manifest(folder)
     for key in ("task", "context_length", "profile", "bits_per_weight", "backends", "tensors"):
         assert getattr(inspection, key) == manifest[key]

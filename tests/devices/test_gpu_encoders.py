@@ -7,6 +7,7 @@ from gguf2ir.llama.process import LlamaProcess
 from gguf2ir.verification.embeddings import embedding_error, exported_embeddings
 from tests.devices.gpu_plugin import on_gpu, why_unavailable
 from tests.devices.gpu_trial import MAX_ERROR
+from tests.support.marks import thorough
 from tests.support.tiny_projectors import FEATURES, HIDDEN
 from tests.vision.encoders import export_encoder
 
@@ -19,8 +20,8 @@ LARGE_HIDDEN_LAYER = {"v.blk.1.ffn_up.bias": np.full(HIDDEN, 5e4, "f4")}
     ("kind", "options"),
     [
         ("gemma3", {}),
-        ("qwen2.5vl_merger", {"tensors": LARGE_HIDDEN_LAYER}),
-        ("gemma4v", {"tensors": LARGE_WHEN_POOLED, "file_type": "Q8_0"}),
+        thorough("qwen2.5vl_merger", {"tensors": LARGE_HIDDEN_LAYER}),
+        thorough("gemma4v", {"tensors": LARGE_WHEN_POOLED, "file_type": "Q8_0"}),
     ],
 )
 def test_embeddings(tiny_gguf, tmp_path, kind, options):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import gguf2ir
+from tests.support.marks import thorough
 from tests.support.tiny_models import write_tiny_model
 from tools.npu_compiler import compile_for_npu, why_absent, windows_python
 
@@ -33,6 +34,7 @@ def test_one_model_of_each_kind_compiles(tmp_path, kind, platform, prompt):
     assert compile_for_npu(exported(tmp_path, kind, settings=settings), platform, prompt).error == ""
 
 
+@pytest.mark.thorough
 def test_a_mixture_of_int4_and_int8_compiles(tmp_path):
     source = write_tiny_model(tmp_path / "model.gguf", "qwen3moe")
     (profile := tmp_path / "mixed.toml").write_text(
@@ -59,7 +61,9 @@ def test_a_dense_model_compiles_each_layer_once_and_its_first_part_costs_less_th
     assert first < 2 * layer
 
 
-@pytest.mark.parametrize(("processor", "platform"), [("Core Ultra 7 155H", "3720"), ("Core Ultra 7 258V", "4000")])
+@pytest.mark.parametrize(
+    ("processor", "platform"), [thorough("Core Ultra 7 155H", "3720"), ("Core Ultra 7 258V", "4000")]
+)
 def test_the_command_writes_a_blob_for_a_named_processor(tmp_path, processor, platform):
     folder = exported(tmp_path, "llama")
     options = ("--platform", processor, "--json")

@@ -14,6 +14,7 @@ def answers_on_gpu(folder, pair):
     return list(answers(genai.VLMPipeline(folder, "GPU"), pair, "Only some text", TWO_IMAGES))
 
 
+@pytest.mark.thorough
 def test_the_pipeline_on_the_gpu(tmp_path):
     if reason := why_unavailable():
         pytest.skip(f"OpenVINO's GPU plugin cannot run here: {reason}")

@@ -9,6 +9,7 @@ from tests.conformance import zoo
 from tests.lower.harness import Pair, tokens
 from tests.support.command import succeed
 from tests.support.deep_models import write_deep_model
+from tests.support.marks import thorough
 from tests.support.tiny_models import write_tiny_model
 
 
@@ -42,7 +43,7 @@ def test_the_properties_that_it_finds_reach_the_summary_and_chat(tmp_path, monke
     assert succeed(*chat, *options).stdout == succeed(*chat, "--device", "CPU").stdout
 
 
-@pytest.mark.parametrize("name", ["limite-dense", "hrm_text-dense", "hy_v4-moe", "kimi-k31-moe"])
+@pytest.mark.parametrize("name", [thorough("limite-dense"), "hrm_text-dense", "hy_v4-moe", thorough("kimi-k31-moe")])
 def test_like_blocks_with_other_connections_need_no_properties(tmp_path, name):
     source = zoo.build(zoo.load_skeletons()[name], tmp_path / "model.gguf")
     backend = gguf2ir.export(source, tmp_path / "out", device="NPU", quality="fast").backends["npu"]
@@ -52,8 +53,8 @@ def test_like_blocks_with_other_connections_need_no_properties(tmp_path, name):
 @pytest.mark.parametrize(
     "name",
     [
-        "gpt-oss",  # With this many choices, the pipeline's f16 tips near ties between experts, which is no fault.
-        "gemma3n",  # Its joined rows are spelled for the compiler,
+        thorough("gpt-oss"),  # With this many choices, f16 tips near ties between experts, which is no fault.
+        thorough("gemma3n"),  # Its joined rows are spelled for the compiler,
         "gemma4",  # and so are the norms of its large heads.
     ],
 )

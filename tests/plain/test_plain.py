@@ -43,6 +43,7 @@ def test_deepstack_is_not_loaded_into_an_npu_prefill_in_chunks(tmp_path):
     assert letters("m-rope-vision", "NPU", "NPU", [INSTALLED], tmp_path, only="long")[INSTALLED, "long"] == "---"
 
 
+@pytest.mark.thorough
 def test_the_gpu_plugin_names_the_limit_and_goes_on(tmp_path):
     if reason := why_unavailable():
         pytest.skip(reason)

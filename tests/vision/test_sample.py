@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 import gguf2ir
 from examples.sample_vision import sample_vision_pair
 from gguf2ir.npu.properties import for_vlm
+from tests.support.marks import thorough
 
 ON_THE_CPU = {"NPUW_DEVICES": "CPU", "MAX_PROMPT_LEN": 128, "MIN_RESPONSE_LEN": 64}
 
@@ -24,7 +25,7 @@ def draw(colour, shape):
     return ov.Tensor(np.array(picture))
 
 
-@pytest.mark.parametrize("device", ["CPU", "GPU", "NPU"])
+@pytest.mark.parametrize("device", ["CPU", thorough("GPU"), thorough("NPU")])
 def test_it_names_the_colour_and_the_shape(tmp_path, device):
     """The CPU runs every profile. The closing check compares the trained encoder with libmtmd once."""
     model, projector = sample_vision_pair()
