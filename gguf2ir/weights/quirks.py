@@ -43,6 +43,7 @@ class Quirk(Enum):
     NPU_MISTAKES_ATTENTION = _ALL, "For a prompt in chunks, the ops beside a lone attention are run as attention"
     NPU_CONFUSES_SHARED_CACHES = _ALL, "Like layers fail to load if only some of them pass their cache on"
     NPU_CONFUSES_BORROWERS = _NPU, "For a prompt in chunks, layers that borrow a cache fail to load", _PIPELINE
+    NPU_HOSTS_ONE_TABLE = _NPU, "Two tables of 2,048 columns or more fail to load in one part", _PIPELINE
     NPU_IGNORES_CONNECTIONS = _NPU, "Like blocks fail to load if their inputs or outputs differ", _PIPELINE
     NPU_MERGES_EQUAL_TRANSPOSES = _NPU, "If keys are the values, the rewrite of the values hits both", _PIPELINE
     NPU_CUTS_SHALLOW_MODELS = _NPU, "A shallow model is cut at arbitrary places, and fails to load", _PIPELINE

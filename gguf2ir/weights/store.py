@@ -84,9 +84,11 @@ class WeightStore:
         sums = self._group_sum(x, stored.rows.columns, stored.choice.layout.group)
         return ops.add(product, ops.matmul(sums, stored.offsets, False, True)).output(0)
 
-    def lookup(self, ids: ov.Output, matrix: Matrix) -> ov.Output:
-        """The f32 rows that `ids` name."""
+    def lookup(self, ids: ov.Output, matrix: Matrix, *, on_device: bool = False) -> ov.Output:
+        """The f32 rows that `ids` name. `on_device` keeps the NPU pipeline from doing it on the host."""
         stored = self._store((matrix,), Use.table)
+        if on_device:  # The pipeline knows a lookup by ids that come straight from the input.
+            return stored.packed_lookup(ops.absolute(ids).output(0))
         return ops.gather(stored.weights, ids, np.int32(0)).output(0)
 
     def stack(self, first: Matrix, second: Matrix | None = None, *, gate: str | None = None) -> ov.Output:
@@ -118,7 +120,9 @@ class WeightStore:
         """Drop unused matrices, record the settings that the plugins read, and bar the devices that could be wrong."""
         used = {node.get_name() for node in model.get_ordered_ops() if node.get_type_name() != "Parameter"}
         for key, stored in list(self._stored.items()):
-            if not any(user.get_node().get_name() in used for user in stored.weights.get_target_inputs()):
+            if not any(
+                user.get_node().get_name() in used for user in stored.placeholders[0].output(0).get_target_inputs()
+            ):
                 for placeholder in self._stored.pop(key).placeholders:
                     model.remove_parameter(placeholder)
         options = dict(self.profile.runtime_options)

@@ -30,6 +30,7 @@ class Stored:
         self.rows = rows
         self.roles: frozenset[Role] = frozenset([matrices[0].role])
         self.shape = (rows.matrices, rows.height, rows.columns) if stacked else (rows.count, rows.columns)
+        self._packed_lookups: dict[ov.Output, ov.Output] = {}  # the rows, by their ids
         self._build(choice)
 
     @property
@@ -42,9 +43,10 @@ class Stored:
 
     def change(self, choice: Choice, model: ov.Model | None = None) -> None:
         """Store the matrix another way, for the nodes that use it already, which may have become a `model`."""
-        old_outputs, old_placeholders = (self.weights, self.offsets), self.placeholders
+        old_outputs, old_placeholders = (self.weights, self.offsets, *self._packed_lookups.values()), self.placeholders
         self._build(choice)
-        for old, new in zip(old_outputs, (self.weights, self.offsets), strict=True):
+        new_outputs = self.weights, self.offsets, *map(self.packed_lookup, self._packed_lookups)
+        for old, new in zip(old_outputs, new_outputs, strict=True):
             for consumer in () if old is None else old.get_target_inputs():
                 consumer.replace_source_output(new)
         if model is not None:
@@ -52,41 +54,42 @@ class Stored:
                 model.remove_parameter(placeholder)
             model.add_parameters(self.placeholders)
 
+    def packed_lookup(self, ids: ov.Output) -> ov.Output:
+        """The f32 rows [B, T, columns] that `ids` name. They are picked first, and decompressed afterwards."""
+        picked = [ops.gather(placeholder, ids, np.int32(0)) for placeholder in self.placeholders]
+        self._packed_lookups[ids] = self._values(picked, (0, 0, self.shape[-1]))
+        return self._packed_lookups[ids]
+
     def _build(self, choice: Choice) -> None:
         self.choice = choice
-        self.placeholders: list[ov.op.Parameter] = []
-        self.offsets: ov.Output | None = None  # f32 [out, groups]
         layout, (*outer, columns) = choice.layout, self.shape
-        codes, *rest = self.parts
-        if not layout.group:
-            self.weights: ov.Output = _decompressed(self._placeholder(codes, [*outer, columns]))
-            return
-        groups = columns // layout.group
+        groups = columns // (layout.group or columns)
         grouped = [*outer, groups] if groups > 1 else outer
-        is_hidden = self._stays_packed and groups == 1 and layout.symmetric
-        precision = ov.Type.f32 if is_hidden else getattr(ov.Type, layout.stored_scale_element)
-        weights = ops.convert(self._placeholder(codes, [*grouped, layout.group]), precision)
-        scales = self._placeholder(rest[0], [*grouped, 1])
-        if is_hidden:
-            scales = ops.convert(scales, precision)
-        if layout.shift is Shift.offsets:
-            self.offsets = _decompressed(self._placeholder(rest[1], [*outer, groups]))
-        elif layout.shift is not Shift.none:
-            zero_points = self._placeholder(rest[1], [*grouped, 1])
-            if layout.shift is Shift.zero_point:
-                zero_points = ops.convert(zero_points, precision)
-            weights = ops.subtract(weights, zero_points)
-        weights = ops.multiply(weights, scales)
-        if groups > 1:
-            weights = ops.reshape(weights, np.array(self.shape, np.int64), special_zero=False)
-        self.weights = (
-            weights if precision == ov.Type.f32 and not is_hidden else ops.convert(weights, ov.Type.f32)
-        ).output(0)
+        has_offsets = layout.shift is Shift.offsets
+        shapes = [*grouped, columns // groups], [*grouped, 1], [*outer, groups] if has_offsets else [*grouped, 1]
+        self.placeholders = list(map(self._placeholder, self.parts, shapes))
+        self.weights = self._values(self.placeholders, self.shape)
+        self.offsets = _decompressed(self.placeholders[2]) if has_offsets else None  # f32 [out, groups]
 
-    def _placeholder(self, part: Part, shape: list[int]) -> ov.Node:
+    def _values(self, parts: Sequence[ov.Node], shape: Sequence[int]) -> ov.Output:
+        layout, (codes, *rest) = self.choice.layout, parts
+        if not layout.group:
+            return _decompressed(codes)
+        is_grouped = layout.group < shape[-1]
+        is_hidden = self._stays_packed and not is_grouped and layout.symmetric
+        precision = ov.Type.f32 if is_hidden else getattr(ov.Type, layout.stored_scale_element)
+        weights = ops.convert(codes, precision)
+        if layout.shift not in (Shift.offsets, Shift.none):
+            zero_points = ops.convert(rest[1], precision) if layout.shift is Shift.zero_point else rest[1]
+            weights = ops.subtract(weights, zero_points)
+        weights = ops.multiply(weights, ops.convert(rest[0], precision) if is_hidden else rest[0])
+        if is_grouped:
+            weights = ops.reshape(weights, np.array(shape, np.int64), special_zero=0 in shape)
+        return (weights if precision == ov.Type.f32 and not is_hidden else ops.convert(weights, ov.Type.f32)).output(0)
+
+    def _placeholder(self, part: Part, shape: list[int]) -> ov.op.Parameter:
         placeholder = ov.op.Parameter(getattr(ov.Type, part.element), ov.PartialShape(shape))
         placeholder.set_friendly_name(self.name + ("" if part.name == "codes" else f"/{part.name}"))
-        self.placeholders.append(placeholder)
         return placeholder
 
 

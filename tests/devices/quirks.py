@@ -28,6 +28,7 @@ from tests.lower.harness import NPU_ON_CPU, Pair, tokens
 from tests.support.deep_models import write_deep_model
 from tests.support.tiny_architectures import HEAD, WIDTH
 from tests.support.tiny_models import write_tiny_model
+from tests.support.wide_models import write_two_wide_tables
 from tests.vision.pairs import answers, write_pair
 from tools.npu_compiler import compile_for_npu
 
@@ -207,6 +208,7 @@ CASES = {
     Quirk.NPU_REWRITES_EACH_READER: in_a_pipeline(conformance("hrm_text-dense"), profile="npu", **_UNCUT),
     Quirk.NPU_MISTAKES_ATTENTION: in_a_pipeline(tiny("gemma3", repeat=5), **_IN_CHUNKS),
     Quirk.NPU_CONFUSES_SHARED_CACHES: in_a_pipeline(tiny("gemma4"), device="CPU"),
+    Quirk.NPU_HOSTS_ONE_TABLE: in_a_pipeline(write_two_wide_tables, profile="npu"),
     Quirk.NPU_IGNORES_CONNECTIONS: in_a_pipeline(conformance("hy_v4-moe"), profile="npu"),
     Quirk.NPU_MERGES_EQUAL_TRANSPOSES: in_a_pipeline(conformance("glm5-next-moe")),
     Quirk.NPU_CUTS_SHALLOW_MODELS: in_a_pipeline(tiny("bloom")),

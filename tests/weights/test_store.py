@@ -68,6 +68,27 @@ def test_a_tied_embedding_is_stored_once(tmp_path, profile, type_name):
     assert relative_error(logits[0], embedded[0] @ embedded[0].T) < 0.001
 
 
+@pytest.mark.parametrize("profile", ["cpu", "gpu", "npu", "npu-fp16"])
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K", "Q6_K", "MXFP4", "F16"])
+def test_rows_that_are_picked_before_they_are_decompressed_are_the_same(tmp_path, profile, type_name):
+    store = store_of(tmp_path, type_name, (32, 512), ggml_quantize(noise(32, 512), type_name), profile)
+    assert_both_lookups_agree(store, tmp_path)
+
+
+def test_also_if_f16_turns_out_not_to_hold_the_scales(tmp_path):
+    store = store_of(tmp_path, "F32", (32, 512), noise(32, 512) * np.float32(1e-12), "npu")
+    assert_both_lookups_agree(store, tmp_path)
+    assert "f32" in store.plan().tensors[0].layout
+
+
+def assert_both_lookups_agree(store, folder):
+    ids = ops.parameter([-1, -1], np.int64, name="ids")
+    lookups = [store.lookup(ids.output(0), Matrix("w", Role.embedding), on_device=each) for each in (False, True)]
+    compiled = core().compile_model(save(store, lookups, [ids], folder), "CPU", IN_F32)
+    usual, picked = compiled(np.arange(32)[::-1].reshape(2, 16).copy()).to_tuple()
+    assert relative_error(picked, usual) < 0.001
+
+
 @pytest.mark.parametrize(("profile", "scales"), [("cpu", "f32"), ("gpu", "f16")])
 def test_the_cpu_gets_scales_that_it_need_not_convert_in_memory(tmp_path, profile, scales):
     store = store_of(tmp_path, "Q4_K", (64, 512), sample("Q4_K", (64, 512))[0], profile)

@@ -16,6 +16,7 @@ from gguf2ir.graph.nodes import Node
 from gguf2ir.lower.tensors import Value, floats, unsqueeze
 
 _PARTS, REPEATS = 10, 5
+_HOSTED_WIDTH = 2048
 # A repeated block needs ten ops, or the pipeline drops it. These keep a zero, and no two are alike.
 _FILLING = ("relu", "tanh", "negative", "absolute", "sqrt", "sin", "floor", "erf", "hswish")
 
@@ -57,6 +58,13 @@ class Layers:
     def lone_projections(self) -> set[Node]:
         """The borrowers' products for queries. No products for keys and values read the same input."""
         return set(map(_last_product, self.borrowers))
+
+    @cached_property
+    def lookups_on_the_device(self) -> list[Node]:
+        """The pipeline takes each wide table's lookup to the host, but has room for one. The widest keeps it."""
+        wide = [node for node in self._nodes if isinstance(node.op, ops.Lookup) and node.shape[-1] >= _HOSTED_WIDTH]
+        by_token = [node for node in wide if isinstance(node.inputs[0].op, ops.Input)]
+        return sorted(by_token, key=lambda node: node.shape[-1])[:-1]
 
     @cached_property
     def chunked_attention(self) -> set[Node]:

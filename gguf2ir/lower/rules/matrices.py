@@ -37,7 +37,9 @@ def _lookup(op: ops.Lookup, node: Node, context: Context) -> Value:
         # Such a model's second table may begin a part. The pipeline then looks its rows up itself, by 64-bit ids only.
         source = output_of(ids).get_node().input_value(0)
         ids = source if source.get_element_type() == ov.Type.i64 else ids
-    return as_embeddings(context.store.lookup(ids, context.names.matrix(op.matrix, Role.embedding)), node, context)
+    on_device = context.has(Quirk.NPU_HOSTS_ONE_TABLE) and node in context.npu_layers.lookups_on_the_device
+    rows = context.store.lookup(ids, context.names.matrix(op.matrix, Role.embedding), on_device=on_device)
+    return as_embeddings(rows, node, context)
 
 
 def as_embeddings(rows: Value, node: Node, context: Context) -> Value:
