@@ -120,9 +120,7 @@ class WeightStore:
         """Drop unused matrices, record the settings that the plugins read, and bar the devices that could be wrong."""
         used = {node.get_name() for node in model.get_ordered_ops() if node.get_type_name() != "Parameter"}
         for key, stored in list(self._stored.items()):
-            if not any(
-                user.get_node().get_name() in used for user in stored.placeholders[0].output(0).get_target_inputs()
-            ):
+            if not any(user.get_node().get_name() in used for user in stored.readers):
                 for placeholder in self._stored.pop(key).placeholders:
                     model.remove_parameter(placeholder)
         options = dict(self.profile.runtime_options)

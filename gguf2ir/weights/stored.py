@@ -41,6 +41,10 @@ class Stored:
     def nbytes(self) -> int:
         return sum(part.size(self.rows.count) for part in self.parts)
 
+    @property
+    def readers(self) -> set[ov.Input]:
+        return set(self.placeholders[0].output(0).get_target_inputs())
+
     def change(self, choice: Choice, model: ov.Model | None = None) -> None:
         """Store the matrix another way, for the nodes that use it already, which may have become a `model`."""
         old_outputs, old_placeholders = (self.weights, self.offsets, *self._packed_lookups.values()), self.placeholders
