@@ -33,7 +33,8 @@ def heard(each_server, monkeypatch):
         def __delitem__(self, number):
             self.pop(number, None)
 
-    monkeypatch.setattr(process, "_waiting", Listening(process._waiting))
+    assert eventually(lambda: not process._waiting)  # A new server's warm-up would stay in the table that is put back.
+    monkeypatch.setattr(process, "_waiting", Listening())
     return events
 
 
