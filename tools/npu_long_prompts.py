@@ -11,7 +11,7 @@ import click
 import numpy as np
 
 import gguf2ir
-from gguf2ir.npu.properties import COMPRESSED_WEIGHTS, ON_THE_CPU, pipeline
+from gguf2ir.npu.properties import ON_THE_CPU, pipeline
 from gguf2ir.runtime.export import Export
 from gguf2ir.system import worker
 from gguf2ir.verification import npu
@@ -20,7 +20,7 @@ from gguf2ir.verification.passages import Passage
 from tools.sweeps import Models, Row, add_row, read_rows, sweep_command
 
 _LIMIT, _PROMPT = 4096, 1100
-_PIPELINE = pipeline(_LIMIT) | ON_THE_CPU | COMPRESSED_WEIGHTS | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+_PIPELINE = pipeline(_LIMIT) | ON_THE_CPU | npu.EXACT_PRODUCTS
 
 
 def judge(source: Path) -> Row:

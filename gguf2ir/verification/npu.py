@@ -25,8 +25,8 @@ from gguf2ir.verification.subject import Subject
 _LENGTH, _CHUNK, _PROMPT, STEPS = 64, 32, 41, 3
 TOLERANCE = 1e-3  # squared; the pipeline's f16 cache and the f16 values between its parts cause about 1e-6
 _OTHER_EXPERTS = 0.1  # squared; the most that is put down to other choices of experts
-_EXACT_PRODUCTS: Properties = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} | COMPRESSED_WEIGHTS
-_UNROUNDED: Properties = {"NPUW_F16IC": "NO", "KV_CACHE_PRECISION": "f32"} | _EXACT_PRODUCTS
+EXACT_PRODUCTS: Properties = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} | COMPRESSED_WEIGHTS
+_UNROUNDED: Properties = {"NPUW_F16IC": "NO", "KV_CACHE_PRECISION": "f32"} | EXACT_PRODUCTS
 _ALL_EXPERTS_RUN = "The NPU pipeline runs all of this model's experts for every token, which is right but slow."
 _PLAIN_ATTENTION: Properties = {"NPUW_LLM_PREFILL_ATTENTION_HINT": "STATIC"}
 # From the least cost to the most: the last compiles the whole model as one part.
@@ -83,7 +83,7 @@ def _find_properties(subject: Subject) -> list[Problem]:
 
 def _prefills(export: Export) -> tuple[Properties, Properties]:
     """A long prompt is read in chunks by a graph of its own. Each prefill also tries one way of passing weights."""
-    chunked = {"NPUW_LLM_PREFILL_CHUNK_SIZE": _CHUNK} | _EXACT_PRODUCTS
+    chunked = {"NPUW_LLM_PREFILL_CHUNK_SIZE": _CHUNK} | EXACT_PRODUCTS
     if prompts.can_reuse(export.manifest) and export.longest_npu_prompt >= (limit := 2 * _LENGTH):
         chunked |= pipeline(limit, _LENGTH) | prompts.prefix_cache(limit, _CHUNK)
     return chunked, {}
